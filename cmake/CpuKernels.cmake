@@ -1,0 +1,22 @@
+# The CPU back end. One source is compiled for each instruction set, and csrc/cpu/isa.cpp picks.
+target_sources(sfi PRIVATE csrc/cpu/cache.cpp csrc/cpu/decode.cpp csrc/cpu/isa.cpp
+                           csrc/cpu/select.cpp)
+
+function(sfi_add_isa name lanes)
+  add_library(sfi_${name} OBJECT csrc/cpu/simd/kernels.cpp)
+  target_include_directories(sfi_${name} PRIVATE csrc csrc/include)
+  target_compile_definitions(sfi_${name} PRIVATE SFI_ISA_NAME="${name}"
+                                                 SFI_ISA_TABLE=${name}_kernels SFI_LANES=${lanes})
+  target_compile_options(sfi_${name} PRIVATE -ffp-contract=fast -fno-math-errno
+                                             -fno-strict-aliasing ${ARGN})
+  target_sources(sfi PRIVATE $<TARGET_OBJECTS:sfi_${name}>)
+endfunction()
+
+sfi_add_isa(portable 4)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  sfi_add_isa(avx2 8 ${avx2})
+  sfi_add_isa(avx512 16 ${avx512})
+  sfi_add_isa(avx512_bf16 16 ${avx512} -mavx512bf16)
+endif()

@@ -1,0 +1,55 @@
+// Reading an sfi_tensor, and carving a workspace.
+#pragma once
+
+#include <cstdint>
+
+#include "api/error.h"
+#include "sfi/sfi.h"
+
+namespace sfi {
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+inline bool present(const sfi_tensor& t) { return t.ndim != 0; }
+
+inline int64_t item_bytes(const sfi_tensor& t) {
+  return t.dtype == SFI_BOOL ? 1 : t.dtype == SFI_FLOAT16 || t.dtype == SFI_BFLOAT16 ? 2 : 4;
+}
+
+inline int64_t byte_stride(const sfi_tensor& t, int axis) { return t.stride[axis] * item_bytes(t); }
+
+// The address of an element; trailing indices default to 0.
+template <class T = char>
+T* at(const sfi_tensor& t, int64_t i, int64_t j = 0, int64_t k = 0) {
+  const int64_t offset = i * t.stride[0] + j * t.stride[1] + k * t.stride[2];
+  return reinterpret_cast<T*>(static_cast<char*>(t.data) + offset * item_bytes(t));
+}
+
+// An absent mask enables every row.
+inline bool enabled(const sfi_tensor& rows, int64_t b) { return !present(rows) || *at(rows, b); }
+
+// Deals out aligned arrays. Without memory it only adds up their sizes, so that one piece of code
+// both answers a workspace query and lays the workspace out.
+class Arena {
+ public:
+  Arena() = default;
+  explicit Arena(const sfi_context& context)
+      : base_(round_up(reinterpret_cast<intptr_t>(context.workspace), kAlignment)) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    T* array = reinterpret_cast<T*>(base_ + used_);
+    used_ += round_up(count * static_cast<int64_t>(sizeof(T)), kAlignment);
+    return array;
+  }
+
+  size_t bytes() const { return static_cast<size_t>(used_ + kAlignment); }
+
+ private:
+  static constexpr int64_t kAlignment = 128;
+  intptr_t base_ = 0;
+  int64_t used_ = 0;
+};
+
+}  // namespace sfi

@@ -1,0 +1,216 @@
+#include "api/validate.h"
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+#include <utility>
+
+#include "api/tensor.h"
+
+namespace sfi {
+namespace {
+
+// A named extent. The first tensor that has it fixes its size, and the others must agree.
+struct Dim {
+  const char* name;
+  int64_t size = -1;
+};
+using Shape = std::initializer_list<Dim*>;
+
+enum Flags { kInput = 0, kOutput = 1, kOptional = 2, kAnyStride = 4 };
+
+const char* dtype_name(int32_t dtype) {
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int32", "bool"};
+  return dtype >= SFI_FLOAT32 && dtype <= SFI_BOOL ? kNames[dtype - 1] : "of an unknown dtype";
+}
+
+[[noreturn]] void fail_shape(const char* name, const sfi_tensor& t, Shape shape) {
+  std::ostringstream found, wanted;
+  for (int i = 0; i < std::min(t.ndim, 4); ++i) found << (i ? ", " : "") << t.shape[i];
+  for (const Dim* dim : shape) {
+    wanted << (dim == *shape.begin() ? "" : ", ") << dim->name;
+    if (dim->size >= 0) wanted << '=' << dim->size;
+  }
+  fail(SFI_INVALID_ARGUMENT, name, " has shape [", found.str(), "], but must be [", wanted.str(),
+       "]");
+}
+
+bool overlaps_itself(const sfi_tensor& t) {
+  for (int i = 0; i < t.ndim; ++i) {
+    int64_t reach = 0;  // of all the axes that step no further than this one
+    for (int j = 0; j < t.ndim; ++j) {
+      if (j != i && t.stride[j] <= t.stride[i]) reach += (t.shape[j] - 1) * t.stride[j];
+    }
+    if (t.shape[i] > 1 && t.stride[i] <= reach) return true;
+  }
+  return false;
+}
+
+void expect(const char* name, const sfi_tensor& t, int32_t dtype, Shape shape, int flags = kInput) {
+  if (!present(t)) return require(flags & kOptional, name, " is missing");
+  require(t.dtype == dtype, name, " is ", dtype_name(t.dtype), ", but must be ", dtype_name(dtype));
+  if (t.ndim != static_cast<int>(shape.size())) fail_shape(name, t, shape);
+  const auto dims = shape.begin();
+  for (int i = 0; i < t.ndim; ++i) {
+    if (t.shape[i] < 0 || (dims[i]->size >= 0 && dims[i]->size != t.shape[i])) {
+      fail_shape(name, t, shape);
+    }
+  }
+  bool empty = false;
+  for (int i = 0; i < t.ndim; ++i) {
+    require(t.shape[i] <= INT32_MAX, name, " has ", dims[i]->name, " = ", t.shape[i],
+            ", beyond the int32 range");
+    require(t.stride[i] >= 0, name, " has a negative stride");
+    dims[i]->size = t.shape[i];
+    empty |= t.shape[i] == 0;
+  }
+  if (empty) return;
+  const int last = t.ndim - 1;
+  require(t.data != nullptr, name, " has no data");
+  require(reinterpret_cast<intptr_t>(t.data) % item_bytes(t) == 0, name,
+          " is not aligned to its dtype");
+  require((flags & kAnyStride) || t.shape[last] == 1 || t.stride[last] == 1, name,
+          " has a last stride of ", t.stride[last], ", but it must be 1");
+  require(!(flags & kOutput) || !overlaps_itself(t), name,
+          " is written to, but its strides make elements overlap");
+}
+
+void expect_range(const char* name, double value, double low, double high) {
+  require(value >= low && value <= high, name, " is ", value, ", but must be in [", low, ", ", high,
+          "]");
+}
+
+void expect_count(const char* name, int64_t value, int64_t low, int64_t high = SFI_MAX_TOKENS) {
+  require(value >= low && value <= high, name, " is ", value, ", but must be from ", low, " to ",
+          high);
+}
+
+// The extents that a paged cache fixes.
+struct Paging {
+  Dim batch{"batch"}, max_pages{"max_pages"}, pages{"pages"}, page_size{"page_size"};
+  Dim kv_heads{"kv_heads"}, head_dim{"head_dim"}, tokens{"max_pages * page_size"};
+
+  void expect_table(const sfi_tensor& block_table, const sfi_tensor& seq_lens) {
+    expect("block_table", block_table, SFI_INT32, {&batch, &max_pages});
+    expect("seq_lens", seq_lens, SFI_INT32, {&batch});
+    expect_count("the cache's page_size", page_size.size, 1);
+    expect_count("the cache's kv_heads", kv_heads.size, 1);
+    tokens.size = max_pages.size * page_size.size;
+    expect_count("block_table's max_pages * page_size", tokens.size, 0);
+  }
+
+  void expect_cache(const sfi_cache& cache, int flags) {
+    const int32_t dtype = cache.k.dtype;
+    require(present(cache.k), "k_cache is missing");
+    require(dtype == SFI_FLOAT32 || dtype == SFI_FLOAT16 || dtype == SFI_BFLOAT16, "k_cache is ",
+            dtype_name(dtype), ", but must be float32, float16 or bfloat16");
+    expect("k_cache", cache.k, dtype, {&pages, &page_size, &kv_heads, &head_dim}, flags);
+    expect("v_cache", cache.v, dtype, {&pages, &page_size, &kv_heads, &head_dim}, flags);
+    require(head_dim.size % 16 == 0 && head_dim.size > 0 && head_dim.size <= SFI_MAX_HEAD_DIM,
+            "k_cache has head_dim ", head_dim.size, ", but it must be a multiple of 16 up to ",
+            SFI_MAX_HEAD_DIM);
+    expect_table(cache.block_table, cache.seq_lens);
+  }
+
+  template <class Params>
+  void expect_packed(const Params& p, Dim& slots, int flags) {
+    const Shape shape = {&batch, &slots, &kv_heads, &head_dim};
+    expect("k_packed", p.k_packed, p.cache.k.dtype, shape, flags);
+    expect("v_packed", p.v_packed, p.cache.k.dtype, shape, flags);
+    expect("packed_lens", p.packed_lens, SFI_INT32, {&batch, &kv_heads}, flags);
+    expect_count("k_packed's length", slots.size, 0);
+  }
+};
+
+}  // namespace
+
+void validate(const sfi_decode_params& p) {
+  Paging d;
+  Dim q_len{"q_len"}, q_heads{"q_heads"}, n{"n"}, m{"m"};
+  d.expect_cache(p.cache, kInput);
+  expect("q", p.q, p.cache.k.dtype, {&d.batch, &q_len, &q_heads, &d.head_dim});
+  expect_count("q's q_len", q_len.size, 1, SFI_MAX_QUERIES);
+  require(q_heads.size > 0 && q_heads.size % d.kv_heads.size == 0, "q has ", q_heads.size,
+          " heads, which is no multiple of k_cache's ", d.kv_heads.size);
+  expect("out", p.out, p.q.dtype, {&d.batch, &q_len, &q_heads, &d.head_dim}, kOutput);
+  expect("lse", p.lse, SFI_FLOAT32, {&d.batch, &q_heads, &q_len}, kOutput);
+  require(std::isfinite(p.scale), "scale is ", p.scale, ", but must be finite");
+  require(p.softcap == 0 || (std::isnormal(p.softcap) && p.softcap > 0), "softcap is ", p.softcap,
+          ", but must be positive and finite");
+  expect("sink_logits", p.sink_logits, SFI_FLOAT32, {&q_heads}, kOptional);
+
+  const bool packed = present(p.k_packed) || present(p.v_packed) || present(p.packed_lens);
+  const bool sparse = packed || present(p.indices) || present(p.slow);
+  expect("recent_start", p.recent_start, SFI_INT32, {&d.batch}, sparse ? kInput : kOptional);
+  expect("slow", p.slow, SFI_BOOL, {&d.batch}, kOptional);
+  expect("indices", p.indices, SFI_INT32, {&d.batch, &d.kv_heads, &n}, kOptional);
+  if (packed) d.expect_packed(p, m, kInput);
+
+  if (!present(p.scores)) return;
+  expect("scores", p.scores, SFI_FLOAT32, {&d.batch, &d.kv_heads, &d.tokens}, kOutput);
+  expect_count("sink", p.sink, 0);
+  expect_count("recent", p.recent, 0);
+  require(p.recent >= q_len.size, "recent is ", p.recent, ", but must be at least q_len, ",
+          q_len.size);
+  expect_range("alpha", p.alpha, 0.01f, 1);
+}
+
+void validate(const sfi_select_params& p) {
+  expect_count("sink", p.sink, 0);
+  expect_count("recent", p.recent, 0);
+  expect_count("budget", p.budget, 1);
+  expect_count("block_size", p.block_size, 1);
+  expect_count("radius", p.radius, 0);
+  require(p.budget % p.block_size == 0, "budget is ", p.budget,
+          ", which is no multiple of block_size, ", p.block_size);
+  // Within these ranges no step overflows fp32. sfi_cuda/config.py has the same ones.
+  expect_range("gamma", p.gamma, 0, 2);
+  expect_range("beta", p.beta, 0, 16);
+  expect_range("power", p.power, 0.01f, 16);
+  expect_range("eta", p.eta, 0, 2);
+  expect_range("lambda_clip", p.lambda_clip, 0, 1);
+  expect_range("alpha_soft", p.alpha_soft, 0, 1);
+  expect_range("alpha_cross", p.alpha_cross, 0, 1);
+  expect_range("temperature", p.temperature, 0.01f, 100);
+  expect_range("eps", p.eps, 1e-12f, 1e-2f);
+
+  Paging d;
+  Dim slots{"sink + budget", int64_t{p.sink} + p.budget};
+  expect("key_norms", p.key_norms, SFI_FLOAT32, {&d.pages, &d.page_size, &d.kv_heads}, kAnyStride);
+  d.expect_table(p.block_table, p.seq_lens);
+  expect("scores", p.scores, SFI_FLOAT32, {&d.batch, &d.kv_heads, &d.tokens});
+  expect("rows", p.rows, SFI_BOOL, {&d.batch}, kOptional);
+  expect("indices", p.indices, SFI_INT32, {&d.batch, &d.kv_heads, &slots}, kOutput);
+  expect("counts", p.counts, SFI_INT32, {&d.batch, &d.kv_heads}, kOutput | kOptional);
+}
+
+void validate(const sfi_topk_params& p) {
+  Dim batch{"batch"}, heads{"heads"}, tokens{"tokens"}, k{"k"};
+  expect("scores", p.scores, SFI_FLOAT32, {&batch, &heads, &tokens});
+  expect("seq_lens", p.seq_lens, SFI_INT32, {&batch});
+  expect("blocks", p.blocks, SFI_INT32, {&batch, &heads, &k}, kOutput);
+  expect_count("scores' length", tokens.size, 0);
+  expect_count("block_size", p.block_size, 1);
+}
+
+void validate(const sfi_pack_params& p) {
+  Paging d;
+  Dim n{"n"};
+  d.expect_cache(p.cache, kInput);
+  expect("indices", p.indices, SFI_INT32, {&d.batch, &d.kv_heads, &n});
+  expect("rows", p.rows, SFI_BOOL, {&d.batch}, kOptional);
+  d.expect_packed(p, n, kOutput);
+}
+
+void validate(const sfi_append_params& p) {
+  Paging d;
+  Dim n{"n"};
+  d.expect_cache(p.cache, kOutput);
+  expect("k", p.k, p.cache.k.dtype, {&d.batch, &n, &d.kv_heads, &d.head_dim});
+  expect("v", p.v, p.cache.k.dtype, {&d.batch, &n, &d.kv_heads, &d.head_dim});
+  expect("counts", p.counts, SFI_INT32, {&d.batch}, kOptional);
+  expect("key_norms", p.key_norms, SFI_FLOAT32, {&d.pages, &d.page_size, &d.kv_heads},
+         kOutput | kOptional | kAnyStride);
+}
+
+}  // namespace sfi

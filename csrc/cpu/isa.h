@@ -1,0 +1,12 @@
+// The choice of an instruction set at run time.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace sfi::cpu {
+
+const Kernels& kernels();
+const char* available_isa(int32_t index);
+void set_isa(const char* name);
+
+}  // namespace sfi::cpu

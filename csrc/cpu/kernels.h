@@ -1,0 +1,94 @@
+// The boundary between the code that divides work, built once, and the vector loops under simd/,
+// built for each instruction set.
+//
+// Hazard: the linker keeps one copy of an inline function that both sides use, perhaps the one with
+// AVX-512 in it. So this header has only data, and simd/ uses no function of the standard library.
+#pragma once
+
+#include <cstdint>
+
+#include "sfi/sfi.h"
+
+namespace sfi::cpu {
+
+// Arrays of floats in the workspace have this many to spare, so that loops may overrun their end.
+constexpr int kSlack = 64;
+// A KV head's queries, numbered head-in-group * q_len + t, are processed four at a time.
+constexpr int kQuad = 4;
+
+// A running softmax for one quad of queries. `sum` holds partial sums: lane i belongs to query
+// i % 4. The quad's four accumulators of `padded_dim` floats follow, in the kernel's channel order.
+struct alignas(64) QuadState {
+  float max[16];
+  float sum[16];
+};
+
+// K or V of one head. Strides count bytes.
+struct Rows {
+  const char* base;
+  int64_t page_stride, token_stride, head_stride;
+};
+
+// A list of tokens: entries [begin, end) of `indices`, or without them those very positions.
+struct Tokens {
+  const int32_t* indices;
+  int32_t begin, end;
+  const int32_t* pages;  // null for a packed buffer, which is one page that every query sees whole
+  int32_t page_size;
+};
+
+// What all the work of one decode call shares.
+struct DecodeShape {
+  int32_t dtype, head_dim, padded_dim, group, q_len;
+  int32_t quads;       // for each KV head
+  int64_t quad_bytes;  // a QuadState with its accumulators
+  float scale, softcap;
+};
+
+// Attention of some neighbouring KV heads of one row over one chunk of tokens.
+struct Chunk {
+  Rows k, v;
+  Tokens tokens;
+  int32_t heads, seq_len;
+  const char* q;  // the first head's first query
+  int64_t q_token_stride, q_head_stride;
+  char* states;  // out: `quads` states for each head
+  int64_t states_head_stride;
+  float* logits;  // optional out: [heads, queries, logits_stride], by position
+  int64_t logits_stride;
+};
+
+// Combines the chunks of one KV head of one row.
+struct Merge {
+  const char* states;  // [chunks, quads]
+  int32_t chunks;
+  const float* sink_logits;
+  char* out;
+  int64_t out_token_stride, out_head_stride;
+  float* lse;
+  int64_t lse_head_stride;
+};
+
+// Arrays in the Selector's steps start at the first position of J and have `n` entries.
+struct Kernels {
+  const char* name;
+  // `scratch` holds heads * quads * kQuad * padded_dim floats.
+  void (*attend)(const DecodeShape&, const Chunk&, float* scratch);
+  void (*merge)(const DecodeShape&, const Merge&);
+  // Step 1. Overwrites the logits.
+  void (*evidence)(const DecodeShape&, float* logits, int64_t stride, int32_t n, float alpha,
+                   float* scores);
+  // Step 2, the part that heads share, as a logarithm.
+  void (*position_prior)(const sfi_select_params&, int32_t n, float* prior);
+  // Steps 2 to 4: turns key norms into z'. `scratch` holds 3 n floats.
+  void (*fuse)(const sfi_select_params&, const float* evidence, const float* prior, int32_t n,
+               float* z, float* scratch);
+  // Step 5, in place. Leaves z'', or exp(z'') if blocks are to be summed.
+  void (*exclude)(const sfi_select_params&, float* z, int64_t stride, int32_t heads, int32_t n);
+  // Step 6. Writes the min(k, n) best places in ascending order. `scratch` holds n integers.
+  void (*topk)(const float* scores, int32_t n, int32_t k, int32_t* places, int32_t* scratch);
+  void (*gather)(const Rows&, const Tokens&, int32_t row_bytes, char* out, int64_t out_stride);
+  float (*norm)(int32_t dtype, const char* row, int32_t head_dim);
+};
+
+}  // namespace sfi::cpu

@@ -1,0 +1,74 @@
+// Checked access to lengths, pages and indices. Every op checks all that it will follow before it
+// writes anything.
+#pragma once
+
+#include <algorithm>
+
+#include "api/tensor.h"
+#include "cpu/kernels.h"
+
+namespace sfi::cpu {
+
+inline int32_t checked_length(const char* name, const sfi_tensor& lengths, int64_t b,
+                              const char* limit_name, int64_t limit) {
+  const int32_t length = *at<int32_t>(lengths, b);
+  require(length >= 0 && length <= limit, name, "[", b, "] is ", length, ", but must be from 0 to ",
+          limit_name, ", ", limit);
+  return length;
+}
+
+// `pool` is any tensor of [pages, page_size, ...].
+inline int32_t checked_seq_len(const sfi_tensor& pool, const sfi_tensor& block_table,
+                               const sfi_tensor& seq_lens, int64_t b) {
+  return checked_length("seq_lens", seq_lens, b, "max_pages * page_size",
+                        block_table.shape[1] * pool.shape[1]);
+}
+
+// Checks the pages that hold positions [begin, end) of row b.
+inline void check_pages(const sfi_tensor& pool, const sfi_tensor& block_table, int64_t b,
+                        int64_t begin, int64_t end) {
+  if (begin >= end) return;
+  const int32_t* pages = at<int32_t>(block_table, b);
+  for (int64_t i = begin / pool.shape[1], last = (end - 1) / pool.shape[1]; i <= last; ++i) {
+    require(pages[i] >= 0 && pages[i] < pool.shape[0], "block_table[", b, ", ", i, "] is ", pages[i],
+            ", but the cache has ", pool.shape[0], " pages");
+  }
+}
+
+inline void check_indices(const sfi_tensor& indices, int64_t b, int32_t seq_len) {
+  const int64_t n = indices.shape[2];
+  for (int64_t h = 0; h < indices.shape[1] && n > 0; ++h) {
+    // As unsigned numbers the padding is largest, so a good list never falls.
+    const uint32_t* list = at<uint32_t>(indices, b, h);
+    const auto outside = [&](int64_t i) { return list[i] + 1 > static_cast<uint32_t>(seq_len); };
+    const auto falls = [&](int64_t i) { return (list[i] <= list[i - 1]) & (list[i] != ~0u); };
+    int bad = outside(0);
+    for (int64_t i = 1; i < n; ++i) bad |= outside(i) | falls(i);
+    for (int64_t i = 0; bad && i < n; ++i) {
+      const auto index = static_cast<int32_t>(list[i]);
+      require(!outside(i), "indices[", b, ", ", h, ", ", i, "] is ", index, ", but the row has ",
+              seq_len, " tokens");
+      require(i == 0 || !falls(i), "indices[", b, ", ", h, ", ", i, "] is ", index,
+              ", but indices must ascend without repeats, with -1 only at the end");
+    }
+  }
+}
+
+// How many entries of a checked list lie below `limit`.
+inline int32_t count_below(const sfi_tensor& indices, int64_t b, int64_t h, int32_t limit) {
+  const uint32_t* list = at<uint32_t>(indices, b, h);
+  const uint32_t* end = list + indices.shape[2];
+  return static_cast<int32_t>(std::lower_bound(list, end, static_cast<uint32_t>(limit)) - list);
+}
+
+inline Rows rows_of(const sfi_tensor& t, int64_t page, int64_t head) {
+  return {at(t, page, 0, head), byte_stride(t, 0), byte_stride(t, 1), byte_stride(t, 2)};
+}
+
+inline Tokens tokens_of(const sfi_cache& cache, int64_t b, const int32_t* indices, int32_t begin,
+                        int32_t end) {
+  return {indices, begin, end, at<int32_t>(cache.block_table, b),
+          static_cast<int32_t>(cache.k.shape[1])};
+}
+
+}  // namespace sfi::cpu

@@ -1,0 +1,221 @@
+// The attention loop. For each tile of tokens and each quad of queries: logits, online softmax,
+// weighted values. Each row that is loaded serves the whole quad from registers, and each phase
+// prefetches what a later one will read, so that memory never idles during the arithmetic.
+#pragma once
+
+#include "cpu/simd/formats.h"
+#include "cpu/simd/math.h"
+#include "cpu/simd/tile.h"
+
+namespace sfi::cpu {
+namespace {
+
+// A tile's logits are laid out [token, query of the quad]: a vector holds this many tokens.
+constexpr int kTokensPerVec = kLanes / kQuad;
+constexpr int kTileVecs = kTile / kTokensPerVec;
+
+// Queries are kept as [step, query of the quad], in the form in which they meet the keys.
+template <class Format>
+struct Dot {
+  using Operand = Step;
+  template <class IsHalf>
+  SFI_INLINE static Operand read(const char* row, int channel, IsHalf half) {
+    return read_step<Format>(row, channel, half);
+  }
+  SFI_INLINE static Vec add(Vec sum, const Operand& q, const Operand& k) {
+    return q.second * k.second + (q.first * k.first + sum);
+  }
+};
+
+#if defined(__AVX512BF16__)
+template <>
+struct Dot<BFloat16> {
+  using Operand = Bits;
+  template <class IsHalf>
+  SFI_INLINE static Operand read(const char* row, int channel, IsHalf) {
+    return load_bits<IsHalf::value>(row + 2 * channel);
+  }
+  SFI_INLINE static Vec add(Vec sum, Operand q, Operand k) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)q, (__m512bh)k);
+  }
+};
+#endif
+
+// Prefetches the lines of `row` that match one step.
+template <class Format>
+SFI_INLINE void prefetch_step(const char* row, int channel) {
+  constexpr int kItem = sizeof(typename Format::Scalar);
+  SFI_UNROLL
+  for (int line = 0; line < kStep * kItem; line += kLine) prefetch(row + channel * kItem + line);
+}
+
+template <class Format, int Queries>
+SFI_INLINE void tile_logits(const typename Dot<Format>::Operand* q, TileRows keys, TileRows ahead,
+                            int vecs, int head_dim, Vec* logits) {
+  for (int i = 0; i < vecs; ++i) {
+    const char *row[kTokensPerVec], *next[kTokensPerVec];
+    SFI_UNROLL
+    for (int t = 0; t < kTokensPerVec; ++t) {
+      row[t] = keys[i * kTokensPerVec + t], next[t] = ahead[i * kTokensPerVec + t];
+    }
+    Vec sums[kLanes] = {};
+    const auto* query = q;
+    for_steps(head_dim, [&](int channel, auto half) __attribute__((always_inline)) {
+      SFI_UNROLL
+      for (int t = 0; t < kTokensPerVec; ++t) {
+        prefetch_step<Format>(next[t], channel);
+        const auto key = Dot<Format>::read(row[t], channel, half);
+        SFI_UNROLL
+        for (int r = 0; r < Queries; ++r) {
+          sums[t * kQuad + r] = Dot<Format>::add(sums[t * kQuad + r], query[r], key);
+        }
+      }
+      query += kQuad;
+    });
+    logits[i] = sum_each(sums);
+  }
+}
+
+// Turns logits into weights, and returns the factor by which the older sums shrink.
+SFI_INLINE Vec tile_softmax(Vec* logits, int vecs, QuadState& state) {
+  const Vec old_max = load(state.max);
+  Vec top = old_max, sum{};
+  for (int i = 0; i < vecs; ++i) top = max(logits[i], top);
+  top = lane_max<kQuad>(top);
+  for (int i = 0; i < vecs; ++i) sum += logits[i] = exp(logits[i] - top);
+  const Vec shrink = exp(old_max - top);
+  store(state.max, top);
+  store(state.sum, load(state.sum) * shrink + sum);
+  return shrink;
+}
+
+template <class Format, int Queries>
+SFI_INLINE void tile_values(const float* weights, Vec shrink, TileRows values, TileRows ahead,
+                            int count, const DecodeShape& shape, float* out) {
+  for_steps(shape.head_dim, [&](int channel, auto half) __attribute__((always_inline)) {
+    Step sums[Queries] = {};
+    for (int t = 0; t < count; ++t) {
+      prefetch_step<Format>(ahead[t], channel);
+      const Step value = read_step<Format>(values[t], channel, half);
+      SFI_UNROLL
+      for (int r = 0; r < Queries; ++r) {
+        const Vec weight = splat(weights[t * kQuad + r]);
+        sums[r].first += weight * value.first;
+        sums[r].second += weight * value.second;
+      }
+    }
+    SFI_UNROLL
+    for (int r = 0; r < Queries; ++r) {
+      float* to = out + r * shape.padded_dim + channel;
+      store(to, load(to) * shrink[r] + sums[r].first);
+      store(to + kLanes, load(to + kLanes) * shrink[r] + sums[r].second);
+    }
+  });
+}
+
+// Hides the repeats at the end of a short tile, and from each query the tokens after its own.
+SFI_INLINE void tile_mask(const DecodeShape& shape, const Chunk& chunk, const Tile& tile, int quad,
+                          float* logits) {
+  for (int i = tile.count * kQuad; i < kTile * kQuad; ++i) logits[i] = -kInf;
+  if (!chunk.tokens.pages) return;
+  const int32_t first_query = chunk.seq_len - shape.q_len;
+  for (int t = tile.count - 1; t >= 0 && tile.position[t] > first_query; --t) {
+    for (int r = 0; r < kQuad; ++r) {
+      const int32_t query = first_query + (quad * kQuad + r) % shape.q_len;
+      if (tile.position[t] > query) logits[t * kQuad + r] = -kInf;
+    }
+  }
+}
+
+template <class Format, int Queries>
+[[gnu::noinline]] void attend_quad(const DecodeShape& shape, const Chunk& chunk, const Tile& tile,
+                                   int head, int quad, const void* q, TileRows ahead_of_keys,
+                                   TileRows ahead_of_values) {
+  Vec logits[kTileVecs];
+  const int vecs = (tile.count + kTokensPerVec - 1) / kTokensPerVec;
+  tile_logits<Format, Queries>(static_cast<const typename Dot<Format>::Operand*>(q),
+                               {tile.k, head * chunk.k.head_stride}, ahead_of_keys, vecs,
+                               shape.head_dim, logits);
+  if (shape.softcap > 0) {
+    const float inner = shape.scale / shape.softcap;
+    for (int i = 0; i < vecs; ++i) logits[i] = tanh(logits[i] * inner) * shape.softcap;
+  } else {
+    for (int i = 0; i < vecs; ++i) logits[i] *= shape.scale;
+  }
+  tile_mask(shape, chunk, tile, quad, reinterpret_cast<float*>(logits));
+
+  if (chunk.logits) {
+    const int64_t query = int64_t{head} * shape.group * shape.q_len + quad * kQuad;
+    float* to = chunk.logits + query * chunk.logits_stride + tile.position[0];
+    for (int t = 0; t < tile.count; t += kLanes) {
+      Vec by_query[kQuad];
+      transpose_quads(logits + t / kTokensPerVec, by_query);
+      SFI_UNROLL
+      for (int r = 0; r < Queries; ++r) store(to + r * chunk.logits_stride + t, by_query[r]);
+    }
+  }
+
+  auto* state = reinterpret_cast<QuadState*>(chunk.states + head * chunk.states_head_stride +
+                                             quad * shape.quad_bytes);
+  const Vec shrink = tile_softmax(logits, vecs, *state);
+  tile_values<Format, Queries>(reinterpret_cast<float*>(logits), shrink,
+                               {tile.v, head * chunk.v.head_stride}, ahead_of_values, tile.count,
+                               shape, reinterpret_cast<float*>(state + 1));
+}
+
+template <class Format>
+void attend_as(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
+  using Operand = typename Dot<Format>::Operand;
+  const int queries = shape.group * shape.q_len;
+  const auto quad_queries = [&](int head, int quad) {
+    const int64_t number = int64_t{head} * shape.quads + quad;
+    return reinterpret_cast<Operand*>(scratch + number * kQuad * shape.padded_dim);
+  };
+
+  // Decode the queries and reset the sums.
+  for (int head = 0; head < chunk.heads; ++head) {
+    for (int r = 0; r < queries; ++r) {
+      const char* row = chunk.q + r % shape.q_len * chunk.q_token_stride +
+                        (head * shape.group + r / shape.q_len) * chunk.q_head_stride;
+      Operand* to = quad_queries(head, r / kQuad) + r % kQuad;
+      for_steps(shape.head_dim, [&](int channel, auto half) {
+        to[channel / kStep * kQuad] = Dot<Format>::read(row, channel, half);
+      });
+    }
+    char* states = chunk.states + head * chunk.states_head_stride;
+    __builtin_memset(states, 0, shape.quads * shape.quad_bytes);
+    for (int quad = 0; quad < shape.quads; ++quad) {
+      store(reinterpret_cast<QuadState*>(states + quad * shape.quad_bytes)->max, splat(kLowest));
+    }
+  }
+
+  constexpr decltype(&attend_quad<Format, 1>) kBySize[] = {
+      attend_quad<Format, 1>, attend_quad<Format, 2>, attend_quad<Format, 3>,
+      attend_quad<Format, 4>};
+  Tile tiles[2];
+  Tile *tile = tiles, *next = tiles;
+  tile->fill(chunk, chunk.tokens.begin);
+  for (int32_t begin = chunk.tokens.begin; begin < chunk.tokens.end; begin += kTile, tile = next) {
+    if (begin + kTile < chunk.tokens.end) {
+      next = tile == tiles ? tiles + 1 : tiles;
+      next->fill(chunk, begin + kTile);
+    }
+    for (int head = 0; head < chunk.heads; ++head) {
+      const bool last = head + 1 == chunk.heads;
+      const Tile& coming = last ? *next : *tile;
+      const int coming_head = last ? 0 : head + 1;
+      for (int quad = 0; quad < shape.quads; ++quad) {
+        kBySize[min(queries - quad * kQuad, kQuad) - 1](
+            shape, chunk, *tile, head, quad, quad_queries(head, quad),
+            {tile->v, head * chunk.v.head_stride}, {coming.k, coming_head * chunk.k.head_stride});
+      }
+    }
+  }
+}
+
+void attend(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
+  with_format(shape.dtype, [&](auto format) { attend_as<decltype(format)>(shape, chunk, scratch); });
+}
+
+}  // namespace
+}  // namespace sfi::cpu

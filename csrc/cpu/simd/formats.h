@@ -1,0 +1,113 @@
+// The three number formats. A row is read in steps of two vectors, in whatever channel order is
+// cheapest to decode: queries are read the same way, so dot products do not notice.
+#pragma once
+
+#include "cpu/simd/vec.h"
+#include "sfi/sfi.h"
+
+namespace sfi::cpu {
+namespace {
+
+constexpr int kStep = 2 * kLanes;  // channels
+// Head sizes are multiples of 16, so only the widest vectors can end a row on half a step.
+constexpr bool kHalfSteps = kStep > 16;
+
+struct Step {
+  Vec first, second;
+};
+
+// One vector of bytes, or half of one followed by zeros.
+template <bool Half>
+SFI_INLINE Bits load_bits(const char* from) {
+  if constexpr (!Half) return load<Bits>(from);
+  Bits bits{};
+  __builtin_memcpy(&bits, from, sizeof bits / 2);
+  return bits;
+}
+
+struct Float32 {
+  using Scalar = float;
+  template <bool Half>
+  SFI_INLINE static Step read(const char* from) {
+    return {load(from), Half ? Vec{} : load(from + sizeof(Vec))};
+  }
+  static int place(int channel) { return channel; }
+  static Scalar round(float x) { return x; }
+};
+
+struct BFloat16 {
+  using Scalar = uint16_t;
+  // Even channels, then odd ones: one instruction for each vector.
+  template <bool Half>
+  SFI_INLINE static Step read(const char* from) {
+    const Bits pairs = load_bits<Half>(from);
+    return {(Vec)(pairs << 16), (Vec)(pairs & 0xffff0000u)};
+  }
+  static int place(int channel) {
+    return channel / kStep * kStep + channel % 2 * kLanes + channel % kStep / 2;
+  }
+  static Scalar round(float x) {
+    const auto bits = load<uint32_t>(&x);
+    return static_cast<Scalar>(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  }
+};
+
+struct Float16 {
+  using Scalar = uint16_t;
+  SFI_INLINE static Vec widen(const char* from) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
+#elif defined(__F16C__)
+    return _mm256_cvtph_ps(load<__m128i>(from));
+#else
+    using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+    const Bits h = __builtin_convertvector(load<Halves>(from), Bits), rest = h & 0x7fff;
+    const Bits normal = (rest << 13) + (112u << 23);
+    const Bits tiny = (Bits)(__builtin_convertvector((Ints)rest, Vec) * 0x1p-24f);
+    const Bits size = (Ints)rest < 0x400 ? tiny : (Ints)rest < 0x7c00 ? normal : normal | 0xffu << 23;
+    return (Vec)(size | (h ^ rest) << 16);
+#endif
+  }
+  template <bool Half>
+  SFI_INLINE static Step read(const char* from) {
+    return {widen(from), Half ? Vec{} : widen(from + sizeof(Vec) / 2)};
+  }
+  static int place(int channel) { return channel; }
+  static Scalar round(float x) {
+    const uint32_t sign = load<uint32_t>(&x) >> 16 & 0x8000, rest = load<uint32_t>(&x) & 0x7fffffff;
+    const float aligned = __builtin_fabsf(x) + 0.5f;  // its last bit is worth 2^-24
+    const uint32_t tiny = load<uint32_t>(&aligned) - 0x3f000000;
+    const uint32_t normal = (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
+    const uint32_t size = x != x ? 0x7e00 : rest < 113u << 23 ? tiny : min(normal, 0x7c00u);
+    return static_cast<Scalar>(sign | size);
+  }
+};
+
+template <bool Value>
+struct Flag {
+  static constexpr bool value = Value;
+};
+
+// Calls body(channel, is_half) for each step of a row.
+template <class Body>
+SFI_INLINE void for_steps(int head_dim, Body body) {
+  int channel = 0;
+  for (; channel + kStep <= head_dim; channel += kStep) body(channel, Flag<false>{});
+  if constexpr (kHalfSteps) {
+    if (channel < head_dim) body(channel, Flag<true>{});
+  }
+}
+
+template <class Format, class IsHalf>
+SFI_INLINE Step read_step(const char* row, int channel, IsHalf) {
+  return Format::template read<IsHalf::value>(row + channel * sizeof(typename Format::Scalar));
+}
+
+template <class Body>
+SFI_INLINE auto with_format(int32_t dtype, Body body) {
+  if (dtype == SFI_FLOAT32) return body(Float32{});
+  return dtype == SFI_BFLOAT16 ? body(BFloat16{}) : body(Float16{});
+}
+
+}  // namespace
+}  // namespace sfi::cpu

@@ -1,0 +1,16 @@
+// Compiled once for each instruction set: see cmake/CpuKernels.cmake.
+#include "cpu/kernels.h"
+
+#include "cpu/simd/attend.h"
+#include "cpu/simd/evidence.h"
+#include "cpu/simd/merge.h"
+#include "cpu/simd/rows.h"
+#include "cpu/simd/selector.h"
+#include "cpu/simd/topk.h"
+
+namespace sfi::cpu {
+
+extern const Kernels SFI_ISA_TABLE = {SFI_ISA_NAME, attend,  merge, evidence, position_prior,
+                                      fuse,         exclude, topk,  gather,   norm};
+
+}  // namespace sfi::cpu

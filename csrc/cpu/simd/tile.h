@@ -1,0 +1,74 @@
+// Where the next tokens come from: the only thing in which dense, sparse and packed decode differ.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/vec.h"
+
+namespace sfi::cpu {
+namespace {
+
+#ifndef TILE
+#define TILE 32
+#endif
+#ifndef HINT
+#define HINT 3
+#endif
+constexpr int kTile = TILE;  // tokens
+constexpr int kLine = 64;    // bytes
+
+SFI_INLINE void prefetch(const char* address) { __builtin_prefetch(address, 0, HINT); }
+
+// Walks a list of tokens, dividing by the page size only when it leaves a page.
+class Cursor {
+ public:
+  explicit Cursor(const Tokens& tokens) : tokens_(tokens) {}
+
+  SFI_INLINE int32_t seek(int32_t entry) {
+    const int32_t position = tokens_.indices ? tokens_.indices[entry] : entry;
+    if (position >= page_end_) {
+      const int32_t number = position / tokens_.page_size;
+      page_ = tokens_.pages ? tokens_.pages[number] : 0;
+      page_end_ = (number + 1) * int64_t{tokens_.page_size};
+    }
+    slot_ = position - page_end_ + tokens_.page_size;
+    return position;
+  }
+
+  SFI_INLINE const char* address(const Rows& rows) const {
+    return rows.base + page_ * rows.page_stride + slot_ * rows.token_stride;
+  }
+
+ private:
+  const Tokens tokens_;
+  int64_t page_ = 0, page_end_ = 0, slot_ = 0;
+};
+
+// A short tile repeats its last token, so that no loop needs a tail or touches a dead slot.
+struct Tile {
+  const char* k[kTile];
+  const char* v[kTile];
+  int32_t position[kTile];
+  int32_t count;
+
+  void fill(const Chunk& chunk, int32_t begin) {
+    const Rows keys = chunk.k, values = chunk.v;
+    Cursor cursor(chunk.tokens);
+    const int n = count = min(kTile, chunk.tokens.end - begin);
+    for (int t = 0; t < n; ++t) {
+      position[t] = cursor.seek(begin + t);
+      k[t] = cursor.address(keys);
+      v[t] = cursor.address(values);
+    }
+    for (int t = n; t < kTile; ++t) k[t] = k[n - 1], v[t] = v[n - 1];
+  }
+};
+
+// One head's rows of a tile.
+struct TileRows {
+  const char* const* rows;
+  int64_t offset;
+  SFI_INLINE const char* operator[](int t) const { return rows[t] + offset; }
+};
+
+}  // namespace
+}  // namespace sfi::cpu

@@ -1,0 +1,40 @@
+// Loops on the caller's threads.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+
+#include "sfi/sfi.h"
+
+namespace sfi::cpu {
+
+inline int32_t thread_count(const sfi_context& context) {
+  return context.parallel_for ? std::max(context.threads, 1) : 1;
+}
+
+// How many rows go through the scoring steps together. Few rows keep their temporaries in the
+// processor's cache and the workspace small; enough of them keep every thread busy.
+inline int64_t wave_rows(const sfi_context& context, int64_t batch) {
+  return std::max<int64_t>(std::min<int64_t>(thread_count(context) / 2, batch), 1);
+}
+
+// Calls body(i, worker) for each i in [0, count). Workers take the next i as they become free.
+// `bytes`, roughly the memory that the whole loop touches, keeps small loops on one thread.
+template <class Body>
+void for_each(const sfi_context& context, int64_t count, int64_t bytes, const Body& body) {
+  constexpr int64_t kBytesPerWorker = 32 << 10;
+  const int64_t workers = std::min({int64_t{thread_count(context)}, count, bytes / kBytesPerWorker});
+  if (workers <= 1) {
+    for (int64_t i = 0; i < count; ++i) body(i, 0);
+    return;
+  }
+  std::atomic<int64_t> next{0};
+  auto work = [&](int32_t worker) {
+    for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) body(i, worker);
+  };
+  context.parallel_for(
+      context.pool, static_cast<int32_t>(workers),
+      [](void* arg, int32_t worker) { (*static_cast<decltype(work)*>(arg))(worker); }, &work);
+}
+
+}  // namespace sfi::cpu

@@ -1,0 +1,169 @@
+/* Slow-Fast Inference kernels: the C API.
+ *
+ * Every call takes a context, which says where to run, and a struct of strided views. Zero a
+ * struct, set its `struct_size`, then fill what you need: a view left at zero is absent. No call
+ * allocates, and one that fails has written nothing but workspace. Calls may run on several
+ * threads at once if each has its own workspace.
+ */
+#ifndef SFI_SFI_H_
+#define SFI_SFI_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define SFI_API __attribute__((visibility("default")))
+
+#define SFI_MAX_QUERIES 16       /* q_len */
+#define SFI_MAX_HEAD_DIM 256     /* head_dim, a multiple of 16 */
+#define SFI_MAX_TOKENS (1 << 30) /* max_pages * page_size, and every other count of tokens */
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum sfi_status {
+  SFI_OK = 0,
+  SFI_INVALID_ARGUMENT = 1, /* a shape, dtype, stride, setting, page, length or index is wrong */
+  SFI_UNSUPPORTED = 2,      /* this build or this machine cannot do it */
+  SFI_INTERNAL_ERROR = 3
+} sfi_status;
+
+/* Why the calling thread's last failed call failed. Valid until its next failure. */
+SFI_API const char* sfi_last_error(void);
+
+typedef enum sfi_dtype {
+  SFI_FLOAT32 = 1,
+  SFI_FLOAT16 = 2,
+  SFI_BFLOAT16 = 3,
+  SFI_INT32 = 4,
+  SFI_BOOL = 5 /* one byte */
+} sfi_dtype;
+
+/* A view of the caller's memory. Strides count elements; the last must be 1 unless noted. */
+typedef struct sfi_tensor {
+  void* data;
+  int32_t dtype; /* an sfi_dtype */
+  int32_t ndim;  /* 0: absent */
+  int64_t shape[4];
+  int64_t stride[4];
+} sfi_tensor;
+
+/* Runs task(arg, i) for each i in [0, count), in any order, and returns when all are done. */
+typedef void (*sfi_parallel_for)(void* pool, int32_t count, void (*task)(void* arg, int32_t i),
+                                 void* arg);
+
+typedef struct sfi_context {
+  size_t struct_size;
+  void* workspace; /* scratch, as large as the call's *_workspace function asks */
+  size_t workspace_bytes;
+  sfi_parallel_for parallel_for; /* NULL: run on the calling thread */
+  void* pool;
+  int32_t threads; /* the largest `count` for parallel_for; results do not depend on it */
+} sfi_context;
+
+/* A paged cache. Token j of row b is slot j % page_size of page block_table[b][j / page_size]. */
+typedef struct sfi_cache {
+  sfi_tensor k, v;        /* [pages, page_size, kv_heads, head_dim] fp32, fp16 or bf16 */
+  sfi_tensor block_table; /* [batch, max_pages] int32; entries past a row's length are not read */
+  sfi_tensor seq_lens;    /* [batch] int32 */
+} sfi_cache;
+
+/* Attention of each row's last q_len tokens, causal among themselves.
+ *
+ * A row reads all its tokens if `recent_start` is absent or its `slow` flag is set. Otherwise it
+ * reads three lists, which must not share tokens: the packed ones, `indices` below recent_start,
+ * and [recent_start, seq_len). A query that sees no token gives out = 0 and lse = -inf.
+ */
+typedef struct sfi_decode_params {
+  size_t struct_size;
+  sfi_tensor q; /* [batch, q_len, q_heads, head_dim], in the cache's dtype */
+  sfi_cache cache;
+  sfi_tensor out; /* like q */
+  sfi_tensor lse; /* [batch, q_heads, q_len] fp32: ln of the softmax denominator */
+  float scale;
+  float softcap;          /* if positive, logits become softcap * tanh(logit / softcap) */
+  sfi_tensor sink_logits; /* optional [q_heads] fp32: one more term in each denominator */
+
+  sfi_tensor recent_start;       /* optional [batch] int32 */
+  sfi_tensor slow;               /* optional [batch] bool */
+  sfi_tensor indices;            /* optional [batch, kv_heads, n] int32, ascending, then -1 */
+  sfi_tensor k_packed, v_packed; /* optional [batch, m, kv_heads, head_dim] */
+  sfi_tensor packed_lens;        /* with them: [batch, kv_heads] int32 */
+
+  /* Optional [batch, kv_heads, max_pages * page_size] fp32: the evidence of each row that reads all
+   * its tokens. It sums to 1 over J = [sink, seq_len - recent) and is 0 elsewhere. The other rows
+   * are left as they are. */
+  sfi_tensor scores;
+  int32_t sink, recent; /* recent >= q_len */
+  float alpha;          /* the power mean's exponent, in [0.01, 1] */
+} sfi_decode_params;
+
+SFI_API sfi_status sfi_decode_workspace(const sfi_context*, const sfi_decode_params*, size_t*);
+SFI_API sfi_status sfi_decode(const sfi_context*, const sfi_decode_params*);
+
+/* The Selector, from evidence to token positions. docs/method.md defines the settings. */
+typedef struct sfi_select_params {
+  size_t struct_size;
+  sfi_tensor scores;    /* as sfi_decode writes them */
+  sfi_tensor key_norms; /* [pages, page_size, kv_heads] fp32, any strides, from sfi_append */
+  sfi_tensor block_table, seq_lens;
+  sfi_tensor rows;    /* optional [batch] bool: the other rows are left as they are */
+  sfi_tensor indices; /* out [batch, kv_heads, sink + budget] int32: ascending, then -1 */
+  sfi_tensor counts;  /* optional out [batch, kv_heads] int32: how many are not -1 */
+  int32_t sink, recent, budget, block_size, radius;
+  float gamma, beta, power, eta, lambda_clip, alpha_soft, alpha_cross, temperature, eps;
+} sfi_select_params;
+
+SFI_API sfi_status sfi_select_workspace(const sfi_context*, const sfi_select_params*, size_t*);
+SFI_API sfi_status sfi_select(const sfi_context*, const sfi_select_params*);
+
+/* The k aligned blocks with the largest summed score below seq_len. Ties go to the lower block,
+ * and NaN ranks lowest. */
+typedef struct sfi_topk_params {
+  size_t struct_size;
+  sfi_tensor scores;   /* [batch, heads, tokens] fp32 */
+  sfi_tensor seq_lens; /* [batch] int32 */
+  sfi_tensor blocks;   /* out [batch, heads, k] int32: ascending, then -1 */
+  int32_t block_size;
+} sfi_topk_params;
+
+SFI_API sfi_status sfi_topk_workspace(const sfi_context*, const sfi_topk_params*, size_t*);
+SFI_API sfi_status sfi_topk(const sfi_context*, const sfi_topk_params*);
+
+/* Copies the tokens that `indices` names to the front of a compact buffer. Needs no workspace. */
+typedef struct sfi_pack_params {
+  size_t struct_size;
+  sfi_cache cache;
+  sfi_tensor indices;            /* [batch, kv_heads, n] int32, ascending, then -1 */
+  sfi_tensor rows;               /* optional [batch] bool: the other rows are left as they are */
+  sfi_tensor k_packed, v_packed; /* out [batch, n, kv_heads, head_dim] */
+  sfi_tensor packed_lens;        /* out [batch, kv_heads] int32 */
+} sfi_pack_params;
+
+SFI_API sfi_status sfi_pack(const sfi_context*, const sfi_pack_params*);
+
+/* Writes each row's last tokens: seq_lens already counts them. Needs no workspace. */
+typedef struct sfi_append_params {
+  size_t struct_size;
+  sfi_tensor k, v; /* [batch, n, kv_heads, head_dim] */
+  /* Optional [batch] int32: only the last counts[b] of the n are tokens, the rest is left padding.
+   * Without it, a row has min(n, seq_len) tokens. */
+  sfi_tensor counts;
+  sfi_cache cache;
+  sfi_tensor key_norms; /* optional out [pages, page_size, kv_heads] fp32, any strides */
+} sfi_append_params;
+
+SFI_API sfi_status sfi_append(const sfi_context*, const sfi_append_params*);
+
+/* The CPU kernels' instruction sets that this machine has, fastest first; NULL past the last. */
+SFI_API const char* sfi_cpu_available_isa(int32_t index);
+/* The one in use: the fastest, or the one that the environment's SFI_CPU_ISA names. */
+SFI_API sfi_status sfi_cpu_get_isa(const char** name);
+/* Chooses one for the whole process. */
+SFI_API sfi_status sfi_cpu_set_isa(const char* name);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* SFI_SFI_H_ */

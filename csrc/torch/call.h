@@ -1,0 +1,106 @@
+// One call into the C API: turns tensors into views, and lends torch's threads and memory.
+#pragma once
+
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <limits>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "sfi/sfi.h"
+
+namespace sfi::binding {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+// Python sees std::invalid_argument as ValueError.
+inline void check(sfi_status status) {
+  if (status == SFI_INTERNAL_ERROR) throw std::runtime_error(sfi_last_error());
+  if (status != SFI_OK) throw std::invalid_argument(sfi_last_error());
+}
+
+[[noreturn]] inline void refuse(const char* name, const std::string& cause) {
+  throw std::invalid_argument(name + cause);
+}
+
+inline int32_t narrow(const char* name, int64_t value) {
+  if (value != static_cast<int32_t>(value)) refuse(name, " is beyond the int32 range");
+  return static_cast<int32_t>(value);
+}
+
+template <class Params>
+class Call {
+ public:
+  Params params{};
+
+  Call() { params.struct_size = sizeof params; }
+
+  sfi_tensor view(const char* name, const Tensor& tensor) {
+    if (!tensor.is_cpu()) refuse(name, " is not on the CPU, and this build has only CPU kernels");
+    if (!first_) first_ = &tensor;
+    const auto shape = tensor.sizes(), stride = tensor.strides();
+    if (shape.empty() || shape.size() > 4) {
+      refuse(name, " has the wrong shape: " + std::to_string(shape.size()) + " dimensions");
+    }
+    sfi_tensor result{tensor.data_ptr(), dtype(name, tensor), static_cast<int32_t>(shape.size()), {}, {}};
+    std::copy(shape.begin(), shape.end(), result.shape);
+    std::copy(stride.begin(), stride.end(), result.stride);
+    return result;
+  }
+
+  sfi_tensor view(const char* name, const OptionalTensor& tensor) {
+    return tensor ? view(name, *tensor) : sfi_tensor{};
+  }
+
+  sfi_cache cache(const Tensor& k, const Tensor& v, const Tensor& table, const Tensor& lens) {
+    return {view("k_cache", k), view("v_cache", v), view("block_table", table),
+            view("seq_lens", lens)};
+  }
+
+  void run(sfi_status (*op)(const sfi_context*, const Params*),
+           sfi_status (*query)(const sfi_context*, const Params*, size_t*) = nullptr) const {
+    sfi_context context{};
+    context.struct_size = sizeof context;
+    context.parallel_for = parallel_for;
+    context.threads = static_cast<int32_t>(torch::stable::get_num_threads());
+    OptionalTensor workspace;
+    if (query) {
+      check(query(&context, &params, &context.workspace_bytes));
+      workspace = allocate(context.workspace_bytes);
+      context.workspace = workspace->data_ptr();
+    }
+    check(op(&context, &params));
+  }
+
+ private:
+  static int32_t dtype(const char* name, const Tensor& tensor) {
+    int32_t code;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+    if (code == aoti_torch_dtype_int32()) return SFI_INT32;
+    if (code == aoti_torch_dtype_float32()) return SFI_FLOAT32;
+    if (code == aoti_torch_dtype_bfloat16()) return SFI_BFLOAT16;
+    if (code == aoti_torch_dtype_float16()) return SFI_FLOAT16;
+    if (code == aoti_torch_dtype_bool()) return SFI_BOOL;
+    refuse(name, code == aoti_torch_dtype_int64()
+                     ? " is int64, but integers must be int32"
+                     : " has a dtype other than float32, float16, bfloat16, int32 and bool");
+  }
+
+  static void parallel_for(void*, int32_t count, void (*task)(void*, int32_t), void* arg) {
+    torch::stable::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) task(arg, static_cast<int32_t>(i));
+    });
+  }
+
+  Tensor allocate(size_t bytes) const {
+    return torch::stable::new_empty(*first_, {static_cast<int64_t>(bytes)}, ScalarType::Byte);
+  }
+
+  const Tensor* first_ = nullptr;
+};
+
+}  // namespace sfi::binding

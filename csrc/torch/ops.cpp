@@ -1,0 +1,174 @@
+// torch.ops.sfi_cuda.*. Every op writes into its caller's tensors; sfi_cuda/ops.py allocates them.
+#include <torch/csrc/stable/library.h>
+
+#include "torch/call.h"
+
+namespace sfi::binding {
+namespace {
+
+// Every decode op starts with the same arguments.
+#define SFI_DECODE_SCHEMA                                                                    \
+  "Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens, "          \
+  "Tensor(a!) out, Tensor(b!) lse, float scale, float softcap, Tensor? sink_logits"
+
+using DecodeCall = Call<sfi_decode_params>;
+
+// Binds those, and leaves the op's own to `Bind`.
+template <auto Bind>
+struct Decode;
+
+template <class... Own, void (*Bind)(DecodeCall&, const Own&...)>
+struct Decode<Bind> {
+  static void op(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens,
+                 Tensor out, Tensor lse, double scale, double softcap, OptionalTensor sink_logits,
+                 Own... own) {
+    DecodeCall call;
+    auto& p = call.params;
+    p.q = call.view("q", q);
+    p.cache = call.cache(k_cache, v_cache, block_table, seq_lens);
+    p.out = call.view("out", out);
+    p.lse = call.view("lse", lse);
+    p.scale = static_cast<float>(scale);
+    p.softcap = static_cast<float>(softcap);
+    p.sink_logits = call.view("sink_logits", sink_logits);
+    Bind(call, own...);
+    call.run(sfi_decode, sfi_decode_workspace);
+  }
+};
+
+void dense(DecodeCall&) {}
+
+void scored(DecodeCall& call, const OptionalTensor& scores, const int64_t& sink,
+            const int64_t& recent, const double& alpha) {
+  call.params.scores = call.view("scores", scores);
+  call.params.sink = narrow("sink", sink);
+  call.params.recent = narrow("recent", recent);
+  call.params.alpha = static_cast<float>(alpha);
+}
+
+void sparse(DecodeCall& call, const Tensor& recent_start, const OptionalTensor& indices,
+            const OptionalTensor& k_packed, const OptionalTensor& v_packed,
+            const OptionalTensor& packed_lens) {
+  call.params.recent_start = call.view("recent_start", recent_start);
+  call.params.indices = call.view("indices", indices);
+  call.params.k_packed = call.view("k_packed", k_packed);
+  call.params.v_packed = call.view("v_packed", v_packed);
+  call.params.packed_lens = call.view("packed_lens", packed_lens);
+}
+
+void mixed(DecodeCall& call, const Tensor& slow, const Tensor& recent_start,
+           const OptionalTensor& indices, const OptionalTensor& k_packed,
+           const OptionalTensor& v_packed, const OptionalTensor& packed_lens,
+           const OptionalTensor& scores, const int64_t& sink, const int64_t& recent,
+           const double& alpha) {
+  call.params.slow = call.view("slow", slow);
+  sparse(call, recent_start, indices, k_packed, v_packed, packed_lens);
+  scored(call, scores, sink, recent, alpha);
+}
+
+void select_tokens(Tensor scores, Tensor key_norms, Tensor block_table, Tensor seq_lens,
+                   OptionalTensor rows, Tensor indices, OptionalTensor counts, int64_t sink,
+                   int64_t recent, int64_t budget, int64_t block_size, int64_t radius, double gamma,
+                   double beta, double power, double eta, double lambda_clip, double alpha_soft,
+                   double alpha_cross, double temperature, double eps) {
+  Call<sfi_select_params> call;
+  auto& p = call.params;
+  p.scores = call.view("scores", scores);
+  p.key_norms = call.view("key_norms", key_norms);
+  p.block_table = call.view("block_table", block_table);
+  p.seq_lens = call.view("seq_lens", seq_lens);
+  p.rows = call.view("rows", rows);
+  p.indices = call.view("indices", indices);
+  p.counts = call.view("counts", counts);
+  p.sink = narrow("sink", sink);
+  p.recent = narrow("recent", recent);
+  p.budget = narrow("budget", budget);
+  p.block_size = narrow("block_size", block_size);
+  p.radius = narrow("radius", radius);
+  p.gamma = static_cast<float>(gamma);
+  p.beta = static_cast<float>(beta);
+  p.power = static_cast<float>(power);
+  p.eta = static_cast<float>(eta);
+  p.lambda_clip = static_cast<float>(lambda_clip);
+  p.alpha_soft = static_cast<float>(alpha_soft);
+  p.alpha_cross = static_cast<float>(alpha_cross);
+  p.temperature = static_cast<float>(temperature);
+  p.eps = static_cast<float>(eps);
+  call.run(sfi_select, sfi_select_workspace);
+}
+
+void topk_blocks(Tensor scores, Tensor seq_lens, Tensor blocks, int64_t block_size) {
+  Call<sfi_topk_params> call;
+  auto& p = call.params;
+  p.scores = call.view("scores", scores);
+  p.seq_lens = call.view("seq_lens", seq_lens);
+  p.blocks = call.view("blocks", blocks);
+  p.block_size = narrow("block_size", block_size);
+  call.run(sfi_topk, sfi_topk_workspace);
+}
+
+void pack_tokens(Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens,
+                 Tensor indices, OptionalTensor rows, Tensor k_packed, Tensor v_packed,
+                 Tensor packed_lens) {
+  Call<sfi_pack_params> call;
+  auto& p = call.params;
+  p.cache = call.cache(k_cache, v_cache, block_table, seq_lens);
+  p.indices = call.view("indices", indices);
+  p.rows = call.view("rows", rows);
+  p.k_packed = call.view("k_packed", k_packed);
+  p.v_packed = call.view("v_packed", v_packed);
+  p.packed_lens = call.view("packed_lens", packed_lens);
+  call.run(sfi_pack);
+}
+
+void append_tokens(Tensor k, Tensor v, Tensor k_cache, Tensor v_cache, Tensor block_table,
+                   Tensor seq_lens, OptionalTensor counts, OptionalTensor key_norms) {
+  Call<sfi_append_params> call;
+  auto& p = call.params;
+  p.k = call.view("k", k);
+  p.v = call.view("v", v);
+  p.cache = call.cache(k_cache, v_cache, block_table, seq_lens);
+  p.counts = call.view("counts", counts);
+  p.key_norms = call.view("key_norms", key_norms);
+  call.run(sfi_append);
+}
+
+}  // namespace
+
+#define SFI_SCORED_SCHEMA "Tensor(c!)? scores, int sink, int recent, float alpha"
+#define SFI_SPARSE_SCHEMA \
+  "Tensor recent_start, Tensor? indices, Tensor? k_packed, Tensor? v_packed, Tensor? packed_lens"
+
+STABLE_TORCH_LIBRARY(sfi_cuda, m) {
+  m.def("dense_decode(" SFI_DECODE_SCHEMA ") -> ()");
+  m.def("scored_decode(" SFI_DECODE_SCHEMA ", " SFI_SCORED_SCHEMA ") -> ()");
+  m.def("sparse_decode(" SFI_DECODE_SCHEMA ", " SFI_SPARSE_SCHEMA ") -> ()");
+  m.def("mixed_decode(" SFI_DECODE_SCHEMA ", Tensor slow, " SFI_SPARSE_SCHEMA ", " SFI_SCORED_SCHEMA ") -> ()");
+  m.def(
+      "select_tokens(Tensor scores, Tensor key_norms, Tensor block_table, Tensor seq_lens, "
+      "Tensor? rows, Tensor(a!) indices, Tensor(b!)? counts, int sink, int recent, int budget, "
+      "int block_size, int radius, float gamma, float beta, float power, float eta, "
+      "float lambda_clip, float alpha_soft, float alpha_cross, float temperature, float eps) -> ()");
+  m.def("topk_blocks(Tensor scores, Tensor seq_lens, Tensor(a!) blocks, int block_size) -> ()");
+  m.def(
+      "pack_tokens(Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens, "
+      "Tensor indices, Tensor? rows, Tensor(a!) k_packed, Tensor(b!) v_packed, "
+      "Tensor(c!) packed_lens) -> ()");
+  m.def(
+      "append_tokens(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, "
+      "Tensor block_table, Tensor seq_lens, Tensor? counts, Tensor(c!)? key_norms) -> ()");
+}
+
+// One registration serves every device, so that a wrong one gets an error that names the argument.
+STABLE_TORCH_LIBRARY_IMPL(sfi_cuda, CompositeExplicitAutograd, m) {
+  m.impl("dense_decode", TORCH_BOX(&Decode<dense>::op));
+  m.impl("scored_decode", TORCH_BOX(&Decode<scored>::op));
+  m.impl("sparse_decode", TORCH_BOX(&Decode<sparse>::op));
+  m.impl("mixed_decode", TORCH_BOX(&Decode<mixed>::op));
+  m.impl("select_tokens", TORCH_BOX(&select_tokens));
+  m.impl("topk_blocks", TORCH_BOX(&topk_blocks));
+  m.impl("pack_tokens", TORCH_BOX(&pack_tokens));
+  m.impl("append_tokens", TORCH_BOX(&append_tokens));
+}
+
+}  // namespace sfi::binding

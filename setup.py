@@ -1,0 +1,47 @@
+"""Drives CMake and Ninja. CMAKE_ARGS in the environment adds options, such as -DSFI_WERROR=ON."""
+
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+
+
+def tool(name: str) -> str:
+    """Prefers the copy beside this Python, whose environment may not be activated."""
+    path = shutil.which(name, path=str(Path(sys.executable).parent)) or shutil.which(name)
+    if path is None:
+        raise SystemExit(f"sfi_cuda needs {name} to build: pip install {name}")
+    return path
+
+
+class CMakeBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        torch = importlib.util.find_spec("torch")
+        if torch is None or torch.origin is None:
+            raise SystemExit("sfi_cuda needs torch 2.11 or later to build: install it first")
+        options = {
+            "CMAKE_MAKE_PROGRAM": tool("ninja"),
+            "Python_EXECUTABLE": sys.executable,
+            "pybind11_DIR": pybind11.get_cmake_dir(),
+            "TORCH_ROOT": Path(torch.origin).parent,
+            "SFI_TORCH_EXTENSION": "ON",
+            "SFI_EXTENSION_DIR": Path(self.get_ext_fullpath(ext.name)).resolve().parent,
+        }
+        flags = [f"-D{name}={value}" for name, value in options.items()]
+        flags += shlex.split(os.environ.get("CMAKE_ARGS", ""))
+        # A folder that lasts keeps rebuilds of an editable install incremental.
+        folder = ROOT / "build" / f"cmake-{sys.implementation.cache_tag}"
+        subprocess.run([tool("cmake"), "-GNinja", "-S", ROOT, "-B", folder, *flags], check=True)
+        subprocess.run([tool("cmake"), "--build", folder], check=True)
+
+
+setup(ext_modules=[Extension("sfi_cuda._C", sources=[])], cmdclass={"build_ext": CMakeBuild})

@@ -1,0 +1,1 @@
+from sfi_cuda.config import Config

@@ -1,0 +1,90 @@
+"""The method's settings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+_MAX_TOKENS = 2**28
+
+_INTEGERS = {
+    "sink": (0, _MAX_TOKENS),
+    "recent": (1, _MAX_TOKENS),
+    "budget": (1, _MAX_TOKENS),
+    "block_size": (1, _MAX_TOKENS),
+    "max_fast_steps": (0, _MAX_TOKENS),
+    "prefill_queries": (1, 16),
+    "radius": (0, _MAX_TOKENS),
+}
+
+# Within these ranges no step overflows fp32. csrc/api/validate.cpp has the same ones.
+_REALS = {
+    "alpha": (0.01, 1),
+    "gamma": (0, 2),
+    "beta": (0, 16),
+    "power": (0.01, 16),
+    "eta": (0, 2),
+    "lambda_clip": (0, 1),
+    "alpha_soft": (0, 1),
+    "alpha_cross": (0, 1),
+    "temperature": (0.01, 100),
+    "eps": (1e-12, 1e-2),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Settings of Slow-Fast Inference. docs/method.md gives the formulas."""
+
+    sink: int = 4
+    """A fast step reads this many first tokens,"""
+    recent: int = 256
+    """this many last tokens,"""
+    budget: int | None = 2048
+    """and this many selected ones. `None` is dense mode: the same kernels, with no selection."""
+    block_size: int = 1
+    """Tokens are selected in aligned blocks of this size, which must divide `budget`."""
+    max_fast_steps: int = 64
+    """After this many fast steps the next is slow, even in mid-sentence."""
+    prefill_queries: int = 16
+    """The prompt's last queries that make the first selection; at most `recent` are used."""
+    pack: bool = True
+    """Copy the selected tokens into a compact buffer: faster steps for more memory."""
+
+    # The Selector: evidence, prior, fusion, suppression, exclusivity.
+    alpha: float = 0.5
+    gamma: float = 0.5
+    beta: float = 0.3973
+    power: float = 1.8
+    eta: float = 0.28
+    lambda_clip: float = 0.02
+    alpha_soft: float = 0.5
+    radius: int = 16
+    alpha_cross: float = 0.35
+    temperature: float = 2.0
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in (_INTEGERS | _REALS).items():
+            value = getattr(self, name)
+            if name == "budget" and value is None:
+                continue
+            whole = name in _INTEGERS
+            if isinstance(value, bool) or not isinstance(value, Integral if whole else Real):
+                kind = "an integer" if whole else "a number"
+                raise TypeError(f"{name} is {value!r}, but must be {kind}")
+            number = int(getattr(self, name)) if whole else float(value)
+            if not low <= number <= high:
+                raise ValueError(f"{name} is {value!r}, but must be from {low} to {high}")
+            object.__setattr__(self, name, number)
+        if not isinstance(self.pack, bool):
+            raise TypeError(f"pack is {self.pack!r}, but must be True or False")
+        if self.budget is not None and self.budget % self.block_size:
+            raise ValueError(
+                f"budget is {self.budget}, which is no multiple of block_size, {self.block_size}"
+            )
+
+    @classmethod
+    def paper(cls) -> Config:
+        """The published method, whatever the defaults become. A test pins every value."""
+        return cls()

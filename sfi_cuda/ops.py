@@ -1,0 +1,262 @@
+"""The kernels, as typed functions. docs/ops.md gives the shapes; `reference` states each op.
+
+All are for inference: they have no gradient, and refuse inputs that ask for one.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sfi_cuda._native import kernels
+from sfi_cuda.config import Config
+
+__all__ = [
+    "Packed",
+    "append_tokens",
+    "dense_decode",
+    "mixed_decode",
+    "pack_tokens",
+    "scored_decode",
+    "select_tokens",
+    "sparse_decode",
+    "topk_blocks",
+]
+
+
+class Packed(NamedTuple):
+    """Each row's selected tokens, side by side."""
+
+    k: Tensor
+    """[batch, n, kv_heads, head_dim]"""
+    v: Tensor
+    lens: Tensor
+    """[batch, kv_heads] int32: how many of the n slots hold a token"""
+
+
+def dense_decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    scale: float | None = None,
+    *,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attends to every token. Returns `out` and `lse`."""
+    out, lse, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
+    kernels.dense_decode(q, k_cache, v_cache, block_table, seq_lens, out, lse, *options)
+    return out, lse
+
+
+def scored_decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    sink: int = 4,
+    recent: int = 256,
+    scale: float | None = None,
+    *,
+    alpha: float = 0.5,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Attends to every token, and scores them in the same pass. Returns `out`, `lse`, `scores`."""
+    out, lse, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
+    _, page_size, kv_heads, _ = _shape("k_cache", k_cache, 4)
+    batch, max_pages = _shape("block_table", block_table, 2)
+    scores = lse.new_empty(batch, kv_heads, max_pages * page_size)
+    kernels.scored_decode(
+        q, k_cache, v_cache, block_table, seq_lens, out, lse, *options, scores, sink, recent, alpha
+    )
+    return out, lse, scores
+
+
+def sparse_decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    indices: Tensor | None,
+    recent_start: Tensor,
+    scale: float | None = None,
+    *,
+    packed: Packed | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attends to `packed`, `indices` and `[recent_start, seq_len)`. Returns `out` and `lse`.
+
+    Indices from `recent_start` on are ignored. Packed tokens have no position, so the caller keeps
+    them out of the other two lists.
+    """
+    out, lse, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
+    lists = (recent_start, indices, *_unpack(packed))
+    kernels.sparse_decode(q, k_cache, v_cache, block_table, seq_lens, out, lse, *options, *lists)
+    return out, lse
+
+
+def mixed_decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    indices: Tensor | None,
+    recent_start: Tensor,
+    slow: Tensor,
+    scores: Tensor,
+    sink: int = 4,
+    recent: int = 256,
+    scale: float | None = None,
+    *,
+    packed: Packed | None = None,
+    alpha: float = 0.5,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`scored_decode` for the `slow` rows and `sparse_decode` for the others, in one call.
+
+    Writes the slow rows of `scores`, and returns `out` and `lse`.
+    """
+    out, lse, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
+    own = (slow, recent_start, indices, *_unpack(packed), scores, sink, recent, alpha)
+    kernels.mixed_decode(q, k_cache, v_cache, block_table, seq_lens, out, lse, *options, *own)
+    return out, lse
+
+
+def select_tokens(
+    scores: Tensor,
+    key_norms: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    config: Config,
+    *,
+    rows: Tensor | None = None,
+    out: Tensor | None = None,
+    counts: Tensor | None = None,
+) -> Tensor:
+    """The Selector: from evidence to `indices`, the sink and at most `budget` positions of J.
+
+    With `rows`, the other rows of `out` stay as they are. `counts` receives each list's length.
+    """
+    if config.budget is None:
+        raise ValueError("config.budget is None, so there is nothing to select")
+    if out is None:
+        batch, kv_heads, _ = _shape("scores", scores, 3)
+        out = scores.new_full((batch, kv_heads, config.sink + config.budget), -1, dtype=torch.int32)
+    c = config
+    sizes = (c.sink, c.recent, c.budget, c.block_size, c.radius)
+    prior = (c.gamma, c.beta, c.power, c.eta, c.lambda_clip)
+    spread = (c.alpha_soft, c.alpha_cross, c.temperature, c.eps)
+    kernels.select_tokens(
+        scores, key_norms, block_table, seq_lens, rows, out, counts, *sizes, *prior, *spread
+    )
+    return out
+
+
+def topk_blocks(
+    scores: Tensor, seq_lens: Tensor, k: int, block_size: int = 1, *, out: Tensor | None = None
+) -> Tensor:
+    """The `k` blocks with the largest summed score, ascending and padded with -1.
+
+    Ties go to the lower block, and NaN ranks lowest.
+    """
+    if k < 0:
+        raise ValueError(f"k is {k}, but must not be negative")
+    if out is None:
+        out = scores.new_empty((*_shape("scores", scores, 3)[:2], k), dtype=torch.int32)
+    elif _shape("out", out, 3)[2] != k:
+        raise ValueError(f"out has shape {list(out.shape)}, but k is {k}")
+    kernels.topk_blocks(scores, seq_lens, out, block_size)
+    return out
+
+
+def pack_tokens(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    indices: Tensor,
+    *,
+    rows: Tensor | None = None,
+    out: Packed | None = None,
+) -> Packed:
+    """Copies the tokens that `indices` names. With `rows`, the other rows of `out` stay."""
+    _refuse_gradients(k_cache=k_cache, v_cache=v_cache)
+    if out is None:
+        batch, kv_heads, n = _shape("indices", indices, 3)
+        shape = (batch, kv_heads, n, _shape("k_cache", k_cache, 4)[3])
+        k, v = (k_cache.new_empty(shape).transpose(1, 2) for _ in "kv")
+        out = Packed(k, v, k_cache.new_zeros((batch, kv_heads), dtype=torch.int32))
+    kernels.pack_tokens(k_cache, v_cache, block_table, seq_lens, indices, rows, *out)
+    return out
+
+
+def append_tokens(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    counts: Tensor | None = None,
+    key_norms: Tensor | None = None,
+) -> None:
+    """Writes each row's last tokens into the cache. `seq_lens` already counts them.
+
+    Only the last `counts[b]` entries of row b are tokens; the rest is left padding. `key_norms`
+    receives the norms that the Selector needs.
+    """
+    _refuse_gradients(k=k, v=v)
+    kernels.append_tokens(k, v, k_cache, v_cache, block_table, seq_lens, counts, key_norms)
+
+
+def _prepare(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    scale: float | None,
+    softcap: float | None,
+    sink_logits: Tensor | None,
+    out: Tensor | None,
+) -> tuple[Tensor, Tensor, tuple[float, float, Tensor | None]]:
+    _refuse_gradients(q=q, k_cache=k_cache, v_cache=v_cache, sink_logits=sink_logits)
+    batch, q_len, q_heads, head_dim = _shape("q", q, 4)
+    if out is None:
+        out = q.new_empty(q.shape)
+    lse = q.new_empty((batch, q_heads, q_len), dtype=torch.float32)
+    if scale is None:
+        scale = max(head_dim, 1) ** -0.5
+    return out, lse, (scale, softcap or 0.0, sink_logits)
+
+
+def _unpack(packed: Packed | None) -> tuple[Tensor | None, ...]:
+    return (None, None, None) if packed is None else packed
+
+
+def _shape(name: str, tensor: Tensor, dims: int) -> torch.Size:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
+    if tensor.dim() != dims:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must have {dims} dimensions")
+    return tensor.shape
+
+
+def _refuse_gradients(**tensors: Tensor | None) -> None:
+    if torch.is_grad_enabled():
+        for name, tensor in tensors.items():
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                raise ValueError(f"{name} requires a gradient, but this op has none: detach it")
