@@ -34,7 +34,6 @@ class CMakeBuild(build_ext):
             "pybind11_DIR": pybind11.get_cmake_dir(),
             "TORCH_ROOT": Path(torch.origin).parent,
             "SFI_TORCH_EXTENSION": "ON",
-            "SFI_EXTENSION_DIR": Path(self.get_ext_fullpath(ext.name)).resolve().parent,
         }
         flags = [f"-D{name}={value}" for name, value in options.items()]
         flags += shlex.split(os.environ.get("CMAKE_ARGS", ""))
@@ -42,6 +41,9 @@ class CMakeBuild(build_ext):
         folder = ROOT / "build" / f"cmake-{sys.implementation.cache_tag}"
         subprocess.run([tool("cmake"), "-GNinja", "-S", ROOT, "-B", folder, *flags], check=True)
         subprocess.run([tool("cmake"), "--build", folder], check=True)
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(folder / target.name, target)
 
 
 setup(ext_modules=[Extension("sfi_cuda._C", sources=[])], cmdclass={"build_ext": CMakeBuild})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import platform
 import re
 import statistics
@@ -49,11 +50,9 @@ class Memory:
 
     def readers(self) -> dict[str, Callable[[], object]]:
         """Ways to read it all. Which is fastest depends on the processor: take the best."""
-        streams = [self.buffer.view(2**14, n, -1) for n in (1,)]
         halves = self.buffer.chunk(2)
         return {
             "read: sum": self.buffer.sum,
-            "read: rows": lambda: streams[0].sum(2),
             "read: dot": lambda: torch.dot(*halves),
             "read: gemv": lambda: self.buffer.view(-1, 2**12) @ self.buffer[: 2**12],
         }
@@ -66,6 +65,6 @@ class Memory:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(row) + " |")
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
+        print("| " + " | ".join(row) + " |", flush=True)
     print(flush=True)

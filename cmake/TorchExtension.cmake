@@ -10,5 +10,4 @@ target_include_directories(_C SYSTEM PRIVATE "${TORCH_ROOT}/include")
 target_compile_definitions(_C PRIVATE TORCH_TARGET_VERSION=0x020B000000000000ULL)
 target_link_libraries(_C PRIVATE sfi "${TORCH_CPU_LIBRARY}")
 # torch is imported first and brings its own libraries: no path of the build may stay behind.
-set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON
-                                    LIBRARY_OUTPUT_DIRECTORY "${SFI_EXTENSION_DIR}")
+set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)

@@ -1,1 +1,59 @@
+"""Slow-Fast Inference: faster long-context decoding with no retraining."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from sfi_cuda import ops
+from sfi_cuda._stats import Stats
 from sfi_cuda.config import Config
+
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+    from types import ModuleType
+
+    from torch import nn
+
+    from sfi_cuda._boundaries import Tokenizer
+
+__all__ = ["Config", "Stats", "ops", "patch", "stats", "unpatch"]
+
+
+def patch(
+    model: nn.Module,
+    tokenizer: Tokenizer | None = None,
+    config: Config | None = None,
+    **settings: Any,
+) -> AbstractContextManager[Any]:
+    """Makes a transformers model decode with Slow-Fast Inference, from now on.
+
+    `tokenizer` tells which tokens end a sentence; by default it is loaded from the model's name or
+    folder. Keywords replace fields of `config`. Patching again replaces the settings. In a `with`
+    statement, the patch ends with the block.
+    """
+    if config is not None and not isinstance(config, Config):
+        raise TypeError(f"config is a {type(config).__name__}, but must be an sfi_cuda.Config")
+    scope: AbstractContextManager[Any] = _host().patch(
+        model, tokenizer, Config(**(vars(config or Config()) | settings))
+    )
+    return scope
+
+
+def unpatch(model: nn.Module) -> None:
+    """Restores the stock model. Does nothing if it is not patched."""
+    _host().unpatch(model)
+
+
+def stats(model: nn.Module) -> Stats:
+    """Counts for the patched model's last generation."""
+    result: Stats = _host().stats(model)
+    return result
+
+
+def _host() -> ModuleType:
+    from sfi_cuda._extras import require_transformers
+
+    require_transformers()
+    from sfi_cuda.integrations.transformers import _patch
+
+    return _patch

@@ -46,7 +46,8 @@ void run(const sfi_context& context, const sfi_append_params& p) {
   };
   for (int64_t b = 0; b < batch; ++b) {
     const int64_t length = checked_seq_len(cache.k, cache.block_table, cache.seq_lens, b);
-    if (present(p.counts)) checked_length("counts", p.counts, b, "min(n, seq_len)", std::min(n, length));
+    if (present(p.counts))
+      checked_length("counts", p.counts, b, "min(n, seq_len)", std::min(n, length));
     check_pages(cache.k, cache.block_table, b, length - count(b), length);
   }
   const int64_t pieces = ceil_div(n, kPiece);

@@ -12,8 +12,8 @@ namespace sfi::cpu {
 namespace {
 
 constexpr int32_t kChunkTokens = 1024;
-// Where a token's heads lie side by side, one chunk takes several, so that it reads long runs.
-constexpr int64_t kMaxChunkHeads = 8;
+// Where a token's heads lie side by side, one chunk takes enough of them to read runs this long.
+constexpr int64_t kRunBytes = 2048;
 
 class Decode {
  public:
@@ -33,7 +33,11 @@ class Decode {
     slots_ = ceil_div(tokens, kChunkTokens);
     if (present(p_.indices)) slots_ += ceil_div(p_.indices.shape[2], kChunkTokens);
     if (present(p_.k_packed)) slots_ += ceil_div(p_.k_packed.shape[1], kChunkTokens);
-    chunk_heads_ = p_.cache.k.stride[2] < p_.cache.k.stride[1] ? kMaxChunkHeads : 1;
+    const int64_t head_stride = std::max(byte_stride(p_.cache.k, 2), byte_stride(p_.cache.v, 2));
+    const bool side_by_side = head_stride <= 2 * shape_.head_dim * item_bytes(p_.q);
+    chunk_heads_ =
+        side_by_side ? std::clamp<int64_t>(kRunBytes / std::max<int64_t>(head_stride, 1), 1, heads_)
+                     : 1;
     scratch_floats_ = chunk_heads_ * shape_.quads * kQuad * shape_.padded_dim;
     // An odd number of cache lines keeps the queries' rows out of each other's cache sets.
     logits_stride_ = present(p_.scores) ? round_up(tokens + kSlack, 32) + 16 : 0;
@@ -57,9 +61,8 @@ class Decode {
       for_each(context_, planned_, bytes_, [&](int64_t i, int32_t worker) {
         simd_.attend(shape_, chunks_[i], scratch_ + worker * scratch_floats_);
       });
-      for_each(context_, (b - first) * heads_, planned_ * slot_bytes(), [&](int64_t i, int32_t) {
-        merge(first + i / heads_, i % heads_, i);
-      });
+      for_each(context_, (b - first) * heads_, planned_ * slot_bytes(),
+               [&](int64_t i, int32_t) { merge(first + i / heads_, i % heads_, i); });
       for_each(context_, scored_ * heads_, bytes_ / 16, [&](int64_t i, int32_t) {
         score(rows_[i / heads_], i % heads_, logits_ + i * queries() * logits_stride_);
       });
@@ -125,7 +128,8 @@ class Decode {
     // The window goes first, while all heads still have the same number of chunks.
     const int32_t start = reads_all(b) ? 0 : *at<int32_t>(p_.recent_start, b);
     for (int64_t h = 0; h < heads_; h += chunk_heads_) {
-      if (is_scored(b)) chunk.logits = logits_ + (scored_ * heads_ + h) * queries() * logits_stride_;
+      if (is_scored(b))
+        chunk.logits = logits_ + (scored_ * heads_ + h) * queries() * logits_stride_;
       add(p_.cache.k, p_.cache.v, 0, h, std::min(chunk_heads_, heads_ - h),
           tokens_of(p_.cache, b, nullptr, start, chunk.seq_len));
     }
@@ -153,7 +157,8 @@ class Decode {
 
   void score(int64_t b, int64_t h, float* logits) const {
     float* scores = at<float>(p_.scores, b, h);
-    const int64_t end = std::max(seq_len(b) - p_.recent, 0), begin = std::min<int64_t>(p_.sink, end);
+    const int64_t end = std::max(seq_len(b) - p_.recent, 0),
+                  begin = std::min<int64_t>(p_.sink, end);
     std::fill(scores, scores + begin, 0.f);
     std::fill(scores + end, scores + p_.scores.shape[2], 0.f);
     if (begin == end) return;

@@ -30,8 +30,8 @@ inline void check_pages(const sfi_tensor& pool, const sfi_tensor& block_table, i
   if (begin >= end) return;
   const int32_t* pages = at<int32_t>(block_table, b);
   for (int64_t i = begin / pool.shape[1], last = (end - 1) / pool.shape[1]; i <= last; ++i) {
-    require(pages[i] >= 0 && pages[i] < pool.shape[0], "block_table[", b, ", ", i, "] is ", pages[i],
-            ", but the cache has ", pool.shape[0], " pages");
+    require(pages[i] >= 0 && pages[i] < pool.shape[0], "block_table[", b, ", ", i, "] is ",
+            pages[i], ", but the cache has ", pool.shape[0], " pages");
   }
 }
 

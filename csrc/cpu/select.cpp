@@ -72,9 +72,8 @@ class Select {
     int64_t longest = 0;
     for (int64_t i = 0; i < count; ++i) longest = std::max<int64_t>(longest, size(i));
     const int64_t bytes = count * heads_ * longest * 16, pieces = ceil_div(longest, kPiece);
-    for_each(context_, count, bytes, [&](int64_t i, int32_t) {
-      simd_.position_prior(p_, size(i), prior_ + i * stride_);
-    });
+    for_each(context_, count, bytes,
+             [&](int64_t i, int32_t) { simd_.position_prior(p_, size(i), prior_ + i * stride_); });
     for_each(context_, count * heads_, bytes, [&](int64_t i, int32_t worker) {
       fuse(i / heads_, i % heads_, z_ + i * stride_, scratch_ + worker * 3 * stride_);
     });
@@ -116,7 +115,8 @@ class Select {
       for (int32_t j = std::max(from, p_.sink); j < to; ++j) *next++ = j;
     }
     std::fill(next, indices + p_.indices.shape[2], -1);
-    if (present(p_.counts)) *at<int32_t>(p_.counts, rows_[i], h) = static_cast<int32_t>(next - indices);
+    if (present(p_.counts))
+      *at<int32_t>(p_.counts, rows_[i], h) = static_cast<int32_t>(next - indices);
   }
 
   const Kernels& simd_ = kernels();
@@ -159,8 +159,9 @@ void run(const sfi_context& context, const sfi_topk_params& p) {
   for_each(context, batch * heads, batch * heads * tokens * 16, [&](int64_t i, int32_t worker) {
     const int64_t b = i / heads, h = i % heads;
     int32_t* blocks = at<int32_t>(p.blocks, b, h);
-    const int32_t count = top_blocks(simd, at<float>(p.scores, b, h), 0, *at<int32_t>(p.seq_lens, b),
-                                     p.block_size, k, blocks, scratch + worker * topk_scratch(p));
+    const int32_t count =
+        top_blocks(simd, at<float>(p.scores, b, h), 0, *at<int32_t>(p.seq_lens, b), p.block_size, k,
+                   blocks, scratch + worker * topk_scratch(p));
     std::fill(blocks + count, blocks + k, -1);
   });
 }

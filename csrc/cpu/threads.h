@@ -23,7 +23,8 @@ inline int64_t wave_rows(const sfi_context& context, int64_t batch) {
 template <class Body>
 void for_each(const sfi_context& context, int64_t count, int64_t bytes, const Body& body) {
   constexpr int64_t kBytesPerWorker = 32 << 10;
-  const int64_t workers = std::min({int64_t{thread_count(context)}, count, bytes / kBytesPerWorker});
+  const int64_t workers =
+      std::min({int64_t{thread_count(context)}, count, bytes / kBytesPerWorker});
   if (workers <= 1) {
     for (int64_t i = 0; i < count; ++i) body(i, 0);
     return;

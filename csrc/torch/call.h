@@ -46,7 +46,8 @@ class Call {
     if (shape.empty() || shape.size() > 4) {
       refuse(name, " has the wrong shape: " + std::to_string(shape.size()) + " dimensions");
     }
-    sfi_tensor result{tensor.data_ptr(), dtype(name, tensor), static_cast<int32_t>(shape.size()), {}, {}};
+    sfi_tensor result{
+        tensor.data_ptr(), dtype(name, tensor), static_cast<int32_t>(shape.size()), {}, {}};
     std::copy(shape.begin(), shape.end(), result.shape);
     std::copy(stride.begin(), stride.end(), result.stride);
     return result;

@@ -7,8 +7,8 @@ namespace sfi::binding {
 namespace {
 
 // Every decode op starts with the same arguments.
-#define SFI_DECODE_SCHEMA                                                                    \
-  "Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens, "          \
+#define SFI_DECODE_SCHEMA                                                           \
+  "Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens, " \
   "Tensor(a!) out, Tensor(b!) lse, float scale, float softcap, Tensor? sink_logits"
 
 using DecodeCall = Call<sfi_decode_params>;
@@ -143,12 +143,14 @@ STABLE_TORCH_LIBRARY(sfi_cuda, m) {
   m.def("dense_decode(" SFI_DECODE_SCHEMA ") -> ()");
   m.def("scored_decode(" SFI_DECODE_SCHEMA ", " SFI_SCORED_SCHEMA ") -> ()");
   m.def("sparse_decode(" SFI_DECODE_SCHEMA ", " SFI_SPARSE_SCHEMA ") -> ()");
-  m.def("mixed_decode(" SFI_DECODE_SCHEMA ", Tensor slow, " SFI_SPARSE_SCHEMA ", " SFI_SCORED_SCHEMA ") -> ()");
+  m.def("mixed_decode(" SFI_DECODE_SCHEMA ", Tensor slow, " SFI_SPARSE_SCHEMA ", " SFI_SCORED_SCHEMA
+        ") -> ()");
   m.def(
       "select_tokens(Tensor scores, Tensor key_norms, Tensor block_table, Tensor seq_lens, "
       "Tensor? rows, Tensor(a!) indices, Tensor(b!)? counts, int sink, int recent, int budget, "
       "int block_size, int radius, float gamma, float beta, float power, float eta, "
-      "float lambda_clip, float alpha_soft, float alpha_cross, float temperature, float eps) -> ()");
+      "float lambda_clip, float alpha_soft, float alpha_cross, float temperature, float eps) -> "
+      "()");
   m.def("topk_blocks(Tensor scores, Tensor seq_lens, Tensor(a!) blocks, int block_size) -> ()");
   m.def(
       "pack_tokens(Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens, "

@@ -1,6 +1,6 @@
 // The attention loop. For each tile of tokens and each quad of queries: logits, online softmax,
-// weighted values. Each row that is loaded serves the whole quad from registers, and each phase
-// prefetches what a later one will read, so that memory never idles during the arithmetic.
+// weighted values. Each row that is loaded serves the whole quad from registers, and both products
+// prefetch the next tile as they go, so that memory never idles during the arithmetic.
 #pragma once
 
 #include "cpu/simd/formats.h"
@@ -12,68 +12,83 @@ namespace {
 
 // A tile's logits are laid out [token, query of the quad]: a vector holds this many tokens.
 constexpr int kTokensPerVec = kLanes / kQuad;
+constexpr int kValueRun = 2;  // tokens; on AVX2, two 16-bit steps make a line
 constexpr int kTileVecs = kTile / kTokensPerVec;
+
+// Keeps a value in a register. Left alone, the compiler loads it again for each use, and the loop
+// runs out of load ports.
+template <class V>
+SFI_INLINE V held(V v) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(v));
+#endif
+  return v;
+}
 
 // Queries are kept as [step, query of the quad], in the form in which they meet the keys.
 template <class Format>
 struct Dot {
-  using Operand = Step;
+  struct Operand {
+    Vec parts[2];
+  };
   template <class IsHalf>
   SFI_INLINE static Operand read(const char* row, int channel, IsHalf half) {
-    return read_step<Format>(row, channel, half);
+    const Step step = read_step<Format>(row, channel, half);
+    return {{step.first, step.second}};
   }
-  SFI_INLINE static Vec add(Vec sum, const Operand& q, const Operand& k) {
-    return q.second * k.second + (q.first * k.first + sum);
-  }
+  SFI_INLINE static Vec add(Vec sum, Vec q, Vec k) { return q * k + sum; }
 };
 
 #if defined(__AVX512BF16__)
 template <>
 struct Dot<BFloat16> {
-  using Operand = Bits;
+  struct Operand {
+    Bits parts[1];
+  };
   template <class IsHalf>
   SFI_INLINE static Operand read(const char* row, int channel, IsHalf) {
-    return load_bits<IsHalf::value>(row + 2 * channel);
+    return {{load_bits<IsHalf::value>(row + 2 * channel)}};
   }
-  SFI_INLINE static Vec add(Vec sum, Operand q, Operand k) {
+  SFI_INLINE static Vec add(Vec sum, Bits q, Bits k) {
     return _mm512_dpbf16_ps(sum, (__m512bh)q, (__m512bh)k);
   }
 };
 #endif
 
-// Prefetches the lines of `row` that match one step.
 template <class Format>
-SFI_INLINE void prefetch_step(const char* row, int channel) {
-  constexpr int kItem = sizeof(typename Format::Scalar);
-  SFI_UNROLL
-  for (int line = 0; line < kStep * kItem; line += kLine) prefetch(row + channel * kItem + line);
-}
+constexpr int kStepBytes = kStep * sizeof(typename Format::Scalar);
 
 template <class Format, int Queries>
-SFI_INLINE void tile_logits(const typename Dot<Format>::Operand* q, TileRows keys, TileRows ahead,
-                            int vecs, int head_dim, Vec* logits) {
+SFI_INLINE void tile_logits(const typename Dot<Format>::Operand* q, TileRows keys,
+                            Prefetcher& prefetcher, int vecs, int head_dim, Vec* logits) {
+  Prefetcher ahead = prefetcher;  // a copy stays in registers
   for (int i = 0; i < vecs; ++i) {
-    const char *row[kTokensPerVec], *next[kTokensPerVec];
+    const char* row[kTokensPerVec];
     SFI_UNROLL
-    for (int t = 0; t < kTokensPerVec; ++t) {
-      row[t] = keys[i * kTokensPerVec + t], next[t] = ahead[i * kTokensPerVec + t];
-    }
+    for (int t = 0; t < kTokensPerVec; ++t) row[t] = keys[i * kTokensPerVec + t];
     Vec sums[kLanes] = {};
     const auto* query = q;
     for_steps(head_dim, [&](int channel, auto half) __attribute__((always_inline)) {
+      ahead.advance<kTokensPerVec * kStepBytes<Format>>();
+      typename Dot<Format>::Operand key[kTokensPerVec];
       SFI_UNROLL
-      for (int t = 0; t < kTokensPerVec; ++t) {
-        prefetch_step<Format>(next[t], channel);
-        const auto key = Dot<Format>::read(row[t], channel, half);
+      for (int t = 0; t < kTokensPerVec; ++t) key[t] = Dot<Format>::read(row[t], channel, half);
+      SFI_UNROLL
+      for (unsigned part = 0; part < sizeof *query / sizeof(Vec); ++part) {
         SFI_UNROLL
         for (int r = 0; r < Queries; ++r) {
-          sums[t * kQuad + r] = Dot<Format>::add(sums[t * kQuad + r], query[r], key);
+          const auto own = held(query[r].parts[part]);
+          SFI_UNROLL
+          for (int t = 0; t < kTokensPerVec; ++t) {
+            sums[t * kQuad + r] = Dot<Format>::add(sums[t * kQuad + r], own, key[t].parts[part]);
+          }
         }
       }
       query += kQuad;
     });
     logits[i] = sum_each(sums);
   }
+  prefetcher = ahead;
 }
 
 // Turns logits into weights, and returns the factor by which the older sums shrink.
@@ -90,27 +105,34 @@ SFI_INLINE Vec tile_softmax(Vec* logits, int vecs, QuadState& state) {
 }
 
 template <class Format, int Queries>
-SFI_INLINE void tile_values(const float* weights, Vec shrink, TileRows values, TileRows ahead,
-                            int count, const DecodeShape& shape, float* out) {
+SFI_INLINE void tile_values(const float* weights, const float* shrink, TileRows values,
+                            Prefetcher& prefetcher, int count, const DecodeShape& shape,
+                            float* out) {
+  const int64_t padded_dim = shape.padded_dim;
+  Prefetcher ahead = prefetcher;
   for_steps(shape.head_dim, [&](int channel, auto half) __attribute__((always_inline)) {
     Step sums[Queries] = {};
-    for (int t = 0; t < count; ++t) {
-      prefetch_step<Format>(ahead[t], channel);
-      const Step value = read_step<Format>(values[t], channel, half);
+    for (int first = 0; first < count; first += kValueRun) {
+      ahead.advance<kValueRun * kStepBytes<Format>>();
       SFI_UNROLL
-      for (int r = 0; r < Queries; ++r) {
-        const Vec weight = splat(weights[t * kQuad + r]);
-        sums[r].first += weight * value.first;
-        sums[r].second += weight * value.second;
+      for (int i = 0; i < kValueRun; ++i) {
+        const Step value = read_step<Format>(values[first + i], channel, half);
+        SFI_UNROLL
+        for (int r = 0; r < Queries; ++r) {
+          const Vec weight = splat(weights[(first + i) * kQuad + r]);
+          sums[r].first += weight * value.first;
+          sums[r].second += weight * value.second;
+        }
       }
     }
     SFI_UNROLL
     for (int r = 0; r < Queries; ++r) {
-      float* to = out + r * shape.padded_dim + channel;
+      float* to = out + r * padded_dim + channel;
       store(to, load(to) * shrink[r] + sums[r].first);
       store(to + kLanes, load(to + kLanes) * shrink[r] + sums[r].second);
     }
   });
+  prefetcher = ahead;
 }
 
 // Hides the repeats at the end of a short tile, and from each query the tokens after its own.
@@ -129,12 +151,12 @@ SFI_INLINE void tile_mask(const DecodeShape& shape, const Chunk& chunk, const Ti
 
 template <class Format, int Queries>
 [[gnu::noinline]] void attend_quad(const DecodeShape& shape, const Chunk& chunk, const Tile& tile,
-                                   int head, int quad, const void* q, TileRows ahead_of_keys,
-                                   TileRows ahead_of_values) {
+                                   int head, int quad, const void* q, Prefetcher& next_keys,
+                                   Prefetcher& next_values) {
   Vec logits[kTileVecs];
-  const int vecs = (tile.count + kTokensPerVec - 1) / kTokensPerVec;
+  const int vecs = (tile.count + kQuad - 1) / kQuad * (kQuad / kTokensPerVec);
   tile_logits<Format, Queries>(static_cast<const typename Dot<Format>::Operand*>(q),
-                               {tile.k, head * chunk.k.head_stride}, ahead_of_keys, vecs,
+                               {tile.k, head * chunk.k.head_stride}, next_keys, vecs,
                                shape.head_dim, logits);
   if (shape.softcap > 0) {
     const float inner = shape.scale / shape.softcap;
@@ -157,10 +179,13 @@ template <class Format, int Queries>
 
   auto* state = reinterpret_cast<QuadState*>(chunk.states + head * chunk.states_head_stride +
                                              quad * shape.quad_bytes);
-  const Vec shrink = tile_softmax(logits, vecs, *state);
+  // In memory, or the compiler would hold its four broadcasts in registers and spill the sums.
+  float shrink[kLanes];
+  store(shrink, tile_softmax(logits, vecs, *state));
+  asm("" : : "r"(shrink) : "memory");
   tile_values<Format, Queries>(reinterpret_cast<float*>(logits), shrink,
-                               {tile.v, head * chunk.v.head_stride}, ahead_of_values, tile.count,
-                               shape, reinterpret_cast<float*>(state + 1));
+                               {tile.v, head * chunk.v.head_stride}, next_values, tile.count, shape,
+                               reinterpret_cast<float*>(state + 1));
 }
 
 template <class Format>
@@ -192,29 +217,28 @@ void attend_as(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
   constexpr decltype(&attend_quad<Format, 1>) kBySize[] = {
       attend_quad<Format, 1>, attend_quad<Format, 2>, attend_quad<Format, 3>,
       attend_quad<Format, 4>};
-  Tile tiles[2];
-  Tile *tile = tiles, *next = tiles;
-  tile->fill(chunk, chunk.tokens.begin);
-  for (int32_t begin = chunk.tokens.begin; begin < chunk.tokens.end; begin += kTile, tile = next) {
-    if (begin + kTile < chunk.tokens.end) {
-      next = tile == tiles ? tiles + 1 : tiles;
-      next->fill(chunk, begin + kTile);
-    }
+  const int64_t row_bytes = shape.head_dim * sizeof(typename Format::Scalar);
+  // Three tiles are under way: one being read, one being prefetched, one being located.
+  Tile tiles[3];
+  const int count = (chunk.tokens.end - chunk.tokens.begin + kTile - 1) / kTile;
+  for (int i = -2; i < count; ++i) {
+    if (i + 2 < count) tiles[(i + 2) % 3].fill(chunk, chunk.tokens.begin + (i + 2) * kTile);
+    if (i < 0) continue;
+    const Tile *tile = tiles + i % 3, *next = tiles + min(i + 1, count - 1) % 3;
+    Prefetcher next_keys(next->k, (chunk.heads - 1) * chunk.k.head_stride + row_bytes);
+    Prefetcher next_values(next->v, (chunk.heads - 1) * chunk.v.head_stride + row_bytes);
     for (int head = 0; head < chunk.heads; ++head) {
-      const bool last = head + 1 == chunk.heads;
-      const Tile& coming = last ? *next : *tile;
-      const int coming_head = last ? 0 : head + 1;
       for (int quad = 0; quad < shape.quads; ++quad) {
         kBySize[min(queries - quad * kQuad, kQuad) - 1](
-            shape, chunk, *tile, head, quad, quad_queries(head, quad),
-            {tile->v, head * chunk.v.head_stride}, {coming.k, coming_head * chunk.k.head_stride});
+            shape, chunk, *tile, head, quad, quad_queries(head, quad), next_keys, next_values);
       }
     }
   }
 }
 
 void attend(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
-  with_format(shape.dtype, [&](auto format) { attend_as<decltype(format)>(shape, chunk, scratch); });
+  with_format(shape.dtype,
+              [&](auto format) { attend_as<decltype(format)>(shape, chunk, scratch); });
 }
 
 }  // namespace

@@ -64,7 +64,9 @@ struct Float16 {
     const Bits h = __builtin_convertvector(load<Halves>(from), Bits), rest = h & 0x7fff;
     const Bits normal = (rest << 13) + (112u << 23);
     const Bits tiny = (Bits)(__builtin_convertvector((Ints)rest, Vec) * 0x1p-24f);
-    const Bits size = (Ints)rest < 0x400 ? tiny : (Ints)rest < 0x7c00 ? normal : normal | 0xffu << 23;
+    const Bits size = (Ints)rest < 0x400    ? tiny
+                      : (Ints)rest < 0x7c00 ? normal
+                                            : normal | 0xffu << 23;
     return (Vec)(size | (h ^ rest) << 16);
 #endif
   }

@@ -7,7 +7,8 @@ namespace sfi::cpu {
 namespace {
 
 // ln 2 in two parts; small multiples of the first are exact.
-constexpr float kLn2High = 355.f / 512, kLn2Low = static_cast<float>(0.6931471805599453 - 355. / 512);
+constexpr float kLn2High = 355.f / 512,
+                kLn2Low = static_cast<float>(0.6931471805599453 - 355. / 512);
 
 // For x up to 88. Gives 0 below -87, where the result would not be a normal number.
 SFI_INLINE Vec exp(Vec x) {
@@ -29,7 +30,7 @@ SFI_INLINE Vec log(Vec x) {
   constexpr int32_t kRootHalf = 0x3f3504f3;
   const Ints exponent = (Ints)((Bits)x - kRootHalf) >> 23;
   const Vec m = (Vec)((Bits)x - ((Bits)exponent << 23));  // within a factor of sqrt(2) of 1
-  const Vec s = (m - 1.f) / (m + 1.f), s2 = s * s;         // ln m = 2 atanh s
+  const Vec s = (m - 1.f) / (m + 1.f), s2 = s * s;        // ln m = 2 atanh s
   const Vec series = (((s2 * (2.f / 9) + 2.f / 7) * s2 + 2.f / 5) * s2 + 2.f / 3) * s2 + 2.f;
   return __builtin_convertvector(exponent, Vec) * 0.693147181f + (s * series + x * 0.f);
 }

@@ -44,10 +44,10 @@ void fuse(const sfi_select_params& params, const float* evidence, const float* p
   // Step 2. The prior is 0 past the end, whatever norms stand there.
   store(z + n, splat(1));
   const float inverse = 1 / sum_over(n, [&](int32_t i) {
-    const Vec r = exp(load(prior + i) - log(load(z + i) + p.eps) * p.gamma);
-    store(z + i, r);
-    return r;
-  });
+                          const Vec r = exp(load(prior + i) - log(load(z + i) + p.eps) * p.gamma);
+                          store(z + i, r);
+                          return r;
+                        });
   const auto r = [&](int32_t i) { return load(z + i) * inverse; };
 
   // Step 3.

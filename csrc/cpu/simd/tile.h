@@ -7,16 +7,10 @@
 namespace sfi::cpu {
 namespace {
 
-#ifndef TILE
-#define TILE 32
-#endif
-#ifndef HINT
-#define HINT 3
-#endif
-constexpr int kTile = TILE;  // tokens
-constexpr int kLine = 64;    // bytes
+constexpr int kTile = 16;  // tokens
+constexpr int kLine = 64;  // bytes
 
-SFI_INLINE void prefetch(const char* address) { __builtin_prefetch(address, 0, HINT); }
+SFI_INLINE void prefetch(const char* address) { __builtin_prefetch(address); }
 
 // Walks a list of tokens, dividing by the page size only when it leaves a page.
 class Cursor {
@@ -58,9 +52,35 @@ struct Tile {
       position[t] = cursor.seek(begin + t);
       k[t] = cursor.address(keys);
       v[t] = cursor.address(values);
+      // A jump may lead to another memory page: start its address translation early.
+      if (t == 0 || position[t] != position[t - 1] + 1) prefetch(k[t]), prefetch(v[t]);
     }
     for (int t = n; t < kTile; ++t) k[t] = k[n - 1], v[t] = v[n - 1];
   }
+};
+
+// Prefetches a tile's K or V a line at a time, in the order of their addresses. In the order in
+// which the loops read them, a column at a time, memory delivers a third less.
+class Prefetcher {
+ public:
+  Prefetcher(const char* const* rows, int64_t row_bytes) : rows_(rows), row_bytes_(row_bytes) {}
+
+  // Keeps pace with a loop that has just read this many bytes.
+  template <int Bytes>
+  SFI_INLINE void advance() {
+    SFI_UNROLL
+    for (int i = 0; i < Bytes; i += kLine) {
+      if (line_ >= end_) line_ = rows_[row_++ % kTile], end_ = line_ + row_bytes_;
+      prefetch(line_);
+      line_ += kLine;
+    }
+  }
+
+ private:
+  const char* const* rows_;
+  int64_t row_bytes_;
+  uint32_t row_ = 0;
+  const char *line_ = nullptr, *end_ = nullptr;
 };
 
 // One head's rows of a tile.

@@ -1,0 +1,194 @@
+import copy
+
+import pytest
+import torch
+import transformers
+from oracle import cache_name
+from tiny import SMALL, Tokenizer, build, feed, generate, patch, prompt
+from tolerances import assert_logits
+from transformers import DynamicCache
+
+import sfi_cuda
+from sfi_cuda._boundaries import boundary_table
+
+
+def fingerprint(model):
+    modules = {name: (sorted(vars(m)), m.training) for name, m in model.named_modules()}
+    return modules, model.config._attn_implementation, model.config.to_dict()
+
+
+def test_unpatch_leaves_no_trace():
+    model, prompts = build(), [prompt(100)]
+    stock = generate(model, prompts, 10)[1]
+    before = fingerprint(model)
+    patch(model)
+    patch(model, budget=8)
+    generate(model, prompts, 10)
+    sfi_cuda.unpatch(model)
+    sfi_cuda.unpatch(model)
+    assert fingerprint(model) == before
+    assert torch.equal(generate(model, prompts, 10)[1], stock)
+    with pytest.raises(ValueError, match="not patched"):
+        sfi_cuda.stats(model)
+
+
+def test_a_block_restores_the_settings_before_it():
+    model, prompts = build(), [prompt(100)]
+    patch(model)
+    with patch(model, budget=None):
+        generate(model, prompts, 10)
+        assert sfi_cuda.stats(model).dense_steps == 9
+    generate(model, prompts, 10)
+    assert sfi_cuda.stats(model).dense_steps == 0
+
+
+def test_a_copy_of_a_patched_model_is_independent():
+    model, prompts = build(), [prompt(100)]
+    patch(model)
+    expected, twin = generate(model, prompts, 10)[1], copy.deepcopy(model)
+    sfi_cuda.unpatch(model)
+    model.model.norm.weight.data.zero_()
+    assert torch.equal(generate(twin, prompts, 10)[1], expected)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_whole_passes_keep_their_gradients(training):
+    model, ids = build().train(training), torch.tensor([prompt(90), prompt(90)])
+    mask = (torch.arange(90) < torch.tensor([[90], [60]])).long()
+
+    def gradient():
+        loss = model(ids, attention_mask=mask, labels=ids).loss
+        return torch.autograd.grad(loss, model.model.layers[0].self_attn.k_proj.weight)[0]
+
+    stock = gradient()
+    patch(model)
+    assert model.training == training
+    assert_logits(gradient(), stock)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_gradient_through_the_cache_is_refused(count):
+    model, cache = build(), DynamicCache()
+    patch(model)
+    feed(model, cache, [prompt(60)])
+    logits = model(torch.tensor([prompt(count)]), **{cache_name(): cache}).logits
+    with pytest.raises(RuntimeError, match="keeps no gradients"):
+        logits.sum().backward()
+
+
+def t5():
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(d_model=8, num_layers=1))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (t5, "encoder-decoder"),
+        (lambda: build().model, "does not generate"),
+        (lambda: build("bloom"), "attention code of its own"),
+        (lambda: build(head_dim=24), "head_dim 24"),
+        (lambda: build().double(), "dtype"),
+        (lambda: build("mistral", sliding_window=16), "Sliding"),
+        (lambda: build("gemma2", layer_types=["full_attention"] * 2), "soft-capping"),
+    ],
+)
+def test_models_that_cannot_be_patched_stay_as_they_were(make, message):
+    model = make()
+    before = fingerprint(model)
+    with pytest.raises(ValueError, match=f"model cannot be patched.*{message}"):
+        patch(model)
+    assert fingerprint(model) == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "pass tokenizer="),
+        ({"tokenizer": "gpt2"}, "tokenizer is a str"),
+        ({"tokenizer": Tokenizer(), "budget": -1}, "budget is -1"),
+        ({"tokenizer": Tokenizer(), "bugdet": 1}, "bugdet"),
+        ({"tokenizer": Tokenizer(), "config": {}}, "config is a dict"),
+    ],
+)
+def test_bad_arguments_keep_the_earlier_patch(arguments, message):
+    model, prompts = build(), [prompt(100)]
+    patch(model)
+    expected = generate(model, prompts, 5)[1]
+    with pytest.raises((TypeError, ValueError), match=message):
+        sfi_cuda.patch(model, **arguments)
+    assert torch.equal(generate(model, prompts, 5)[1], expected)
+
+
+def test_things_that_are_no_model():
+    with pytest.raises(TypeError, match="model is a Linear"):
+        sfi_cuda.patch(torch.nn.Linear(1, 1))
+
+
+def test_a_tokenizer_of_another_model():
+    with pytest.raises(ValueError, match="tokenizer does not fit"):
+        patch(build(vocab_size=64))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"use_cache": False}, "use_cache=True"),
+        ({"cache_implementation": "static"}, "static cache|StaticCache"),
+        ({"output_attentions": True}, "output_attentions"),
+    ],
+)
+def test_calls_that_cannot_work(options, message):
+    model = build()
+    patch(model)
+    with pytest.raises(ValueError, match=message):
+        generate(model, [prompt(100)], 5, **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        ([[1], [1]], {}, "2 rows, but the cache has 1"),
+        ([[1]], {"attention_mask": torch.ones(1, 1)}, "attention_mask has shape"),
+        ([[1]], {"attention_mask": torch.ones(1, 1, 1, 101)}, "2D padding mask"),
+        ([[1]], {"attention_mask": torch.arange(101)[None] > 3}, "other padding"),
+        ([[1]], {"is_causal": False}, "more than causal"),
+        ([[1000]], {}, "index out of range"),
+    ],
+)
+def test_bad_steps_leave_the_cache_as_it_was(rows, options, message):
+    model, cache = build(), DynamicCache()
+    patch(model, SMALL)
+    feed(model, cache, [prompt(100)])
+    expected = feed(model, copy.deepcopy(cache), [[1]])
+    with pytest.raises((ValueError, IndexError), match=message):
+        feed(model, cache, rows, **options)
+    assert torch.equal(feed(model, cache, [[1]]), expected)
+
+
+def test_boundary_rule():
+    ends = [
+        ".",
+        " ?",
+        "!",
+        ";",
+        "\n",
+        '."',
+        ".\n\n",
+        "\n    ",
+        ");",
+        "?”",
+        "。",
+        "...",
+        ".)",
+        ".**",
+    ]
+    others = ["a", ",", ":", ".com", ".,", "._", "", " ", '"', "<|end|>", "!="]
+
+    class Words:
+        def get_vocab(self):
+            return {word: i for i, word in enumerate(ends + others)}
+
+        def decode(self, ids):
+            return (ends + others)[ids[0]]
+
+    assert boundary_table(Words(), 40).nonzero().flatten().tolist() == list(range(len(ends)))

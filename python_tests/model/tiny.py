@@ -1,0 +1,110 @@
+"""Small random models of real transformers classes, and ways to run them."""
+
+import torch
+import transformers
+from oracle import Oracle, cache_name
+from tolerances import assert_logits
+
+import sfi_cuda
+
+VOCABULARY = 128
+BOUNDARIES = set(range(5, VOCABULARY, 10))
+SMALL = sfi_cuda.Config(sink=2, recent=20, budget=24, max_fast_steps=6)
+LIMIT = 2 + 20 + 24
+
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": None},
+    "qwen2": {},
+    "qwen3": {"head_dim": 32},
+    "granite": {"attention_multiplier": 0.1},
+    "granitemoehybrid": {
+        "attention_multiplier": 0.1,
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 64,
+        "position_embedding_type": "rope",
+        "mamba_n_heads": 4,
+    },
+}
+
+
+class Tokenizer:
+    def get_vocab(self):
+        return {str(i): i for i in range(VOCABULARY)}
+
+    def decode(self, ids):
+        return "".join("." if i in BOUNDARIES else "a" for i in ids)
+
+
+def build(family="llama", **changes):
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 96,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.15,
+        "pad_token_id": 0,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    config = transformers.AutoConfig.for_model(
+        family, **settings | FAMILIES.get(family, {}) | changes
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def patch(model, config=SMALL, **settings):
+    return sfi_cuda.patch(model, Tokenizer(), config, **settings)
+
+
+def prompt(length):
+    return torch.randint(1, VOCABULARY, (length,)).tolist()
+
+
+def left_padded(prompts):
+    width = max(map(len, prompts))
+    return {
+        "input_ids": torch.tensor([[0] * (width - len(p)) + p for p in prompts]),
+        "attention_mask": torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts]),
+    }
+
+
+def generate(model, prompts, count, cache=None, **options):
+    """The new tokens, [batch][count], and their logits, [batch, count, vocabulary]."""
+    if cache is not None:
+        options[cache_name()] = cache
+    output = model.generate(
+        **left_padded(prompts),
+        **{"do_sample": False} | options,
+        max_new_tokens=count,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return output.sequences[:, -count:].tolist(), torch.stack(output.logits, 1)
+
+
+@torch.no_grad()
+def feed(model, cache, rows, **options):
+    return model(torch.tensor(rows), **{cache_name(): cache}, **options).logits[:, -1]
+
+
+def assert_follows_the_method(model, prompts, count, config=SMALL, **options):
+    """Each row equals the oracle's solo run, and so do the counts of steps."""
+    oracles = [Oracle(model, config, BOUNDARIES) for _ in prompts]
+    with patch(model, config):
+        tokens, logits = generate(model, prompts, count, **options)
+        stats = sfi_cuda.stats(model)
+    for oracle, start, row, row_logits in zip(oracles, prompts, tokens, logits, strict=True):
+        expected = [oracle.feed(start, prefill=True), *(oracle.feed([t]) for t in row[:-1])]
+        assert_logits(row_logits, torch.stack(expected))
+        if not options.get("do_sample"):
+            assert row == torch.stack(expected).argmax(1).tolist()
+    kinds = [kind for oracle in oracles for kind in oracle.kinds]
+    counts = (stats.slow_steps, stats.fast_steps, stats.dense_steps)
+    assert counts == tuple(kinds.count(kind) for kind in ("slow", "fast", "dense"))
+    return stats

@@ -1,0 +1,48 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from sfi_cuda import Config
+
+
+def test_paper_is_the_published_method():
+    assert dataclasses.asdict(Config.paper()) == {
+        "sink": 4,
+        "recent": 256,
+        "budget": 2048,
+        "block_size": 1,
+        "max_fast_steps": 64,
+        "prefill_queries": 16,
+        "pack": True,
+        "alpha": 0.5,
+        "gamma": 0.5,
+        "beta": 0.3973,
+        "power": 1.8,
+        "eta": 0.28,
+        "lambda_clip": 0.02,
+        "alpha_soft": 0.5,
+        "radius": 16,
+        "alpha_cross": 0.35,
+        "temperature": 2.0,
+        "eps": 1e-8,
+    }
+
+
+@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(Config)])
+@pytest.mark.parametrize("value", [-1, float("nan"), float("inf"), "4", 2**40])
+def test_every_field_refuses_nonsense(name, value):
+    with pytest.raises((TypeError, ValueError), match=f"^{name} is "):
+        Config(**{name: value})
+
+
+@pytest.mark.parametrize(
+    "settings", [{"budget": 0}, {"budget": 0.5}, {"budget": True}, {"recent": 0}, {"block_size": 3}]
+)
+def test_impossible_settings(settings):
+    with pytest.raises((TypeError, ValueError), match=next(iter(settings))):
+        Config(**settings)
+
+
+def test_numpy_numbers_become_plain():
+    assert type(Config(budget=np.int64(64)).budget) is int

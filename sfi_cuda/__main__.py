@@ -1,0 +1,3 @@
+from sfi_cuda._cli import main
+
+raise SystemExit(main())

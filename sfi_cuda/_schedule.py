@@ -1,0 +1,37 @@
+"""Which rows take a slow step. Everything is a tensor of [batch] on the model's device."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sfi_cuda.config import Config
+
+
+class Plan(NamedTuple):
+    """One step. A row that is neither slow nor fast is dense: its budget covers it."""
+
+    slow: Tensor
+    fast: Tensor
+    recent_start: Tensor
+    fast_left: Tensor
+    """The fast steps that each row's selection can serve after this step; 0 without one."""
+
+
+def dense_limit(config: Config) -> int | None:
+    """The longest sequence that needs no selection."""
+    return None if config.budget is None else config.sink + config.budget + config.recent
+
+
+def plan_step(config: Config, seq_lens: Tensor, fast_left: Tensor, boundary: Tensor) -> Plan:
+    """`seq_lens` counts the step's tokens. A prefill is a step at a boundary."""
+    limit = dense_limit(config)
+    assert limit is not None
+    long = seq_lens > limit
+    slow = long & (boundary | (fast_left == 0))
+    fast = long ^ slow
+    recent_start = (seq_lens - config.recent) * fast
+    fast_left = torch.where(slow, config.max_fast_steps, (fast_left - 1) * fast)
+    return Plan(slow, fast, recent_start, fast_left)

@@ -1,0 +1,1 @@
+"""`sfi_cuda.patch` for Hugging Face transformers."""
