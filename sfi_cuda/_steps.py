@@ -87,10 +87,8 @@ class Step(ABC):
         shape = (layer.batch, layer.heads, self.table.shape[1] * PAGE_SIZE)
         if self._scores is None or self._scores.shape != shape:
             self._scores = q.new_empty(shape, dtype=torch.float32)
-        scoring = (slow, self._scores, config.sink, config.recent)
-        out, _ = ops.mixed_decode(
-            q, *cache, *lists, *scoring, scale, packed=packed, alpha=config.alpha
-        )
+        args = (q, *cache, *lists, slow, self._scores, config.sink, config.recent, scale)
+        out, _ = ops.mixed_decode(*args, packed=packed, alpha=config.alpha)
         ops.select_tokens(
             self._scores, layer.norms, *cache[2:], config, rows=slow, out=indices, counts=counts
         )
@@ -209,5 +207,5 @@ class _NoGradient(torch.autograd.Function):
 
 def _without_gradient(out: Tensor, *inputs: Tensor) -> Tensor:
     """Makes a backward pass fail, where it would otherwise be silently incomplete."""
-    result: Tensor = _NoGradient.apply(out.detach(), *inputs)
+    result: Tensor = _NoGradient.apply(out.detach(), *inputs)  # type: ignore[no-untyped-call]
     return result

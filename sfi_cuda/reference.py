@@ -163,9 +163,11 @@ def selector_scores(f: Tensor, norms: Tensor, c: Config) -> Tensor:
     z = torch.log((1 - weight) * f + weight * r + c.eps)
 
     radius = min(c.radius, n)
-    z = z - c.alpha_soft * (F.max_pool1d(z, 2 * radius + 1, 1, radius) - z)
+    peak: Tensor = F.max_pool1d(z, 2 * radius + 1, 1, radius)
+    z = z - c.alpha_soft * (peak - z)
 
-    return z + c.alpha_cross * (z / c.temperature).softmax(0).clamp(min=c.eps).log()
+    share = (z / c.temperature).softmax(0)
+    return torch.add(z, share.clamp(min=c.eps).log(), alpha=c.alpha_cross)
 
 
 def _top_blocks(scores: Tensor, k: int, block_size: int) -> Tensor:

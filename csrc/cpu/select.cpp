@@ -62,6 +62,7 @@ class Select {
   }
 
  private:
+  static constexpr int64_t kPagesAhead = 8;
   static constexpr int32_t kPiece = 2048;  // positions; a multiple of every vector width
 
   int32_t seq_len(int64_t i) const { return *at<int32_t>(p_.seq_lens, rows_[i]); }
@@ -96,7 +97,13 @@ class Select {
     for (int64_t j = 0, page = p_.sink / page_size, slot = p_.sink % page_size; j < n; slot = 0) {
       const float* norms = at<float>(p_.key_norms, pages[page++], slot, h);
       const int64_t run = std::min(page_size - slot, n - j);
-      for (int64_t t = 0; t < run; ++t) z[j + t] = norms[t * step];
+      if (j + run + kPagesAhead * page_size <= n) {
+        const float* later = at<float>(p_.key_norms, pages[page + kPagesAhead - 1], 0, h);
+        for (int64_t t = 0; t < std::min<int64_t>(page_size * step, 64); t += 16)
+          __builtin_prefetch(later + t);
+      }
+      if (step == 1) std::copy_n(norms, run, z + j);
+      for (int64_t t = 0; step != 1 && t < run; ++t) z[j + t] = norms[t * step];
       j += run;
     }
     simd_.fuse(p_, at<float>(p_.scores, rows_[i], h, p_.sink), prior_ + i * stride_, n, z, scratch);

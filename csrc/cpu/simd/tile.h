@@ -28,6 +28,9 @@ class Cursor {
     return position;
   }
 
+  // Tokens from here to the end of the page.
+  SFI_INLINE int64_t left() const { return tokens_.page_size - slot_; }
+
   SFI_INLINE const char* address(const Rows& rows) const {
     return rows.base + page_ * rows.page_stride + slot_ * rows.token_stride;
   }
@@ -48,6 +51,16 @@ struct Tile {
     const Rows keys = chunk.k, values = chunk.v;
     Cursor cursor(chunk.tokens);
     const int n = count = min(kTile, chunk.tokens.end - begin);
+    cursor.seek(begin);
+    if (!chunk.tokens.indices && n == kTile && cursor.left() >= kTile) {
+      const char *first_key = cursor.address(keys), *first_value = cursor.address(values);
+      for (int t = 0; t < kTile; ++t) {
+        position[t] = begin + t;
+        k[t] = first_key + t * keys.token_stride;
+        v[t] = first_value + t * values.token_stride;
+      }
+      return;
+    }
     for (int t = 0; t < n; ++t) {
       position[t] = cursor.seek(begin + t);
       k[t] = cursor.address(keys);

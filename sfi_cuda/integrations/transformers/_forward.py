@@ -90,9 +90,9 @@ class Forward(Override):
 
     def _run(self, cache: Any, kwargs: dict[str, Any], prompt: bool | None) -> Any:
         ids, embeds = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
-        if ids is None and embeds is None:
+        tokens = ids if embeds is None else embeds[..., 0]
+        if tokens is None:
             raise ValueError("input_ids and inputs_embeds are both missing")
-        tokens = ids if ids is not None else embeds[..., 0]
         if tokens.dim() != 2 or not tokens.numel():
             raise ValueError(f"input_ids has shape {list(tokens.shape)}, but must be [batch, n]")
         width = cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0
