@@ -1,4 +1,7 @@
-"""Drives CMake and Ninja. CMAKE_ARGS in the environment adds options, such as -DSFI_WERROR=ON."""
+"""Drives CMake and Ninja.
+
+From the environment: SFI_CUDA (ON, OFF or AUTO), CUTLASS_DIR, CUDAARCHS, and further CMAKE_ARGS.
+"""
 
 import importlib.util
 import os
@@ -30,11 +33,17 @@ class CMakeBuild(build_ext):
             raise SystemExit("sfi_cuda needs torch 2.11 or later to build: install it first")
         options = {
             "CMAKE_MAKE_PROGRAM": tool("ninja"),
+            "SFI_CUDA": os.environ.get("SFI_CUDA", "AUTO"),
+            "SFI_EMULATOR": "OFF",
+            "SFI_WERROR": "OFF",
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
             "TORCH_ROOT": Path(torch.origin).parent,
             "SFI_TORCH_EXTENSION": "ON",
         }
+        cutlass = importlib.util.find_spec("cutlass_library")
+        if cutlass and cutlass.origin and "CUTLASS_DIR" not in os.environ:
+            options["CUTLASS_DIR"] = Path(cutlass.origin).parent / "source"
         flags = [f"-D{name}={value}" for name, value in options.items()]
         flags += shlex.split(os.environ.get("CMAKE_ARGS", ""))
         # A folder that lasts keeps rebuilds of an editable install incremental.

@@ -1,6 +1,8 @@
 # The CPU back end. One source is compiled for each instruction set, and csrc/cpu/isa.cpp picks.
-target_sources(sfi PRIVATE csrc/cpu/cache.cpp csrc/cpu/decode.cpp csrc/cpu/isa.cpp
+add_library(sfi_cpu OBJECT csrc/cpu/cache.cpp csrc/cpu/decode.cpp csrc/cpu/isa.cpp
                            csrc/cpu/select.cpp)
+target_include_directories(sfi_cpu PRIVATE csrc csrc/include)
+set(SFI_CPU_OBJECTS $<TARGET_OBJECTS:sfi_cpu>)
 
 function(sfi_add_isa name lanes)
   add_library(sfi_${name} OBJECT csrc/cpu/simd/kernels.cpp)
@@ -9,7 +11,7 @@ function(sfi_add_isa name lanes)
                                                  SFI_ISA_TABLE=${name}_kernels SFI_LANES=${lanes})
   target_compile_options(sfi_${name} PRIVATE -ffp-contract=fast -fno-math-errno
                                              -fno-strict-aliasing ${ARGN})
-  target_sources(sfi PRIVATE $<TARGET_OBJECTS:sfi_${name}>)
+  set(SFI_CPU_OBJECTS ${SFI_CPU_OBJECTS} $<TARGET_OBJECTS:sfi_${name}> PARENT_SCOPE)
 endfunction()
 
 sfi_add_isa(portable 4)
@@ -20,3 +22,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   sfi_add_isa(avx512 16 ${avx512})
   sfi_add_isa(avx512_bf16 16 ${avx512} -mavx512bf16)
 endif()
+target_sources(sfi PRIVATE ${SFI_CPU_OBJECTS})

@@ -3,11 +3,19 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_library(TORCH_CPU_LIBRARY torch_cpu PATHS "${TORCH_ROOT}/lib" NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
-pybind11_add_module(_C NO_EXTRAS csrc/torch/module.cpp csrc/torch/ops.cpp)
-target_include_directories(_C PRIVATE csrc)
-target_include_directories(_C SYSTEM PRIVATE "${TORCH_ROOT}/include")
-# Only what the stable ABI had in torch 2.11, so that one build loads in every later release.
-target_compile_definitions(_C PRIVATE TORCH_TARGET_VERSION=0x020B000000000000ULL)
-target_link_libraries(_C PRIVATE sfi "${TORCH_CPU_LIBRARY}")
-# torch is imported first and brings its own libraries: no path of the build may stay behind.
-set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
+function(sfi_add_extension target ops_namespace)
+  pybind11_add_module(${target} NO_EXTRAS "${PROJECT_SOURCE_DIR}/csrc/torch/ops.cpp" ${ARGN})
+  target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/csrc")
+  target_include_directories(${target} SYSTEM PRIVATE "${TORCH_ROOT}/include")
+  # Only what the stable ABI had in torch 2.11, so that one build loads in every later release.
+  target_compile_definitions(${target} PRIVATE TORCH_TARGET_VERSION=0x020B000000000000ULL
+                                               SFI_OPS_NAMESPACE=${ops_namespace})
+  target_link_libraries(${target} PRIVATE "${TORCH_CPU_LIBRARY}" ${CMAKE_DL_LIBS})
+  # Our copy of the CUDA runtime must neither stand in for torch's nor be replaced by it.
+  target_link_options(${target} PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>")
+  # torch is imported first and brings its own libraries: no path of the build may stay behind.
+  set_target_properties(${target} PROPERTIES SKIP_BUILD_RPATH ON)
+endfunction()
+
+sfi_add_extension(_C sfi_cuda csrc/torch/module.cpp)
+target_link_libraries(_C PRIVATE sfi)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from backends import BACKENDS
+from backends import BACKENDS, CUDA_BACKENDS
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -21,5 +21,11 @@ def _seed():
 
 @pytest.fixture(params=BACKENDS, ids=str)
 def backend(request):
+    with request.param.active():
+        yield request.param
+
+
+@pytest.fixture(params=CUDA_BACKENDS, ids=str)
+def cuda(request):
     with request.param.active():
         yield request.param

@@ -3,8 +3,13 @@
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
+has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
+
+# Without a GPU, only the tests have a use for the CUDA kernels, which take minutes to compile.
+has_gpu || [ "$1" = dev ] || export SFI_CUDA=${SFI_CUDA:-OFF}
+
 install_torch() {
-  if nvidia-smi -L >/dev/null 2>&1 || [ "$(uname)" != Linux ]; then
+  if has_gpu || [ "$(uname)" != Linux ]; then
     pip install -q "torch==2.13.0"
   else
     # The CPU build is a tenth of the size. A mirror may have it; otherwise PyTorch's index does.
@@ -25,12 +30,14 @@ install_torch() {
     install_torch
   }
   # Build again only when something that the build reads has changed.
-  stamp="$root/.venv/sfi-$1.stamp"
-  inputs=$(cd "$root" && find csrc cmake CMakeLists.txt setup.py pyproject.toml -type f | sort |
-    xargs cat | cat - <(echo "${CMAKE_ARGS:-}") | cksum)
+  stamp="$root/.venv/sfi.stamp"
+  inputs=$(cd "$root" && find csrc cmake python_tests/emulator CMakeLists.txt setup.py pyproject.toml \
+    -type f ! -name "*.so" ! -name "*.pyc" | sort |
+    xargs cat | cat - <(echo "$1 ${CMAKE_ARGS:-} ${SFI_CUDA:-}") | cksum)
   if [ "$(cat "$stamp" 2>/dev/null)" != "$inputs" ] || ! ls "$root"/sfi_cuda/_C*.so >/dev/null 2>&1; then
     echo "Building sfi_cuda"
     pip install -q "setuptools>=77" "cmake>=3.24" ninja "pybind11>=2.13"
+    [ "${SFI_CUDA:-}" = OFF ] || pip install -q --no-deps "nvidia-cutlass~=4.2.0" # for its headers
     pip install -q --no-build-isolation -e "$root[$1]"
     echo "$inputs" >"$stamp"
   fi

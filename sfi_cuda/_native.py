@@ -1,11 +1,9 @@
 """Loads the extension, which registers `torch.ops.sfi_cuda.*`, and adds the fake kernels."""
 
-import importlib
-
 import torch
 
 try:
-    importlib.import_module("sfi_cuda._C")
+    from sfi_cuda import _C
 except ImportError as error:
     raise ImportError(
         f"sfi_cuda's compiled extension does not load ({error}). It needs torch 2.11 or later, and "
@@ -13,6 +11,7 @@ except ImportError as error:
         "sfi_cuda's source folder."
     ) from error
 
+extension = _C
 kernels = torch.ops.sfi_cuda
 
 OP_NAMES = (

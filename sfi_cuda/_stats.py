@@ -27,7 +27,7 @@ class Tally:
 
     def __init__(self) -> None:
         # Rows, slow rows, fast rows, bytes read, bytes that dense decoding reads.
-        self._sums = torch.zeros(5, dtype=torch.int64, device="cpu")
+        self._sums: Tensor | None = None
 
     def add_dense(self, full: Tensor) -> None:
         """`full` holds the bytes in each row's cache."""
@@ -39,8 +39,10 @@ class Tally:
 
     def _add(self, *columns: Tensor) -> None:
         sums = torch.stack(columns).sum(1)
-        self._sums = sums + self._sums.to(sums.device, non_blocking=True)
+        self._sums = sums if self._sums is None else self._sums + sums
 
     def stats(self) -> Stats:
+        if self._sums is None:
+            return Stats()
         steps, slow, fast, read, full = self._sums.tolist()
         return Stats(slow, fast, steps - slow - fast, read / full if full else 1.0)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sfi_cuda import _prefill, ops
+from sfi_cuda import _device, _prefill, ops
 from sfi_cuda._cache import PAGE_SIZE, LayerCache, Selection
 from sfi_cuda._controller import Controller
+from sfi_cuda._overlap import Overlap
 from sfi_cuda._schedule import Plan, dense_limit, plan_step
 
 
@@ -31,15 +32,16 @@ class Step(ABC):
             boundary = torch.ones_like(new[:, 0]) if boundary is None else boundary
             self.plan = plan_step(c.config, self.seq_lens, c.fast_left, boundary)
             # Only the CPU can look without waiting; elsewhere the kernels skip the other rows.
-            self.selects = not new.is_cpu or bool(self.plan.slow.any())
+            self.selects = _device.runs_ahead(new) or bool(self.plan.slow.any())
         self._layers: dict[int, LayerCache] = {}
-        self._scores: Tensor | None = None
+        self._overlap = Overlap()
 
     @abstractmethod
     def attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
         """Adds the tokens to layer `number`'s cache, and returns their attention."""
 
     def commit(self) -> None:
+        self._overlap.join()
         c = self.controller
         c.layers, c.mask, c.seq_lens = self._layers, self.mask, self.seq_lens
         if self.plan is not None:
@@ -55,6 +57,7 @@ class Step(ABC):
 
     def abort(self) -> None:
         """Tokens past a row's length do no harm, but a half-replaced selection would."""
+        self._overlap.join()
         if self.selects and self._layers:
             self.controller.drop_selection()
 
@@ -85,20 +88,24 @@ class Step(ABC):
             return ops.sparse_decode(q, *cache, *lists, scale, packed=packed)[0]
 
         shape = (layer.batch, layer.heads, self.table.shape[1] * PAGE_SIZE)
-        if self._scores is None or self._scores.shape != shape:
-            self._scores = q.new_empty(shape, dtype=torch.float32)
-        args = (q, *cache, *lists, slow, self._scores, config.sink, config.recent, scale)
+        scores = self._overlap.scores(shape, q)
+        args = (q, *cache, *lists, slow, scores, config.sink, config.recent, scale)
         out, _ = ops.mixed_decode(*args, packed=packed, alpha=config.alpha)
-        ops.select_tokens(
-            self._scores, layer.norms, *cache[2:], config, rows=slow, out=indices, counts=counts
-        )
-        if packed:
-            ops.pack_tokens(*cache, indices, rows=slow, out=packed)
+        with self._overlap.aside():
+            ops.select_tokens(
+                scores, layer.norms, *cache[2:], config, rows=slow, out=indices, counts=counts
+            )
+            if packed:
+                ops.pack_tokens(*cache, indices, rows=slow, out=packed)
         return out
 
 
 class Decode(Step):
-    """One new token in every row."""
+    """One new token in every row. Nothing here reads the device."""
+
+    def spoil(self, rows: Tensor) -> None:
+        """Gives rows a length that stays impossible: kernels report it, and return NaN."""
+        self.seq_lens = self.seq_lens.masked_fill(rows, -(2**30))
 
     def attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
         if q.requires_grad or k.requires_grad or v.requires_grad:

@@ -10,12 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sfi_cuda._faults import check_faults, fault_flag
 from sfi_cuda._native import kernels
 from sfi_cuda.config import Config
 
 __all__ = [
     "Packed",
     "append_tokens",
+    "check_faults",
     "dense_decode",
     "mixed_decode",
     "pack_tokens",
@@ -50,7 +52,9 @@ def dense_decode(
 ) -> tuple[Tensor, Tensor]:
     """Attends to every token. Returns `out` and `lse`."""
     out, lse, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
-    kernels.dense_decode(q, k_cache, v_cache, block_table, seq_lens, out, lse, *options)
+    kernels.dense_decode(
+        q, k_cache, v_cache, block_table, seq_lens, out, lse, *options, fault_flag(q)
+    )
     return out, lse
 
 
@@ -75,7 +79,19 @@ def scored_decode(
     batch, max_pages = _shape("block_table", block_table, 2)
     scores = lse.new_empty(batch, kv_heads, max_pages * page_size)
     kernels.scored_decode(
-        q, k_cache, v_cache, block_table, seq_lens, out, lse, *options, scores, sink, recent, alpha
+        q,
+        k_cache,
+        v_cache,
+        block_table,
+        seq_lens,
+        out,
+        lse,
+        *options,
+        scores,
+        sink,
+        recent,
+        alpha,
+        fault_flag(q),
     )
     return out, lse, scores
 
@@ -102,7 +118,9 @@ def sparse_decode(
     """
     out, lse, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
     lists = (recent_start, indices, *_unpack(packed))
-    kernels.sparse_decode(q, k_cache, v_cache, block_table, seq_lens, out, lse, *options, *lists)
+    kernels.sparse_decode(
+        q, k_cache, v_cache, block_table, seq_lens, out, lse, *options, *lists, fault_flag(q)
+    )
     return out, lse
 
 
@@ -132,7 +150,9 @@ def mixed_decode(
     """
     out, lse, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
     own = (slow, recent_start, indices, *_unpack(packed), scores, sink, recent, alpha)
-    kernels.mixed_decode(q, k_cache, v_cache, block_table, seq_lens, out, lse, *options, *own)
+    kernels.mixed_decode(
+        q, k_cache, v_cache, block_table, seq_lens, out, lse, *options, *own, fault_flag(q)
+    )
     return out, lse
 
 
@@ -161,7 +181,17 @@ def select_tokens(
     prior = (c.gamma, c.beta, c.power, c.eta, c.lambda_clip)
     spread = (c.alpha_soft, c.alpha_cross, c.temperature, c.eps)
     kernels.select_tokens(
-        scores, key_norms, block_table, seq_lens, rows, out, counts, *sizes, *prior, *spread
+        scores,
+        key_norms,
+        block_table,
+        seq_lens,
+        rows,
+        out,
+        counts,
+        *sizes,
+        *prior,
+        *spread,
+        fault_flag(scores),
     )
     return out
 
@@ -179,7 +209,7 @@ def topk_blocks(
         out = scores.new_empty((*_shape("scores", scores, 3)[:2], k), dtype=torch.int32)
     elif _shape("out", out, 3)[2] != k:
         raise ValueError(f"out has shape {list(out.shape)}, but k is {k}")
-    kernels.topk_blocks(scores, seq_lens, out, block_size)
+    kernels.topk_blocks(scores, seq_lens, out, block_size, fault_flag(scores))
     return out
 
 
@@ -200,7 +230,9 @@ def pack_tokens(
         shape = (batch, kv_heads, n, _shape("k_cache", k_cache, 4)[3])
         k, v = (k_cache.new_empty(shape).transpose(1, 2) for _ in "kv")
         out = Packed(k, v, k_cache.new_zeros((batch, kv_heads), dtype=torch.int32))
-    kernels.pack_tokens(k_cache, v_cache, block_table, seq_lens, indices, rows, *out)
+    kernels.pack_tokens(
+        k_cache, v_cache, block_table, seq_lens, indices, rows, *out, fault_flag(k_cache)
+    )
     return out
 
 
@@ -221,7 +253,9 @@ def append_tokens(
     receives the norms that the Selector needs.
     """
     _refuse_gradients(k=k, v=v)
-    kernels.append_tokens(k, v, k_cache, v_cache, block_table, seq_lens, counts, key_norms)
+    kernels.append_tokens(
+        k, v, k_cache, v_cache, block_table, seq_lens, counts, key_norms, fault_flag(k)
+    )
 
 
 def _prepare(

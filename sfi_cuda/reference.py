@@ -174,7 +174,7 @@ def _top_blocks(scores: Tensor, k: int, block_size: int) -> Tensor:
     """[heads, n] gives the best min(k, blocks) blocks of each head, ascending."""
     blocks = F.pad(scores, (0, -scores.shape[1] % block_size)).unflatten(1, (-1, block_size))
     sums = blocks.double().sum(2).to(scores.dtype)
-    order = (-sums).argsort(dim=1, stable=True)  # NaN sorts last
+    order: Tensor = (-sums).argsort(dim=1, stable=True)  # NaN sorts last
     return order[:, :k].sort().values
 
 

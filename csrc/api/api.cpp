@@ -5,6 +5,7 @@
 #include "api/validate.h"
 #include "cpu/backend.h"
 #include "cpu/isa.h"
+#include "cuda/backend.h"
 #include "sfi/sfi.h"
 
 namespace sfi {
@@ -36,6 +37,14 @@ template <class Params>
 size_t workspace_bytes(const sfi_context* context, const Params* params) {
   checked("context", context);
   validate(checked("params", params));
+  if (!sfi_has_backend(context->backend)) {
+    fail(SFI_UNSUPPORTED,
+         "this build has no kernels for the tensors' device: it is CPU-only unless nvcc is present "
+         "when it is built");
+  }
+  if constexpr (SFI_WITH_CUDA) {
+    if (context->backend == SFI_CUDA) return cuda::workspace_bytes(*context, *params);
+  }
   return cpu::workspace_bytes(*context, *params);
 }
 
@@ -53,6 +62,9 @@ sfi_status run(const sfi_context* context, const Params* params) {
     const size_t needed = workspace_bytes(context, params);
     const size_t given = context->workspace ? context->workspace_bytes : 0;
     require(given >= needed, "the workspace has ", given, " bytes, but this call needs ", needed);
+    if constexpr (SFI_WITH_CUDA) {
+      if (context->backend == SFI_CUDA) return cuda::run(*context, *params);
+    }
     cpu::run(*context, *params);
   });
 }
@@ -61,6 +73,10 @@ sfi_status run(const sfi_context* context, const Params* params) {
 }  // namespace sfi
 
 const char* sfi_last_error() { return sfi::last_error; }
+
+int sfi_has_backend(int32_t backend) {
+  return backend == SFI_CPU || (backend == SFI_CUDA && SFI_WITH_CUDA);
+}
 
 sfi_status sfi_decode_workspace(const sfi_context* c, const sfi_decode_params* p, size_t* bytes) {
   return sfi::query(c, p, bytes);

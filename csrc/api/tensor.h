@@ -2,32 +2,41 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "api/error.h"
 #include "sfi/sfi.h"
 
+#if defined(__CUDACC__)
+#define SFI_ANYWHERE __host__ __device__ __forceinline__
+#else
+#define SFI_ANYWHERE inline
+#endif
+
 namespace sfi {
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+SFI_ANYWHERE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+SFI_ANYWHERE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-inline bool present(const sfi_tensor& t) { return t.ndim != 0; }
+SFI_ANYWHERE bool present(const sfi_tensor& t) { return t.ndim != 0; }
 
-inline int64_t item_bytes(const sfi_tensor& t) {
+SFI_ANYWHERE int64_t item_bytes(const sfi_tensor& t) {
   return t.dtype == SFI_BOOL ? 1 : t.dtype == SFI_FLOAT16 || t.dtype == SFI_BFLOAT16 ? 2 : 4;
 }
 
-inline int64_t byte_stride(const sfi_tensor& t, int axis) { return t.stride[axis] * item_bytes(t); }
+SFI_ANYWHERE int64_t byte_stride(const sfi_tensor& t, int axis) {
+  return t.stride[axis] * item_bytes(t);
+}
 
 // The address of an element; trailing indices default to 0.
 template <class T = char>
-T* at(const sfi_tensor& t, int64_t i, int64_t j = 0, int64_t k = 0) {
+SFI_ANYWHERE T* at(const sfi_tensor& t, int64_t i, int64_t j = 0, int64_t k = 0) {
   const int64_t offset = i * t.stride[0] + j * t.stride[1] + k * t.stride[2];
-  return reinterpret_cast<T*>(static_cast<char*>(t.data) + offset * item_bytes(t));
+  // A number type is the tensor's own; any other stands for raw rows.
+  constexpr bool kTyped = std::is_arithmetic_v<T> && !std::is_same_v<T, char>;
+  const int64_t item = kTyped ? int64_t{sizeof(T)} : item_bytes(t);
+  return reinterpret_cast<T*>(static_cast<char*>(t.data) + offset * item);
 }
-
-// An absent mask enables every row.
-inline bool enabled(const sfi_tensor& rows, int64_t b) { return !present(rows) || *at(rows, b); }
 
 // Deals out aligned arrays. Without memory it only adds up their sizes, so that one piece of code
 // both answers a workspace query and lays the workspace out.

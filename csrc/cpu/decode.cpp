@@ -13,7 +13,7 @@ namespace {
 
 constexpr int32_t kChunkTokens = 1024;
 // Where a token's heads lie side by side, one chunk takes enough of them to read runs this long.
-constexpr int64_t kRunBytes = 2048;
+constexpr int64_t kRunBytes = 4096;
 
 class Decode {
  public:

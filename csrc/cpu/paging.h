@@ -9,6 +9,9 @@
 
 namespace sfi::cpu {
 
+// An absent mask enables every row.
+inline bool enabled(const sfi_tensor& rows, int64_t b) { return !present(rows) || *at(rows, b); }
+
 inline int32_t checked_length(const char* name, const sfi_tensor& lengths, int64_t b,
                               const char* limit_name, int64_t limit) {
   const int32_t length = *at<int32_t>(lengths, b);

@@ -4,12 +4,13 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
-#include <limits>
+#include <algorithm>
 #include <optional>
 #include <stdexcept>
 #include <string>
 
 #include "sfi/sfi.h"
+#include "torch/device.h"
 
 namespace sfi::binding {
 
@@ -19,7 +20,8 @@ using OptionalTensor = std::optional<Tensor>;
 
 // Python sees std::invalid_argument as ValueError.
 inline void check(sfi_status status) {
-  if (status == SFI_INTERNAL_ERROR) throw std::runtime_error(sfi_last_error());
+  if (status == SFI_INTERNAL_ERROR || status == SFI_DEVICE_ERROR)
+    throw std::runtime_error(sfi_last_error());
   if (status != SFI_OK) throw std::invalid_argument(sfi_last_error());
 }
 
@@ -37,17 +39,23 @@ class Call {
  public:
   Params params{};
 
-  Call() { params.struct_size = sizeof params; }
+  explicit Call(const OptionalTensor& fault) : fault_(fault) { params.struct_size = sizeof params; }
 
   sfi_tensor view(const char* name, const Tensor& tensor) {
-    if (!tensor.is_cpu()) refuse(name, " is not on the CPU, and this build has only CPU kernels");
-    if (!first_) first_ = &tensor;
+    const Device device = device_of(tensor);
+    if (!first_) first_ = &tensor, first_name_ = name, device_ = device;
+    if (device.backend == Device::kOther)
+      refuse(name, " is neither on the CPU nor on a CUDA device");
+    if (device.backend != device_.backend || device.index != device_.index) {
+      refuse(name, " is on device " + device.name() + ", but " + first_name_ + " is on " +
+                       device_.name());
+    }
     const auto shape = tensor.sizes(), stride = tensor.strides();
     if (shape.empty() || shape.size() > 4) {
       refuse(name, " has the wrong shape: " + std::to_string(shape.size()) + " dimensions");
     }
     sfi_tensor result{
-        tensor.data_ptr(), dtype(name, tensor), static_cast<int32_t>(shape.size()), {}, {}};
+        address_of(tensor), dtype(name, tensor), static_cast<int32_t>(shape.size()), {}, {}};
     std::copy(shape.begin(), shape.end(), result.shape);
     std::copy(stride.begin(), stride.end(), result.stride);
     return result;
@@ -63,16 +71,24 @@ class Call {
   }
 
   void run(sfi_status (*op)(const sfi_context*, const Params*),
-           sfi_status (*query)(const sfi_context*, const Params*, size_t*) = nullptr) const {
+           sfi_status (*query)(const sfi_context*, const Params*, size_t*) = nullptr) {
     sfi_context context{};
     context.struct_size = sizeof context;
     context.parallel_for = parallel_for;
     context.threads = static_cast<int32_t>(torch::stable::get_num_threads());
+    context.backend = device_.backend;
+    context.device = device_.index;
+    if (device_.backend == SFI_CUDA) context.stream = current_stream(device_.index);
+    if (const sfi_tensor flag = view("fault", fault_); flag.ndim) {
+      if (flag.dtype != SFI_INT32 || fault_->numel() != 1) refuse("fault", " must be one int32");
+      context.fault = static_cast<int32_t*>(flag.data);
+    }
+    // torch's allocator is ordered by stream, so the workspace may be freed while kernels wait.
     OptionalTensor workspace;
     if (query) {
       check(query(&context, &params, &context.workspace_bytes));
       workspace = allocate(context.workspace_bytes);
-      context.workspace = workspace->data_ptr();
+      context.workspace = address_of(*workspace);
     }
     check(op(&context, &params));
   }
@@ -101,7 +117,10 @@ class Call {
     return torch::stable::new_empty(*first_, {static_cast<int64_t>(bytes)}, ScalarType::Byte);
   }
 
+  const OptionalTensor& fault_;
   const Tensor* first_ = nullptr;
+  const char* first_name_ = nullptr;
+  Device device_{};
 };
 
 }  // namespace sfi::binding

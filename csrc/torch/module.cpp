@@ -5,6 +5,7 @@
 
 PYBIND11_MODULE(_C, m) {
   using sfi::binding::check;
+  m.def("has_cuda", [] { return sfi_has_backend(SFI_CUDA) != 0; });
   m.def("available_isas", [] {
     pybind11::list names;
     for (int32_t i = 0; const char* name = sfi_cpu_available_isa(i); ++i) names.append(name);

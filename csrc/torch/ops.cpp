@@ -21,8 +21,8 @@ template <class... Own, void (*Bind)(DecodeCall&, const Own&...)>
 struct Decode<Bind> {
   static void op(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens,
                  Tensor out, Tensor lse, double scale, double softcap, OptionalTensor sink_logits,
-                 Own... own) {
-    DecodeCall call;
+                 Own... own, OptionalTensor fault) {
+    DecodeCall call(fault);
     auto& p = call.params;
     p.q = call.view("q", q);
     p.cache = call.cache(k_cache, v_cache, block_table, seq_lens);
@@ -70,8 +70,8 @@ void select_tokens(Tensor scores, Tensor key_norms, Tensor block_table, Tensor s
                    OptionalTensor rows, Tensor indices, OptionalTensor counts, int64_t sink,
                    int64_t recent, int64_t budget, int64_t block_size, int64_t radius, double gamma,
                    double beta, double power, double eta, double lambda_clip, double alpha_soft,
-                   double alpha_cross, double temperature, double eps) {
-  Call<sfi_select_params> call;
+                   double alpha_cross, double temperature, double eps, OptionalTensor fault) {
+  Call<sfi_select_params> call(fault);
   auto& p = call.params;
   p.scores = call.view("scores", scores);
   p.key_norms = call.view("key_norms", key_norms);
@@ -97,8 +97,9 @@ void select_tokens(Tensor scores, Tensor key_norms, Tensor block_table, Tensor s
   call.run(sfi_select, sfi_select_workspace);
 }
 
-void topk_blocks(Tensor scores, Tensor seq_lens, Tensor blocks, int64_t block_size) {
-  Call<sfi_topk_params> call;
+void topk_blocks(Tensor scores, Tensor seq_lens, Tensor blocks, int64_t block_size,
+                 OptionalTensor fault) {
+  Call<sfi_topk_params> call(fault);
   auto& p = call.params;
   p.scores = call.view("scores", scores);
   p.seq_lens = call.view("seq_lens", seq_lens);
@@ -109,8 +110,8 @@ void topk_blocks(Tensor scores, Tensor seq_lens, Tensor blocks, int64_t block_si
 
 void pack_tokens(Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens,
                  Tensor indices, OptionalTensor rows, Tensor k_packed, Tensor v_packed,
-                 Tensor packed_lens) {
-  Call<sfi_pack_params> call;
+                 Tensor packed_lens, OptionalTensor fault) {
+  Call<sfi_pack_params> call(fault);
   auto& p = call.params;
   p.cache = call.cache(k_cache, v_cache, block_table, seq_lens);
   p.indices = call.view("indices", indices);
@@ -122,8 +123,9 @@ void pack_tokens(Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_
 }
 
 void append_tokens(Tensor k, Tensor v, Tensor k_cache, Tensor v_cache, Tensor block_table,
-                   Tensor seq_lens, OptionalTensor counts, OptionalTensor key_norms) {
-  Call<sfi_append_params> call;
+                   Tensor seq_lens, OptionalTensor counts, OptionalTensor key_norms,
+                   OptionalTensor fault) {
+  Call<sfi_append_params> call(fault);
   auto& p = call.params;
   p.k = call.view("k", k);
   p.v = call.view("v", v);
@@ -139,30 +141,35 @@ void append_tokens(Tensor k, Tensor v, Tensor k_cache, Tensor v_cache, Tensor bl
 #define SFI_SPARSE_SCHEMA \
   "Tensor recent_start, Tensor? indices, Tensor? k_packed, Tensor? v_packed, Tensor? packed_lens"
 
-STABLE_TORCH_LIBRARY(sfi_cuda, m) {
-  m.def("dense_decode(" SFI_DECODE_SCHEMA ") -> ()");
-  m.def("scored_decode(" SFI_DECODE_SCHEMA ", " SFI_SCORED_SCHEMA ") -> ()");
-  m.def("sparse_decode(" SFI_DECODE_SCHEMA ", " SFI_SPARSE_SCHEMA ") -> ()");
-  m.def("mixed_decode(" SFI_DECODE_SCHEMA ", Tensor slow, " SFI_SPARSE_SCHEMA ", " SFI_SCORED_SCHEMA
-        ") -> ()");
+#define SFI_END ", Tensor(z!)? fault) -> ()"
+
+// The indirection lets the name be a macro: the tests build this file again for their emulator.
+#define SFI_LIBRARY(name, m) STABLE_TORCH_LIBRARY(name, m)
+
+SFI_LIBRARY(SFI_OPS_NAMESPACE, m) {
+  m.def("dense_decode(" SFI_DECODE_SCHEMA SFI_END);
+  m.def("scored_decode(" SFI_DECODE_SCHEMA ", " SFI_SCORED_SCHEMA SFI_END);
+  m.def("sparse_decode(" SFI_DECODE_SCHEMA ", " SFI_SPARSE_SCHEMA SFI_END);
+  m.def("mixed_decode(" SFI_DECODE_SCHEMA ", Tensor slow, " SFI_SPARSE_SCHEMA
+        ", " SFI_SCORED_SCHEMA SFI_END);
   m.def(
       "select_tokens(Tensor scores, Tensor key_norms, Tensor block_table, Tensor seq_lens, "
       "Tensor? rows, Tensor(a!) indices, Tensor(b!)? counts, int sink, int recent, int budget, "
       "int block_size, int radius, float gamma, float beta, float power, float eta, "
-      "float lambda_clip, float alpha_soft, float alpha_cross, float temperature, float eps) -> "
-      "()");
-  m.def("topk_blocks(Tensor scores, Tensor seq_lens, Tensor(a!) blocks, int block_size) -> ()");
+      "float lambda_clip, float alpha_soft, float alpha_cross, float temperature, float "
+      "eps" SFI_END);
+  m.def("topk_blocks(Tensor scores, Tensor seq_lens, Tensor(a!) blocks, int block_size" SFI_END);
   m.def(
       "pack_tokens(Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens, "
       "Tensor indices, Tensor? rows, Tensor(a!) k_packed, Tensor(b!) v_packed, "
-      "Tensor(c!) packed_lens) -> ()");
+      "Tensor(c!) packed_lens" SFI_END);
   m.def(
       "append_tokens(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, "
-      "Tensor block_table, Tensor seq_lens, Tensor? counts, Tensor(c!)? key_norms) -> ()");
+      "Tensor block_table, Tensor seq_lens, Tensor? counts, Tensor(c!)? key_norms" SFI_END);
 }
 
 // One registration serves every device, so that a wrong one gets an error that names the argument.
-STABLE_TORCH_LIBRARY_IMPL(sfi_cuda, CompositeExplicitAutograd, m) {
+STABLE_TORCH_LIBRARY_IMPL(SFI_OPS_NAMESPACE, CompositeExplicitAutograd, m) {
   m.impl("dense_decode", TORCH_BOX(&Decode<dense>::op));
   m.impl("scored_decode", TORCH_BOX(&Decode<scored>::op));
   m.impl("sparse_decode", TORCH_BOX(&Decode<sparse>::op));

@@ -11,15 +11,15 @@ from sfi_cuda import Config, ops
 def arguments(op):
     """Good arguments for `op`, with every optional tensor."""
     case = Case([40, 70])
-    indices = torch.arange(0, 20, 2, dtype=torch.int32).repeat(2, 2, 1)
+    indices = torch.arange(0, 40, 4, dtype=torch.int32).repeat(2, 2, 1)
     new = torch.randn(2, 3, 2, 64).bfloat16()
     values = dict(
         zip(["q", "k_cache", "v_cache", "block_table", "seq_lens"], case.args, strict=True)
     )
-    values |= {"indices": indices, "recent_start": ints([30, 60]), "sink": 2, "recent": 8}
+    values |= {"indices": indices, "recent_start": ints([30, 60]), "sink": 2, "recent": 2}
     values |= {"packed": case.packed(indices + 1), "slow": torch.tensor([False, True])}
     values |= {"scores": case.empty_scores().uniform_(), "key_norms": case.norms}
-    values |= {"config": Config(sink=2, recent=8, budget=8), "rows": torch.tensor([True, True])}
+    values |= {"config": Config(sink=2, recent=2, budget=8), "rows": torch.tensor([True, True])}
     values |= {"k": new, "v": -new, "sink_logits": torch.zeros(8)}
     values |= {"out": torch.zeros_like(case.q), "counts": ints([3, 1])}
     values |= {
@@ -43,7 +43,7 @@ def assert_refused(backend, op, values, message):
     torch.testing.assert_close(real, before, atol=0, rtol=0, equal_nan=True)
 
 
-OPS = [name for name in ops.__all__ if name != "Packed"]
+OPS = [name for name in ops.__all__ if name not in ("Packed", "check_faults")]
 DAMAGE = {
     "dtype": lambda x: x.double() if x.is_floating_point() else x.long(),
     "rank": lambda x: x[None],
@@ -86,12 +86,12 @@ LISTS = ["sparse_decode", "mixed_decode", "pack_tokens"]
                 -1,
                 "block_table[0, 2] is -1, but the cache has 10 pages",
             ),
-            (PAGED, "block_table", (1, 4), 10, "block_table[1, 4] is 10"),
+            (PAGED, "block_table", (0, 2), 10, "block_table[0, 2] is 10"),
             (OPS, "seq_lens", 1, -1, "seq_lens[1] is -1"),
             (OPS, "seq_lens", 1, 97, "seq_lens[1] is 97"),
             (LISTS, "indices", (0, 1, 9), 40, "indices[0, 1, 9] is 40, but the row has 40 tokens"),
             (LISTS, "indices", (0, 0, 0), -2, "indices[0, 0, 0] is -2"),
-            (LISTS, "indices", (0, 0, 3), 4, "must ascend without repeats"),
+            (LISTS, "indices", (0, 0, 3), 8, "must ascend without repeats"),
             (LISTS, "indices", (0, 0, 3), -1, "-1 only at the end"),
             (LISTS[:2], "recent_start", 0, 41, "recent_start[0] is 41"),
             (LISTS[:2], "recent_start", 0, -1, "recent_start[0] is -1"),
@@ -104,7 +104,18 @@ LISTS = ["sparse_decode", "mixed_decode", "pack_tokens"]
 def test_values_out_of_range(backend, op, name, place, value, message):
     values = arguments(op)
     (values[name].lens if name == "packed" else values[name])[place] = value
-    assert_refused(backend, op, values, re.escape(message))
+    if not backend.defers_errors:
+        assert_refused(backend, op, values, re.escape(message))
+        return
+    result = getattr(backend.ops, op)(**values)
+    with pytest.raises(ValueError, match=f"a kernel on .* met .*{name}"):
+        ops.check_faults()
+    if op.endswith("decode") or op == "pack_tokens":
+        row = place if isinstance(place, int) else place[0]
+        assert result[0][row].isnan().any()
+        assert result[0][1 - row].isfinite().all()
+    elif op == "select_tokens":
+        assert (result == -2).any()
 
 
 @pytest.mark.parametrize(

@@ -152,13 +152,14 @@ def test_pages_beyond_32_bit_offsets(backend, first):
     case = Case([100], page_size=64)
     shift = first // case.k[0].numel() + 1
     k, v = (
-        Reservation(shift + len(x), x.shape[1:], x.dtype, x.device).array for x in (case.k, case.v)
+        Reservation(shift + len(x), x.shape[1:], x.dtype, backend.device).array
+        for x in (case.k, case.v)
     )
     far = (k, v, case.table.where(case.table < 0, case.table + shift), case.lens)
     everything = torch.arange(100, dtype=torch.int32).repeat(1, 2, 1)
     tokens = reference.pack_tokens(*case.cache, everything)
     backend.ops.append_tokens(tokens.k, tokens.v, *far)
-    assert torch.equal(k[shift:][case.table[0, 0]], case.k[case.table[0, 0]])
+    assert torch.equal(k[shift:][case.table[0, 0]].cpu(), case.k[case.table[0, 0]])
 
     near = check_decode(backend, "scored_decode", *case.args, 4, 8)
     assert all(map(torch.equal, backend.ops.scored_decode(case.q, *far, 4, 8), near))

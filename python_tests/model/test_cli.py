@@ -4,7 +4,8 @@ from pydoc_data.topics import topics
 
 import pytest
 
-from sfi_cuda._cli import main
+from sfi_cuda import ops
+from sfi_cuda._cli import check, main
 from sfi_cuda._cli.document import read_document
 
 TEXT = "Zoë's café opened in 1923.\n\nIt sells 茶.\n"
@@ -75,3 +76,20 @@ def test_generate_and_compare(tmp_path, capsys):
     assert answers.startswith(answer)
     assert len(answers) > len(answer) + 10
     assert report.count("tokens/s") == 2
+
+
+def test_check_passes_and_can_fail(capsys, monkeypatch):
+    monkeypatch.setattr(check, "_TOKENS", 1024)
+    assert main(["check", "--device", "cpu"]) == 0
+    assert capsys.readouterr().out.count(" ok ") == 27
+
+    right = ops.topk_blocks
+    monkeypatch.setattr(ops, "topk_blocks", lambda *args: right(*args).flip(2))
+    assert main(["check", "--device", "cpu"]) == 1
+    assert capsys.readouterr().out.count("WRONG") == 3
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "tpu", "meta"])
+def test_a_device_that_is_not_there(capsys, device):
+    assert main(["check", "--device", device]) == 2
+    assert f"--device is '{device}'" in capsys.readouterr().err

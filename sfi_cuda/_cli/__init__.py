@@ -6,13 +6,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from sfi_cuda._cli import generate
+from sfi_cuda._cli import check, generate
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="sfi-cuda", description="Slow-Fast Inference")
     commands = parser.add_subparsers(dest="command", required=True)
     generate.add_parser(commands)
+    check.add_parser(commands)
     args = parser.parse_args(arguments)
     try:
         status: int = args.run(args)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import sfi_cuda
-from sfi_cuda import _C
+from sfi_cuda import _device
 from sfi_cuda._cli.document import read_document
 from sfi_cuda._extras import require_transformers
 from sfi_cuda._schedule import dense_limit
@@ -28,7 +28,9 @@ def add_parser(commands: Any) -> None:
     add("question")
     add("--compare", action="store_true", help="also run the stock model, with dense attention")
     add("--max-new-tokens", type=int, default=128, metavar="N", help="default: %(default)s")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+    dtypes = ["float32", "bfloat16", "float16"]
+    add("--dtype", choices=dtypes, help="default: float32 on the CPU, bfloat16 on CUDA")
     for name, meaning in {"budget": "selected", "recent": "last", "sink": "first"}.items():
         text = f"{meaning} tokens that a fast step reads (default: %(default)s)"
         add(f"--{name}", type=int, default=getattr(sfi_cuda.Config, name), metavar="N", help=text)
@@ -38,6 +40,8 @@ def run(args: argparse.Namespace) -> int:
     config = sfi_cuda.Config(budget=args.budget, recent=args.recent, sink=args.sink)
     if args.max_new_tokens < 1:
         raise ValueError(f"--max-new-tokens is {args.max_new_tokens}, but must be at least 1")
+    device = _device.choose(args.device)
+    dtype = getattr(torch, args.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
     document = read_document(args.document)
     require_transformers()
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, logging
@@ -46,17 +50,17 @@ def run(args: argparse.Namespace) -> int:
     _note(f"Loading {args.model}")
     model_config = AutoConfig.from_pretrained(args.model).get_text_config()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    ids = _prompt(tokenizer, document, args.question)
+    ids = _prompt(tokenizer, document, args.question).to(device)
     length, context = ids.shape[1], getattr(model_config, "max_position_embeddings", None)
     if context is not None and length + args.max_new_tokens > context:
         raise ValueError(
             f"the document and the question have {length} tokens and the answer may have "
             f"{args.max_new_tokens} (--max-new-tokens), but the model's context is {context}"
         )
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype))
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
 
     with sfi_cuda.patch(model, tokenizer, config):
-        _note(f"\nSlow-Fast Inference, on the CPU's {_C.get_isa()} kernels")
+        _note(f"\nSlow-Fast Inference, on {_device.describe(device)}")
         speed = _answer(model, tokenizer, ids, args.max_new_tokens)
         stats = sfi_cuda.stats(model)
     _note(

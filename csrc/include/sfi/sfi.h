@@ -4,6 +4,11 @@
  * struct, set its `struct_size`, then fill what you need: a view left at zero is absent. No call
  * allocates, and one that fails has written nothing but workspace. Calls may run on several
  * threads at once if each has its own workspace.
+ *
+ * On CUDA a call only enqueues kernels: it never synchronises, and can be captured in a graph that
+ * stays valid as lengths, tables and flags change. Rows of q, out, K and V must be aligned to 16
+ * bytes there. A bad length, page or index is never followed. On the CPU it fails the call; on CUDA
+ * the results that depend on it are NaN, and it sets a bit in the context's `fault`.
  */
 #ifndef SFI_SFI_H_
 #define SFI_SFI_H_
@@ -25,7 +30,8 @@ typedef enum sfi_status {
   SFI_OK = 0,
   SFI_INVALID_ARGUMENT = 1, /* a shape, dtype, stride, setting, page, length or index is wrong */
   SFI_UNSUPPORTED = 2,      /* this build or this machine cannot do it */
-  SFI_INTERNAL_ERROR = 3
+  SFI_INTERNAL_ERROR = 3,
+  SFI_DEVICE_ERROR = 4 /* the CUDA runtime refused */
 } sfi_status;
 
 /* Why the calling thread's last failed call failed. Valid until its next failure. */
@@ -52,13 +58,28 @@ typedef struct sfi_tensor {
 typedef void (*sfi_parallel_for)(void* pool, int32_t count, void (*task)(void* arg, int32_t i),
                                  void* arg);
 
+typedef enum sfi_backend { SFI_CPU = 0, SFI_CUDA = 1 } sfi_backend;
+
+/* Whether this build has the back end's kernels. */
+SFI_API int sfi_has_backend(int32_t backend);
+
+typedef enum sfi_fault { SFI_FAULT_LENGTH = 1, SFI_FAULT_PAGE = 2, SFI_FAULT_INDEX = 4 } sfi_fault;
+
 typedef struct sfi_context {
   size_t struct_size;
+  int32_t backend; /* an sfi_backend: where all the call's memory is */
   void* workspace; /* scratch, as large as the call's *_workspace function asks */
   size_t workspace_bytes;
+
+  /* CPU */
   sfi_parallel_for parallel_for; /* NULL: run on the calling thread */
   void* pool;
   int32_t threads; /* the largest `count` for parallel_for; results do not depend on it */
+
+  /* CUDA */
+  int32_t device; /* need not be the current one */
+  void* stream;   /* a cudaStream_t */
+  int32_t* fault; /* optional, on the device: kernels add sfi_fault bits, and never clear them */
 } sfi_context;
 
 /* A paged cache. Token j of row b is slot j % page_size of page block_table[b][j / page_size]. */

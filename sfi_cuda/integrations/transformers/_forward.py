@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from sfi_cuda import _device, ops
 from sfi_cuda._controller import Controller
 from sfi_cuda._stats import Tally
 from sfi_cuda._steps import Decode, Prefill, Step
@@ -52,6 +53,17 @@ class PrepareInputs(Override):
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         inputs = self.__wrapped__(*args, **kwargs)
         return {**inputs, "sfi_prompt": bool(kwargs.get("is_first_iteration"))}
+
+
+class Generate(Override):
+    """Its end is a chance to read the device's fault flag without delaying a step."""
+
+    name = "generate"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.__wrapped__(*args, **kwargs)
+        ops.check_faults()
+        return output
 
 
 class Forward(Override):
@@ -135,11 +147,17 @@ class Forward(Override):
                 f"the input has {len(mask)} rows, but the cache has {controller.batch}"
             )
         past, new = mask[:, : controller.width], mask[:, controller.width :]
-        if not torch.equal(past, controller.mask):
-            raise ValueError("attention_mask marks other padding than when the cache was filled")
         if prompt is False and new.shape[1] > 1:
             raise ValueError("sfi_cuda does not support assisted or prompt-lookup decoding")
-        decoding = not prompt and controller.width > 0 and new.shape[1] == 1 and bool(new.all())
+        decoding = not prompt and controller.width > 0 and new.shape[1] == 1
+        blind = decoding and _device.runs_ahead(mask)  # such a step may not look at the mask
+        if not blind:
+            ops.check_faults()
+            if not torch.equal(past, controller.mask):
+                raise ValueError(
+                    "attention_mask marks other padding than the cache was filled with"
+                )
+            decoding = decoding and bool(new.all())
         if decoding and ids is None and self.boundaries is not None:
             raise ValueError("a decode step needs input_ids: inputs_embeds show no sentence ends")
         if controller.config != self.config:
@@ -147,11 +165,18 @@ class Forward(Override):
             controller.config = self.config
         if not decoding:
             return Prefill(controller, new)
+        step = Decode(controller, new, self._at_boundary(ids))
+        if blind:
+            step.spoil((past != controller.mask).any(1) | ~new[:, 0])
+        return step
+
+    def _at_boundary(self, ids: Tensor | None) -> Tensor | None:
         if self.boundaries is None or ids is None:
-            return Decode(controller, new, None)
+            return None
+        self.boundaries = self.boundaries.to(ids.device)
         # An id beyond the table is for the embedding to refuse, or was added after the patch.
         known = ids[:, 0].clamp(0, len(self.boundaries) - 1)
-        return Decode(controller, new, self.boundaries[known] & (known == ids[:, 0]))
+        return self.boundaries[known] & (known == ids[:, 0])
 
 
 def _option(kwargs: dict[str, Any], model_config: Any, name: str) -> Any:

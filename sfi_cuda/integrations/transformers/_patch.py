@@ -8,11 +8,13 @@ import torch
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel
 
+from sfi_cuda import _device, ops
 from sfi_cuda._boundaries import Tokenizer, boundary_table
+from sfi_cuda._check import check_once
 from sfi_cuda._stats import Stats, Tally
 from sfi_cuda.config import Config
 from sfi_cuda.integrations.transformers._attention import NAME
-from sfi_cuda.integrations.transformers._forward import Forward, PrepareInputs
+from sfi_cuda.integrations.transformers._forward import Forward, Generate, PrepareInputs
 
 _ATTRIBUTE = "_sfi_patch"
 
@@ -22,12 +24,12 @@ class _Patch:
         self.model = model
         self.decoder = model.get_decoder()
         self.forward = Forward(self.decoder, config, boundaries)
-        self._prepare = PrepareInputs(model)
+        self._overrides = (self.forward, PrepareInputs(model), Generate(model))
         self._stock = self.decoder.config._attn_implementation
 
     def install(self) -> None:
-        self.forward.install()
-        self._prepare.install()
+        for override in self._overrides:
+            override.install()
         self.decoder.config._attn_implementation = NAME
         setattr(self.model, _ATTRIBUTE, self)
 
@@ -35,8 +37,8 @@ class _Patch:
         delattr(self.model, _ATTRIBUTE)
         if self.decoder.config._attn_implementation == NAME:
             self.decoder.config._attn_implementation = self._stock
-        self._prepare.remove()
-        self.forward.remove()
+        for override in self._overrides:
+            override.remove()
 
 
 class _Scope:
@@ -84,6 +86,7 @@ def stats(model: nn.Module) -> Stats:
     installed: _Patch | None = vars(model).get(_ATTRIBUTE)
     if installed is None:
         raise ValueError("model is not patched: read its stats before unpatch")
+    ops.check_faults()
     return installed.forward.tally.stats()
 
 
@@ -126,3 +129,6 @@ def _probe(model: Any) -> None:
     finally:
         for module, training in modes.items():
             module.training = training
+    for layer in output[name].layers[0].controller.layers.values():
+        if _device.runs_ahead(layer.k):
+            check_once(layer.device, layer.dtype, layer.dim)

@@ -1,0 +1,60 @@
+# The CUDA back end, if SFI_CUDA asks for it or nvcc is there. Sets SFI_WITH_CUDA.
+set(SFI_WITH_CUDA OFF)
+if(SFI_CUDA STREQUAL "AUTO")
+  find_program(nvcc nvcc HINTS "$ENV{CUDA_HOME}/bin" PATHS /usr/local/cuda/bin NO_CACHE)
+  if(nvcc OR DEFINED ENV{CUDACXX})
+    set(SFI_WITH_CUDA ON)
+  endif()
+elseif(SFI_CUDA)
+  set(SFI_WITH_CUDA ON)
+endif()
+target_compile_definitions(sfi PRIVATE SFI_WITH_CUDA=$<BOOL:${SFI_WITH_CUDA}>)
+if(NOT SFI_WITH_CUDA)
+  message(NOTICE "sfi: building for the CPU only (SFI_CUDA=${SFI_CUDA}; AUTO needs nvcc)")
+  return()
+endif()
+
+if(nvcc AND NOT DEFINED ENV{CUDACXX} AND NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "nvcc")
+endif()
+set(architectures "${CMAKE_CUDA_ARCHITECTURES}")
+if(DEFINED ENV{CUDAARCHS})
+  set(architectures "$ENV{CUDAARCHS}")
+endif()
+if(NOT architectures)
+  set(CMAKE_CUDA_ARCHITECTURES 80) # only for CMake's test of the compiler
+endif()
+enable_language(CUDA)
+find_package(CUDAToolkit 12.0 REQUIRED)
+if(NOT architectures)
+  # Machine code for each chip, and for later ones the newest PTX.
+  set(architectures 80-real 90a-real 90-virtual)
+  if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+    set(architectures 80-real 90a-real 100)
+  endif()
+endif()
+
+find_path(SFI_CUTLASS_INCLUDE cute/config.hpp HINTS "${CUTLASS_DIR}" "$ENV{CUTLASS_DIR}"
+          PATH_SUFFIXES include NO_CACHE)
+if(NOT SFI_CUTLASS_INCLUDE)
+  message(FATAL_ERROR "The CUDA kernels need CUTLASS's headers: `pip install --no-deps "
+                      "nvidia-cutlass`, or set CUTLASS_DIR. SFI_CUDA=OFF builds without them.")
+endif()
+
+set(SFI_CUDA_SOURCES cache decode/attend_bf16 decode/attend_fp16 decode/attend_fp32 decode/decode
+                     select/select select/topk)
+list(TRANSFORM SFI_CUDA_SOURCES REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/cuda/\\1.cu")
+add_library(sfi_cuda OBJECT ${SFI_CUDA_SOURCES})
+target_include_directories(sfi_cuda PRIVATE csrc csrc/include)
+target_include_directories(sfi_cuda SYSTEM PRIVATE "${SFI_CUTLASS_INCLUDE}")
+target_compile_options(sfi_cuda PRIVATE -lineinfo -Xptxas=--warn-on-spills
+                                        -Xcompiler=-Wall,-Wextra)
+# Flushing denormals makes exp2f one instruction. Only the main loop, where they cannot matter.
+set(main_loops ${SFI_CUDA_SOURCES})
+list(FILTER main_loops INCLUDE REGEX "attend_[^/]*$")
+set_source_files_properties(${main_loops} PROPERTIES COMPILE_OPTIONS --ftz=true)
+set_target_properties(sfi_cuda PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_STANDARD 17
+                                          CUDA_VISIBILITY_PRESET hidden)
+target_sources(sfi PRIVATE $<TARGET_OBJECTS:sfi_cuda>)
+# A static runtime loads on a machine without a driver.
+target_link_libraries(sfi PUBLIC CUDA::cudart_static)

@@ -1,0 +1,20 @@
+// The CUDA back end. Its parameters have passed validate(); its kernels check the data.
+#pragma once
+
+#include "sfi/sfi.h"
+
+namespace sfi::cuda {
+
+size_t workspace_bytes(const sfi_context&, const sfi_decode_params&);
+size_t workspace_bytes(const sfi_context&, const sfi_select_params&);
+size_t workspace_bytes(const sfi_context&, const sfi_topk_params&);
+inline size_t workspace_bytes(const sfi_context&, const sfi_pack_params&) { return 0; }
+inline size_t workspace_bytes(const sfi_context&, const sfi_append_params&) { return 0; }
+
+void run(const sfi_context&, const sfi_decode_params&);
+void run(const sfi_context&, const sfi_select_params&);
+void run(const sfi_context&, const sfi_topk_params&);
+void run(const sfi_context&, const sfi_pack_params&);
+void run(const sfi_context&, const sfi_append_params&);
+
+}  // namespace sfi::cuda

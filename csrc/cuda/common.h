@@ -1,0 +1,145 @@
+// What all kernels share: tensor access, number formats, reductions and fault reports.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "api/tensor.h"
+#include "cuda/hw.h"
+
+namespace sfi::cuda {
+
+constexpr int kWarp = 32;
+constexpr float kInf = INFINITY, kNan = NAN;
+
+template <class T>
+SFI_DEVICE T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+SFI_DEVICE T greater(T a, T b) {
+  return a > b ? a : b;
+}
+
+SFI_DEVICE int lane() { return hw::thread() % kWarp; }
+SFI_DEVICE int warp() { return hw::thread() / kWarp; }
+
+template <class T>
+SFI_DEVICE T read(const sfi_tensor& t, int64_t i, int64_t j = 0, int64_t k = 0) {
+  return hw::load(at<T>(t, i, j, k));
+}
+
+SFI_DEVICE bool row_enabled(const sfi_tensor& rows, int b) {
+  return !present(rows) || read<uint8_t>(rows, b);
+}
+
+SFI_DEVICE void report(int32_t* fault, sfi_fault kind) {
+  if (fault) hw::atomic_or(fault, kind);
+}
+
+SFI_DEVICE bool within(int32_t value, int64_t limit) { return value >= 0 && value <= limit; }
+
+// Whether `index` may stand after `previous` in a list, where -1 pads the end.
+SFI_DEVICE bool index_is_good(int32_t index, int32_t previous, bool first, int32_t seq_len) {
+  if (index == -1) return true;
+  return index >= 0 && index < seq_len && (first || (previous >= 0 && previous < index));
+}
+
+// e^x as one multiplication and one instruction.
+SFI_DEVICE float fast_exp(float x) { return exp2f(x * 1.44269504f); }
+
+// Combines the `Width` neighbouring lanes; each of them gets the result.
+template <int Width = kWarp, class T, class Op>
+SFI_DEVICE T warp_reduce(T value, Op op) {
+  SFI_UNROLL
+  for (int distance = Width / 2; distance > 0; distance /= 2) {
+    value = op(value, hw::shuffle(value, lane() ^ distance));
+  }
+  return value;
+}
+
+template <int Width = kWarp, class T>
+SFI_DEVICE T warp_sum(T value) {
+  return warp_reduce<Width>(value, [](T a, T b) { return a + b; });
+}
+
+template <int Width = kWarp>
+SFI_DEVICE float warp_max(float value) {
+  return warp_reduce<Width>(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
+// The sum over this lane and all lower ones.
+template <class T>
+SFI_DEVICE T warp_scan(T value) {
+  SFI_UNROLL
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const T lower = hw::shuffle(value, (lane() - distance) & (kWarp - 1));
+    if (lane() >= distance) value += lower;
+  }
+  return value;
+}
+
+// Every thread gets the sum. `scratch` holds one T for each warp, and is free again on return.
+template <int Threads, class T>
+SFI_DEVICE T block_sum(T value, T* scratch) {
+  value = warp_sum(value);
+  if (lane() == 0) hw::store(scratch + warp(), value);
+  hw::sync_block();
+  value = lane() < Threads / kWarp ? hw::load(scratch + lane()) : T{};
+  hw::sync_block();
+  return warp_sum(value);
+}
+
+// The terms of a softmax so far add up to sum * e^max. A finite start spares every special case.
+struct alignas(8) Softmax {
+  float max = -FLT_MAX, sum = 0;
+
+  SFI_DEVICE void add(Softmax other) {
+    const float top = fmaxf(max, other.max);
+    sum = sum * fast_exp(max - top) + other.sum * fast_exp(other.max - top);
+    max = top;
+  }
+
+  template <int Width = kWarp>
+  SFI_DEVICE Softmax across_lanes() const {
+    const float top = warp_max<Width>(max);
+    return {top, warp_sum<Width>(sum * fast_exp(max - top))};
+  }
+
+  SFI_DEVICE float lse() const { return max + logf(sum); }
+  SFI_DEVICE float inverse() const { return sum == 0 ? 0 : 1 / sum; }
+};
+
+template <class To, class From>
+SFI_DEVICE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof to);
+  return to;
+}
+
+// Two 16-bit numbers in a register, the first in its low half.
+SFI_DEVICE uint32_t narrow_pair(int32_t dtype, float a, float b) {
+  return dtype == SFI_FLOAT16 ? bit_cast<uint32_t>(__floats2half2_rn(a, b))
+                              : bit_cast<uint32_t>(__floats2bfloat162_rn(a, b));
+}
+
+SFI_DEVICE float2 widen_pair(int32_t dtype, uint32_t pair) {
+  return dtype == SFI_FLOAT16 ? __half22float2(bit_cast<__half2>(pair))
+                              : __bfloat1622float2(bit_cast<__nv_bfloat162>(pair));
+}
+
+SFI_DEVICE void store_pair(int32_t dtype, char* row, int channel, float a, float b) {
+  if (dtype == SFI_FLOAT32) return hw::store(reinterpret_cast<float2*>(row) + channel / 2, {a, b});
+  hw::store(reinterpret_cast<uint32_t*>(row) + channel / 2, narrow_pair(dtype, a, b));
+}
+
+// Rows move in pieces of 16 bytes.
+inline void require_aligned(const char* name, const sfi_tensor& t) {
+  int64_t bits = reinterpret_cast<intptr_t>(t.data);
+  for (int i = 0; i + 1 < t.ndim; ++i) bits |= t.shape[i] > 1 ? byte_stride(t, i) : 0;
+  require(bits % 16 == 0, name, " must have its address and strides aligned to 16 bytes on CUDA");
+}
+
+}  // namespace sfi::cuda

@@ -1,0 +1,136 @@
+// Step 1 of the Selector, from the logits and the sums over J that the main loop has left.
+#pragma once
+
+#include "cuda/decode/merge.h"
+
+namespace sfi::cuda {
+
+// One block's piece of one KV head's J. Its passes are separate launches, because each needs a sum
+// over all pieces from the one before.
+class Evidence {
+ public:
+  static size_t shared_bytes(const DecodeParams& p) {
+    return sizeof(float) * (kFinishWarps + p.queries + p.group);
+  }
+
+  SFI_DEVICE Evidence(const DecodeParams& p, int block)
+      : p_(p),
+        b_(block / p.pieces / p.heads),
+        h_(block / p.pieces % p.heads),
+        piece_(block % p.pieces) {
+    const int32_t length = read<int32_t>(p.cache.seq_lens, b_);
+    end_ = within(length, p.tokens) ? greater(length - p.recent, 0) : 0;
+  }
+
+  SFI_DEVICE bool wanted() const { return p_.reads_all(b_); }
+
+  // Only for q_len > 1: a head's queries are pooled and normalised before the heads are.
+  SFI_DEVICE void total_heads() const {
+    load_denominators();
+    for (int g = 0; g < p_.group; ++g) {
+      const float sum =
+          over_piece([&](int32_t j) { return pool_queries(g, j); }, [](int32_t, float) {});
+      if (hw::thread() == 0) hw::store(head_totals(g) + piece_, sum);
+    }
+  }
+
+  SFI_DEVICE void pool() const {
+    for (int g = hw::thread(); g < p_.group; g += kFinishThreads) {
+      const float factor = p_.q_len > 1 ? powf(sum_of_pieces(head_totals(g)), -p_.alpha) : 1;
+      hw::store(head_factors() + g, factor / static_cast<float>(p_.group));
+    }
+    load_denominators();
+    const auto pool_heads = [&](int32_t j) {
+      float4 sum{};
+      SFI_UNROLL_4
+      for (int g = 0; g < p_.group; ++g) {
+        const float4 x = pool_queries(g, j);
+        const float w = hw::load(head_factors() + g);
+        sum = {sum.x + w * x.x, sum.y + w * x.y, sum.z + w * x.z, sum.w + w * x.w};
+      }
+      return sum;
+    };
+    const float sum =
+        over_piece(pool_heads, [&](int32_t j, float f) { hw::store(scores() + j, f); });
+    if (hw::thread() == 0) hw::store(totals() + piece_, sum);
+  }
+
+  SFI_DEVICE void normalise() const {
+    const float inverse = 1 / sum_of_pieces(totals());
+    SFI_UNROLL_4
+    for (int32_t j = piece_ * kFinishThreads + hw::thread(); j < p_.tokens;
+         j += p_.pieces * kFinishThreads) {
+      hw::store(scores() + j, in_j(j) ? hw::load(scores() + j) * inverse : 0.f);
+    }
+  }
+
+ private:
+  SFI_DEVICE bool in_j(int32_t j) const { return j >= p_.sink && j < end_; }
+  SFI_DEVICE float* scores() const { return at<float>(p_.scores, b_, h_); }
+  SFI_DEVICE float* totals() const { return p_.totals + (int64_t{b_} * p_.heads + h_) * p_.pieces; }
+  SFI_DEVICE float* head_totals(int g) const {
+    return p_.head_totals + ((int64_t{b_} * p_.heads + h_) * p_.group + g) * p_.pieces;
+  }
+  SFI_DEVICE float* denominators() const { return hw::shared<float>() + kFinishWarps; }
+  SFI_DEVICE float* head_factors() const { return denominators() + p_.queries; }
+
+  SFI_DEVICE float sum_of_pieces(const float* parts) const {
+    float sum = 0;
+    for (int i = 0; i < p_.pieces; ++i) sum += hw::load(parts + i);
+    return sum;
+  }
+
+  // Each query's log-sum-exp over J.
+  SFI_DEVICE void load_denominators() const {
+    for (int query = warp(); query < p_.queries; query += kFinishWarps) {
+      const int64_t unit = p_.unit(b_, h_, query);
+      const Split split = hw::load(p_.splits + unit);
+      const Softmax* parts = p_.candidate_sums + (unit + split.first) * kDecodeWarps * kUnitQueries;
+      Softmax total;
+      for (int i = lane(); i < split.count * kDecodeWarps; i += kWarp) {
+        total.add(hw::load(parts + i * kUnitQueries + query % kUnitQueries));
+      }
+      total = total.across_lanes();
+      if (lane() == 0) hw::store(denominators() + query, total.lse());
+    }
+    hw::sync_block();  // all warps' denominators are there
+  }
+
+  // The mean of p^alpha over a head's queries, at positions j to j + 3.
+  SFI_DEVICE float4 pool_queries(int g, int32_t j) const {
+    float4 sum{};
+    for (int query = g * p_.q_len; query < (g + 1) * p_.q_len; ++query) {
+      const float4 x = hw::load(reinterpret_cast<float4*>(p_.logits_of(b_, h_, query) + j));
+      const float lse = hw::load(denominators() + query);
+      const auto term = [&](float logit) { return fast_exp((logit - lse) * p_.alpha); };
+      sum = {sum.x + term(x.x), sum.y + term(x.y), sum.z + term(x.z), sum.w + term(x.w)};
+    }
+    const float mean = 1 / static_cast<float>(p_.q_len);
+    return {sum.x * mean, sum.y * mean, sum.z * mean, sum.w * mean};
+  }
+
+  // Calls use(j, pooled^(1 / alpha)) for the positions of this piece, and returns the values' sum.
+  template <class Pooled, class Use>
+  SFI_DEVICE float over_piece(Pooled pooled, Use use) const {
+    float sum = 0;
+    for (int32_t j = 4 * (piece_ * kFinishThreads + hw::thread()); j < end_;
+         j += 4 * p_.pieces * kFinishThreads) {
+      const float4 four = pooled(j);
+      const float x[4] = {four.x, four.y, four.z, four.w};
+      SFI_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (!in_j(j + i)) continue;
+        const float f = p_.alpha == 0.5f ? x[i] * x[i] : powf(x[i], 1 / p_.alpha);
+        use(j + i, f);
+        sum += f;
+      }
+    }
+    return block_sum<kFinishThreads>(sum, hw::shared<float>());
+  }
+
+  const DecodeParams& p_;
+  const int b_, h_, piece_;
+  int32_t end_;
+};
+
+}  // namespace sfi::cuda

@@ -1,0 +1,64 @@
+// What the kernels of one decode call share.
+#pragma once
+
+#include "cuda/common.h"
+
+namespace sfi::cuda {
+
+constexpr int kDecodeWarps = 4;
+// A unit is one KV head of one row with up to this many of its queries, which fill the M dimension
+// of the tensor cores. Queries are numbered head-in-group * q_len + t.
+constexpr int kUnitQueries = 16;
+
+// The blocks, all in a run, among which a unit's tiles are dealt.
+struct alignas(8) Split {
+  int32_t first, count;
+
+  // Where the i-th of them leaves its partial result. A block has at most two: the unit that it
+  // finishes for another block, and the one that it starts for another.
+  SFI_DEVICE int64_t slot(int i) const { return 2 * int64_t{first + i} + (i == 0); }
+};
+
+struct DecodeParams : sfi_decode_params {
+  int32_t batch, heads, group, q_len, head_dim;
+  int32_t queries, units_per_head;  // for each KV head
+  int32_t tokens;                   // max_pages * page_size
+  float inner_scale;                // the scale, divided by the softcap if there is one
+  int32_t* fault;
+
+  // The workspace.
+  Split* splits;          // [units]
+  Softmax* partial_sums;  // [slots, kUnitQueries]
+  float* partial_out;     // [slots, kUnitQueries, head_dim], not yet divided by the sums
+  // Only with scores:
+  float* logits;  // [batch, heads, queries, logits_stride]
+  int64_t logits_stride;
+  Softmax* candidate_sums;  // over J: [unit + block, kDecodeWarps, kUnitQueries]
+  int32_t pieces;           // the blocks that share one head's J
+  float* head_totals;       // [batch, q_heads, pieces], if q_len > 1
+  float* totals;            // [batch, heads, pieces]
+
+  SFI_DEVICE int64_t unit(int b, int h, int query) const {
+    return (int64_t{b} * heads + h) * units_per_head + query / kUnitQueries;
+  }
+  SFI_DEVICE char* row_of(const sfi_tensor& t, int b, int h, int query) const {
+    return at(t, b, query % q_len, h * group + query / q_len);
+  }
+  SFI_DEVICE float* logits_of(int b, int h, int query) const {
+    return logits + ((int64_t{b} * heads + h) * queries + query) * logits_stride;
+  }
+  SFI_DEVICE bool reads_all(int b) const {
+    return !present(recent_start) || (present(slow) && read<uint8_t>(slow, b));
+  }
+
+  // Completes a query's denominator. Returns the factor that normalises sums taken at `total.max`.
+  SFI_DEVICE float finish(int b, int h, int query, Softmax total, bool write_lse) const {
+    const int q_head = h * group + query / q_len;
+    const float max = total.max;
+    if (present(sink_logits)) total.add({read<float>(sink_logits, q_head), 1});
+    if (write_lse) hw::store(at<float>(lse, b, q_head, query % q_len), total.lse());
+    return fast_exp(max - total.max) * total.inverse();
+  }
+};
+
+}  // namespace sfi::cuda

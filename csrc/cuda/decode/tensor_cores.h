@@ -1,0 +1,138 @@
+// The two products of attention on tensor cores, for fp16 and bf16.
+//
+// For Q K^T each warp takes a quarter of the tile's tokens; for P V it takes a quarter of the
+// channels. So no warp holds a whole output row, and no sums cross warps. In a 16 x 8 fragment,
+// lane i holds columns 2 (i % 4) and the next, of rows i / 4 (entries 0, 1) and i / 4 + 8 (2, 3).
+#pragma once
+
+#include "cuda/decode/tokens.h"
+
+namespace sfi::cuda {
+
+// Serves every head size up to Dim: the missing channels arrive as zeros.
+template <int32_t Dtype, int Dim, int Stages>
+class TensorCores {
+ public:
+  static constexpr int kTile = Dim > 128 ? 32 : 64;
+  static constexpr int kStages = Stages, kResident = 2;
+  static constexpr int kWarpTokens = kTile / kDecodeWarps, kWarpChannels = Dim / kDecodeWarps;
+
+ private:
+  static constexpr int kPieces = Dim / 8;            // of 16 bytes, in a row
+  static constexpr bool kHoldsQueries = Dim <= 128;  // in registers
+  using Mma = std::conditional_t<Dtype == SFI_FLOAT16, cute::SM80_16x8x16_F32F16F16F32_TN,
+                                 cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+
+  // Spreads the same piece of eight neighbouring rows over all banks.
+  SFI_DEVICE static uint32_t swizzle(uint32_t row, uint32_t piece) {
+    constexpr uint32_t kSpan = kPieces % 8 == 0 ? 8 : 4;
+    return row * kPieces + piece / kSpan * kSpan + (piece ^ row * kSpan / 8) % kSpan;
+  }
+
+ public:
+  struct Storage {
+    uint4 k[kStages][kTile * kPieces], v[kStages][kTile * kPieces], q[kUnitQueries * kPieces];
+  };
+
+  SFI_DEVICE TensorCores(const DecodeParams& p, Storage& storage) : p_(p), storage_(storage) {}
+
+  SFI_DEVICE void request_queries(int b, int h, int first) {
+    const int row = hw::thread() / 8, query = first + row;
+    copy_row(storage_.q, row, p_.row_of(p_.q, b, h, lesser(query, p_.queries - 1)),
+             query < p_.queries);
+  }
+
+  SFI_DEVICE void take_queries() {
+    if constexpr (kHoldsQueries) {
+      SFI_UNROLL
+      for (int step = 0; step < Dim / 16; ++step) load_queries(step, q_[step]);
+    }
+  }
+
+  // Lane i brings the key of the warp's i-th token, and lane 16 + i its value.
+  SFI_DEVICE void request_tile(int stage, Token own) {
+    const uint32_t existing = hw::ballot(own.exists());
+    const auto from_lane = [&](int source) {
+      return reinterpret_cast<const char*>(
+          hw::shuffle(reinterpret_cast<uint64_t>(own.row), source));
+    };
+    SFI_UNROLL
+    for (int first = 0; first < kWarpTokens; first += 4) {
+      const int token = first + lane() / 8, row = warp() * kWarpTokens + token;
+      copy_row(storage_.k[stage], row, from_lane(token), existing >> token & 1);
+      copy_row(storage_.v[stage], row, from_lane(16 + token), existing >> token & 1);
+    }
+  }
+
+  // The warp's own tokens, `group` of eight.
+  SFI_DEVICE void logits(int stage, int group, float (&s)[4]) const {
+    const int row = warp() * kWarpTokens + group * 8 + lane() % 8;
+    float odd[4] = {};  // two chains hide the tensor cores' latency
+    SFI_UNROLL
+    for (int step = 0; step < Dim / 16; step += 2) {
+      uint32_t k[4];
+      hw::load_matrices<cute::SM75_U32x4_LDSM_N>(
+          storage_.k[stage] + swizzle(row, 2 * step + lane() / 8), k);
+      multiply(s, step, k[0], k[1]);
+      multiply(odd, step + 1, k[2], k[3]);
+    }
+    SFI_UNROLL
+    for (int i = 0; i < 4; ++i) s[i] += odd[i];
+  }
+
+  SFI_DEVICE void add_values(int stage, const float (&weights)[kTile / 8][4],
+                             float (&out)[kWarpChannels / 8][4]) const {
+    SFI_UNROLL
+    for (int first = 0; first < kTile; first += 32) {
+      // Two neighbouring fragments of weights are, once narrowed, one left operand.
+      uint32_t p[2][4];
+      SFI_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const float (&w)[4] = weights[first / 8 + i / 2];
+        p[i / 4][i % 4] = narrow_pair(Dtype, w[i % 2 * 2], w[i % 2 * 2 + 1]);
+      }
+      SFI_UNROLL
+      for (int n = 0; n < kWarpChannels / 8; ++n) {
+        uint32_t v[4];
+        hw::load_matrices<cute::SM75_U16x8_LDSM_T>(
+            storage_.v[stage] + swizzle(first + lane(), warp() * kWarpChannels / 8 + n), v);
+        hw::mma<Mma>(out[n], p[0], v[0], v[1]);
+        hw::mma<Mma>(out[n], p[1], v[2], v[3]);
+      }
+    }
+  }
+
+ private:
+  SFI_DEVICE void load_queries(int step, uint32_t (&q)[4]) const {
+    hw::load_matrices<cute::SM75_U32x4_LDSM_N>(
+        storage_.q + swizzle(lane() % 16, 2 * step + lane() / 16), q);
+  }
+
+  SFI_DEVICE void multiply(float (&s)[4], int step, uint32_t k0, uint32_t k1) const {
+    if constexpr (kHoldsQueries) {
+      hw::mma<Mma>(s, q_[step], k0, k1);
+    } else {
+      uint32_t q[4];
+      load_queries(step, q);
+      hw::mma<Mma>(s, q, k0, k1);
+    }
+  }
+
+  // Eight lanes copy one row. Hazard: a missing row must become zeros, since its weight of 0 times
+  // a stale NaN would be NaN.
+  SFI_DEVICE void copy_row(uint4* tile, int row, const char* from, bool exists) const {
+    const uint4* own = reinterpret_cast<const uint4*>(from) + lane() % 8;
+    SFI_UNROLL
+    for (int first = 0; first < kPieces; first += 8) {
+      const int piece = first + lane() % 8;
+      if (piece >= kPieces) continue;
+      hw::copy_async(tile + swizzle(row, piece), own + first, exists && piece * 8 < p_.head_dim);
+    }
+  }
+
+  const DecodeParams& p_;
+  Storage& storage_;
+  uint32_t q_[kHoldsQueries ? Dim / 16 : 1][4];
+};
+
+}  // namespace sfi::cuda

@@ -1,0 +1,80 @@
+// The hardware's primitives. Kernels touch memory and each other only through these, so that the
+// emulator in python_tests/ can run them by replacing this header and launch.h.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm80.hpp>
+#include <cute/arch/mma_sm80.hpp>
+
+#define SFI_DEVICE __device__ __forceinline__
+#define SFI_UNROLL _Pragma("unroll")
+#define SFI_UNROLL_4 _Pragma("unroll 4")
+
+namespace sfi::cuda::hw {
+
+SFI_DEVICE int thread() { return threadIdx.x; }
+SFI_DEVICE int block() { return blockIdx.x; }
+SFI_DEVICE int blocks() { return gridDim.x; }
+
+template <class T>
+SFI_DEVICE T* shared() {
+  extern __shared__ __align__(128) char memory[];
+  return reinterpret_cast<T*>(memory);
+}
+
+template <class T>
+SFI_DEVICE T load(const T* from) {
+  return *from;
+}
+
+template <class T>
+SFI_DEVICE void store(T* to, T value) {
+  *to = value;
+}
+
+SFI_DEVICE void atomic_add(int32_t* to, int32_t value) { atomicAdd(to, value); }
+SFI_DEVICE void atomic_or(int32_t* to, int32_t value) { atomicOr(to, value); }
+
+// Every thread of the block, or for the others every lane of the warp, must take part.
+SFI_DEVICE void sync_block() { __syncthreads(); }
+SFI_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
+
+template <class T>
+SFI_DEVICE T shuffle(T value, int lane) {
+  return __shfl_sync(~0u, value, lane);
+}
+
+SFI_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
+
+// Starts a copy of 16 bytes to shared memory. If not `valid`, it reads nothing and writes zeros.
+SFI_DEVICE void copy_async(uint4* to, const uint4* from, bool valid) {
+  cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*from, *to, valid);
+}
+SFI_DEVICE void commit_copies() { cute::cp_async_fence(); }
+
+// Returns when at most `Pending` of this thread's committed groups are unfinished. Other threads'
+// copies need a barrier as well.
+template <int Pending>
+SFI_DEVICE void wait_copies() {
+  cute::cp_async_wait<Pending>();
+}
+
+// Four 8 x 8 matrices of 16-bit numbers. Lane i names row i % 8 of matrix i / 8.
+template <class Atom>
+SFI_DEVICE void load_matrices(const uint4* row, uint32_t (&to)[4]) {
+  Atom::copy(*reinterpret_cast<const cute::uint128_t*>(row), to[0], to[1], to[2], to[3]);
+}
+
+// c += a b, for a of 16 x 16 and b of 16 x 8.
+template <class Atom>
+SFI_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  Atom::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3]);
+}
+
+}  // namespace sfi::cuda::hw

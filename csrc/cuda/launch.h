@@ -1,0 +1,75 @@
+// Everything that talks to the CUDA runtime.
+#pragma once
+
+#include <cuda_runtime.h>
+#include <nvtx3/nvToolsExt.h>
+
+#include "api/error.h"
+#include "sfi/sfi.h"
+
+namespace sfi::cuda {
+
+inline void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next call would report it again
+  fail(SFI_DEVICE_ERROR, what, " failed: ", cudaGetErrorString(status));
+}
+
+struct Chip {
+  int multiprocessors, shared_bytes;  // the latter for each multiprocessor
+
+  explicit Chip(const sfi_context& context) {
+    const auto get = [&](cudaDeviceAttr attribute) {
+      int value;
+      check(cudaDeviceGetAttribute(&value, attribute, context.device), "querying the CUDA device");
+      return value;
+    };
+    if (get(cudaDevAttrComputeCapabilityMajor) < 8) {
+      fail(SFI_UNSUPPORTED, "the CUDA kernels need compute capability 8.0 (Ampere) or later");
+    }
+    multiprocessors = get(cudaDevAttrMultiProcessorCount);
+    shared_bytes = get(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+  }
+};
+
+// Makes the context's device current and opens an NVTX range, for as long as it lives.
+class Scope {
+ public:
+  Scope(const sfi_context& context, const char* name) : device_(context.device) {
+    check(cudaGetDevice(&previous_), "cudaGetDevice");
+    if (previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
+    nvtxRangePushA(name);
+  }
+  Scope(const Scope&) = delete;
+  ~Scope() {
+    nvtxRangePop();
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int device_, previous_ = 0;
+};
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResident)
+    sfi_kernel(const __grid_constant__ typename Kernel::Params params) {
+  Kernel::run(params);
+}
+
+template <class Kernel>
+void launch(const sfi_context& context, int64_t blocks, size_t shared_bytes,
+            const typename Kernel::Params& params) {
+  if (blocks == 0) return;
+  require(blocks <= INT32_MAX, "this call needs ", blocks, " blocks, more than one launch has");
+  const auto kernel = sfi_kernel<Kernel>;
+  if (shared_bytes > 48 << 10) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(shared_bytes)),
+          "reserving shared memory");
+  }
+  kernel<<<static_cast<unsigned>(blocks), Kernel::kThreads, shared_bytes,
+           static_cast<cudaStream_t>(context.stream)>>>(params);
+  check(cudaGetLastError(), Kernel::kName);
+}
+
+}  // namespace sfi::cuda

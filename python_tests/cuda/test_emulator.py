@@ -1,0 +1,35 @@
+"""The emulator must notice what a GPU would punish."""
+
+import pytest
+from backends import needs_emulator
+from emulator import emulating, machine
+
+pytestmark = [needs_emulator, pytest.mark.emulated]
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("misaligned", "misaligned"),
+        ("global bounds", "out-of-bounds access to global memory, in thread 63"),
+        ("shared bounds", "out-of-bounds access to shared memory, in thread 63"),
+        ("no wait", "before its copy was waited for"),
+        ("short wait", "before its copy was waited for"),
+        ("no barrier", "race in shared memory"),
+        ("overwrite", "race in shared memory"),
+        ("divergent barrier", "divergent barrier"),
+        ("divergent shuffle", "divergent warp"),
+        ("too large", "over the chip's limits"),
+    ],
+)
+def test_mistakes_are_caught(kind, message):
+    with emulating(), pytest.raises(RuntimeError, match=message):
+        machine.run_broken_kernel(kind)
+
+
+def test_strided_accesses_are_counted():
+    with emulating(counting=True):
+        machine.run_broken_kernel("strided")
+        (c,) = machine.take_counts()
+    assert (c.bytes_asked, c.bytes_moved, c.bytes_wide) == (64 * 4, 64 * 32, 0)
+    assert c.bank_conflicts == 2 * 31

@@ -1,0 +1,62 @@
+"""What the decode kernels read, and how evenly, by the emulator's counts. `-s` prints them."""
+
+import pytest
+import torch
+from backends import needs_emulator
+from cases import Case, ints
+from emulator import H100, emulating, machine
+
+from sfi_cuda import ops
+
+pytestmark = [needs_emulator, pytest.mark.emulated]
+
+
+@pytest.mark.parametrize("form", ["dense", "scored", "indices", "packed"])
+@pytest.mark.parametrize("dim", [64, 96, 128, 256])
+def test_reads_are_few_wide_and_free_of_conflicts(form, dim):
+    dense = form in ("dense", "scored")
+    case = Case([4000, 2900], dim=dim, page_size=64)
+    start = case.window(256)
+    indices = case.indices(2052, below=start)
+    packed = case.packed(indices)
+    with emulating(multiprocessors=2, counting=True):
+        if dense:
+            (ops.dense_decode if form == "dense" else ops.scored_decode)(*case.args)
+        elif form == "indices":
+            ops.sparse_decode(*case.args, indices, start)
+        else:
+            ops.sparse_decode(*case.args, None, start, packed=packed)
+        main, *others = machine.take_counts()
+
+    tokens = 2 * sum(case.lengths) if dense else int(packed.lens.sum()) + 4 * 256
+    needed = tokens * 2 * dim * 2 + (indices.nbytes if form == "indices" else 0)
+    ratio = main.bytes_moved / needed
+    whole = ratio + sum(c.bytes_moved for c in others) / needed
+    print(f"\n{form} {dim}: main loop {ratio:.3f}x, with the kernels after it {whole:.3f}x")
+    assert main.kernel == "attend"
+    assert 1 <= ratio <= 1.05
+    assert main.bytes_wide >= tokens * 2 * dim * 2
+    assert main.bank_conflicts == 0
+    # The evidence reads each fp32 logit once, and each score once.
+    assert whole <= 1.05 + (form == "scored") * (4 + 1) * 4 / (2 * dim * 2)
+
+
+def test_one_slow_row_of_128k_is_shared_by_all_multiprocessors():
+    batch, heads, dim, length = 16, 4, 64, 2**17
+    q = torch.randn(batch, 1, 4 * heads, dim).bfloat16()
+    k, v = torch.randn(2, 8, 64, heads, dim).bfloat16()
+    table = torch.randint(8, (batch, length // 64), dtype=torch.int32)
+    lens, slow = ints([length] * batch), torch.arange(batch) == 5
+    buffer = torch.randn(batch, 2052, heads, dim).bfloat16()
+    packed = ops.Packed(buffer, buffer, ints([[2052] * heads] * batch))
+    scores = torch.empty(batch, heads, length)
+    with emulating(**H100, counting=True):
+        ops.mixed_decode(q, k, v, table, lens, None, lens - 256, slow, scores, packed=packed)
+        main = machine.take_counts()[0]
+
+    # All blocks are resident at once, in equal numbers. However the chip places them, no
+    # multiprocessor can get more than that many times the busiest block's work.
+    work = torch.tensor(main.bytes_by_block).double()
+    print(f"\nbusiest of {len(work)} blocks: {work.max() / work.mean():.3f}x the mean")
+    assert len(work) % H100["multiprocessors"] == 0
+    assert work.max() <= 1.1 * work.mean()

@@ -1,0 +1,33 @@
+// csrc/cuda/launch.h, emulated.
+#pragma once
+
+#include "machine.h"
+#include "sfi/sfi.h"
+
+namespace emulator {
+// Runs the launch, or adds it to the graph that is being captured.
+void enqueue(Launch);
+}  // namespace emulator
+
+namespace sfi::cuda {
+
+struct Chip {
+  int multiprocessors = emulator::settings.multiprocessors;
+  int shared_bytes = emulator::settings.shared_bytes;
+  explicit Chip(const sfi_context&) {}
+};
+
+struct Scope {
+  Scope(const sfi_context&, const char*) {}
+};
+
+template <class Kernel>
+void launch(const sfi_context&, int64_t blocks, size_t shared_bytes,
+            const typename Kernel::Params& params) {
+  static_assert(sizeof params <= 4096, "the limit on a kernel's parameters");
+  if (blocks == 0) return;
+  emulator::enqueue(
+      {Kernel::kName, blocks, Kernel::kThreads, shared_bytes, [params] { Kernel::run(params); }});
+}
+
+}  // namespace sfi::cuda

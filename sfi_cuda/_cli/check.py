@@ -1,0 +1,46 @@
+"""`sfi-cuda check`: tests every kernel on this machine."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+from typing import Any
+
+import torch
+
+from sfi_cuda import _check, _device, ops
+from sfi_cuda._timing import timer
+
+_HEAD_DIMS = (64, 96, 128, 256)
+_TOKENS = 16384
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("check", help="test every kernel against the reference")
+    parser.set_defaults(run=run)
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+
+
+def run(args: argparse.Namespace) -> int:
+    device = _device.choose(args.device)
+    batch = 16 if device.type == "cuda" else 2
+    print(f"Checking {_device.describe(device)} against float64, on heads of {_HEAD_DIMS}.")
+    print("Error is the worst one, as a share of what rounding explains.")
+    print(
+        f"Speed is at batch {batch}, {_TOKENS} tokens, 32 and 8 heads of 128, keeping an eighth.\n"
+    )
+    print(f"{'op':24}{'dtype':10}{'result':8}{'error':>6}{'us':>10}{'GB/s':>9}")
+    failures = 0
+    for name in ("bfloat16", "float16", "float32"):
+        dtype = getattr(torch, name)
+        errors = [_check.errors(device, dtype, dim, [1500, 333, 130]) for dim in _HEAD_DIMS]
+        large = _check.Workload(dtype, 128, [_TOKENS] * batch, 8, device)
+        for op, (call, size) in large.calls(ops).items():
+            error, once = max(by_op[op] for by_op in errors), timer(call, device)
+            seconds = statistics.median(once() for _ in range(5))
+            failures += error > 1
+            result = "WRONG" if error > 1 else "ok"
+            speed = f"{seconds * 1e6:10.0f}{size / seconds / 1e9:9.1f}"
+            print(f"{op:24}{name:10}{result:8}{error:6.2f}{speed}", flush=True)
+    print(f"\n{failures} kernels are wrong." if failures else "\nAll kernels are right.")
+    return 1 if failures else 0
