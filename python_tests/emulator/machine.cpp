@@ -25,7 +25,8 @@ struct Jump {
 
 [[noreturn, gnu::noinline]] void jump(Jump& to) { __builtin_longjmp(to.buffer, 1); }
 
-[[gnu::noinline]] void transfer(Jump& from, Jump& to) {
+// Opaque, or callers would keep values in registers that this function itself leaves alone.
+[[gnu::noipa]] void transfer(Jump& from, Jump& to) {
   if (__builtin_setjmp(from.buffer) == 0) jump(to);
 }
 
@@ -61,7 +62,7 @@ void wait(State state, int line) {
 // This frame never ends, so every block can start the fibre afresh from it.
 void fibre_main() {
   if (__builtin_setjmp(fibres[current.thread].start.buffer) == 0) setcontext(&creator);
-  run_thread();
+  for (;;) run_thread();  // not a tail call, which would reuse the frame
 }
 
 [[gnu::noinline]] void create(int thread) {
