@@ -1,21 +1,22 @@
-"""Times the kernels against the machine's read bandwidth and torch's SDPA."""
+"""Times the kernels against the machine's bandwidth and other libraries."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
-from harness import Memory, hardware, interleave, print_table
+from harness import Machine, Runs, hardware, print_table
+from peers import dense_peers
 
-from sfi_cuda import Config, ops
+from sfi_cuda import Config, _device, ops
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 LAYOUTS = ("head-major", "token-major")
 
 
-def measure(args: argparse.Namespace, dtype: torch.dtype, layout: str, memory: Memory) -> list[str]:
+def measure(
+    args: argparse.Namespace, dtype: torch.dtype, layout: str, machine: Machine
+) -> list[str]:
     batch, tokens, kv_heads, dim = args.batch, args.tokens, args.kv_heads, args.head_dim
     pages = batch * tokens // args.page_size
     q = torch.randn(batch, 1, args.q_heads, dim).to(dtype)
@@ -46,25 +47,26 @@ def measure(args: argparse.Namespace, dtype: torch.dtype, layout: str, memory: M
         ops.select_tokens(scores, norms, table, lens, config, out=indices)
         ops.pack_tokens(*cache, indices, out=packed)
 
-    folded = q.view(batch, kv_heads, -1, dim)
-    runs: dict[str, Callable[[], object]] = {
+    peers = dense_peers(q, flat_k, flat_v, cache)
+    runs: Runs = {
         "dense": lambda: ops.dense_decode(q, *cache),
-        "sdpa": lambda: F.scaled_dot_product_attention(folded, flat_k, flat_v),
+        "scored": lambda: ops.mixed_decode(q, *cache, None, start, slow, scores),
         "slow": slow_step,
         "packed": lambda: ops.sparse_decode(q, *cache, None, start, packed=packed),
         "indices": lambda: ops.sparse_decode(q, *cache, indices, start),
+        "topk": lambda: ops.topk_blocks(scores, lens, tokens // 8),
+        "torch.topk": lambda: scores.topk(tokens // 8, sorted=False),
     }
-    t = interleave(runs | memory.readers(), args.rounds, memory.evict)
-    rate, limit = 2 * flat_k.nbytes / t["dense"], memory.bandwidth(t)
+    t = machine.interleave(runs | peers | machine.streams(), args.rounds)
+    size, limit = 2 * flat_k.nbytes, machine.bandwidth(t)
     return [
         f"{limit / 1e9:.1f}",
-        f"{t['dense'] * 1e3:.1f}",
-        f"{rate / 1e9:.1f}",
-        f"{rate / limit:.0%}",
-        f"{t['sdpa'] / t['dense']:.2f}x",
+        f"{t['dense'] * 1e3:.3g}",
+        *(f"{size / t[name] / limit:.0%}" for name in ("dense", "scored")),
+        "; ".join(f"{t[name] / t['dense']:.2f}x {name}" for name in peers),
         f"{t['slow'] / t['dense']:.2f}x",
-        f"{t['dense'] / t['packed']:.2f}x",
-        f"{t['dense'] / t['indices']:.2f}x",
+        *(f"{t['dense'] / t[name]:.2f}x" for name in ("packed", "indices")),
+        f"{t['torch.topk'] / t['topk']:.1f}x",
     ]
 
 
@@ -75,15 +77,17 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
+    parser.add_argument("--device", help="default: cuda if there is one")
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    memory = Memory()
-    print(hardware(), end="\n\n")
-    header = ["dtype", "Pages", "Read GB/s", "Dense ms", "Dense GB/s", "Share of read"]
-    header += ["Over SDPA", "Slow step's time", "Fast, packed", "Fast, indices"]
+    machine = Machine(_device.choose(args.device))
+    torch.set_default_device(machine.device)
+    print(hardware(machine.device), end="\n\n")
+    header = ["dtype", "Pages", "Limit GB/s", "Dense ms", "Dense, of limit", "Scored, of limit"]
+    header += ["Dense over peers", "Slow step's time", "Fast, packed", "Fast, indices", "Top-k"]
     cases = [(dtype, layout) for layout in args.layouts for dtype in args.dtypes]
-    print_table(header, ([d, lay, *measure(args, DTYPES[d], lay, memory)] for d, lay in cases))
+    print_table(header, ([d, lay, *measure(args, DTYPES[d], lay, machine)] for d, lay in cases))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times a real model's decode steps on real text, slow steps included.
+"""Times a real model's decode steps on the CPU, on real text, slow steps included.
 
 The prompt is read once and its cache copied across the batch. Each row is then fed another part of
 the text, so slow and fast rows mix as they do in use. The modes take turns at every step.
@@ -15,12 +15,13 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from harness import Memory, hardware, interleave, print_table, seconds
+from harness import CPU, Machine, hardware, print_table
 from models import DEFAULT_MODEL, Stepper, in_mode, load
 from torch import Tensor
 from transformers import AutoTokenizer
 
 import sfi_cuda
+from sfi_cuda._timing import timer
 
 WARM_UP = 2
 
@@ -43,7 +44,7 @@ def measure(models: dict[str, Any], text: Tensor, args: argparse.Namespace) -> I
             total = dict.fromkeys(models, 0.0)
             for step, ids in enumerate(rows.split(1, dim=1)):
                 for mode, stepper in steppers.items():
-                    taken = seconds(partial(stepper, ids))
+                    taken = timer(partial(stepper, ids), CPU)()
                     total[mode] += taken if step >= WARM_UP else 0
             stats = sfi_cuda.stats(models["sfi"])
             yield [
@@ -71,8 +72,8 @@ def main() -> None:
     ids = torch.tensor(AutoTokenizer.from_pretrained(args.model).encode(text, verbose=False))
     model = load(args.model, args.dtype)
     models = {mode: in_mode(model, mode) for mode in ("stock", "dense", "sfi")}
-    memory = Memory()
-    bandwidth = memory.bandwidth(interleave(memory.readers(), 5, memory.evict))
+    machine = Machine()
+    bandwidth = machine.bandwidth(machine.interleave(machine.streams(), 5))
     print(f"{hardware()}, reads {bandwidth / 1e9:.1f} GB/s\n")
     header = ["Context", "Batch", "Stock ms", "Dense mode ms", "SFI ms", "Over stock"]
     header += ["Over dense mode", "Slow steps", "Cache read"]

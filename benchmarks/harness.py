@@ -1,4 +1,4 @@
-"""Interleaved timing, the machine's read bandwidth, and result tables."""
+"""Interleaved timing, the machine's bandwidth, and result tables."""
 
 from __future__ import annotations
 
@@ -6,16 +6,21 @@ import itertools
 import platform
 import re
 import statistics
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
 
 from sfi_cuda import _C
+from sfi_cuda._timing import timer
+
+CPU = torch.device("cpu")
+Runs = dict[str, Callable[[], object]]
 
 
-def hardware() -> str:
+def hardware(device: torch.device = CPU) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
     info = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
     return (
@@ -24,44 +29,36 @@ def hardware() -> str:
     )
 
 
-def seconds(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
+class Machine:
+    """Holds a gigabyte, to measure bandwidth on and to push everything else out of the caches."""
 
+    def __init__(self, device: torch.device = CPU) -> None:
+        self.device = device
+        self._buffer = torch.ones(2**28, device=device)
 
-def interleave(
-    runs: Mapping[str, Callable[[], object]], rounds: int, between: Callable[[], object]
-) -> dict[str, float]:
-    """Median seconds of each run. They take turns, so that drift of the machine hits all alike."""
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(rounds + 1):
-        for name, run in runs.items():
-            between()
-            times[name].append(seconds(run))
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
-
-
-class Memory:
-    """A gigabyte, to measure read bandwidth on and to push everything else out of the caches."""
-
-    def __init__(self) -> None:
-        self.buffer = torch.ones(2**28)
-
-    def readers(self) -> dict[str, Callable[[], object]]:
-        """Ways to read it all. Which is fastest depends on the processor: take the best."""
-        halves = self.buffer.chunk(2)
+    def streams(self) -> Runs:
+        """Ways to move the gigabyte: a copy on CUDA, and on the CPU every fast way to read it."""
+        halves = self._buffer.chunk(2)
+        if self.device.type == "cuda":
+            return {"copy": lambda: halves[0].copy_(halves[1])}
         return {
-            "read: sum": self.buffer.sum,
-            "read: dot": lambda: torch.dot(*halves),
-            "read: gemv": lambda: self.buffer.view(-1, 2**12) @ self.buffer[: 2**12],
+            "sum": self._buffer.sum,
+            "dot": lambda: torch.dot(*halves),
+            "gemv": lambda: self._buffer.view(-1, 2**12) @ self._buffer[: 2**12],
         }
 
     def bandwidth(self, times: Mapping[str, float]) -> float:
-        return self.buffer.nbytes / min(times[name] for name in self.readers())
+        return self._buffer.nbytes / min(times[name] for name in self.streams())
 
-    def evict(self) -> None:
-        self.buffer[: 2**27].sum()
+    def interleave(self, runs: Runs, rounds: int) -> dict[str, float]:
+        """Median seconds of each run, from cold caches. They take turns, so drift hits all."""
+        timers = {name: timer(run, self.device) for name, run in runs.items()}
+        times: dict[str, list[float]] = {name: [] for name in runs}
+        for _ in range(rounds + 1):
+            for name, once in timers.items():
+                self._buffer[: 2**27].sum()
+                times[name].append(once())
+        return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
