@@ -11,12 +11,11 @@ import copy
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 from harness import CPU, Machine, hardware, print_table
-from models import DEFAULT_MODEL, Stepper, in_mode, load
+from models import DEFAULT_MODEL, Stepper, in_mode, load, manual
 from torch import Tensor
 from transformers import AutoTokenizer
 
@@ -68,7 +67,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=64)
     args = parser.parse_args()
 
-    text = args.text.read_text("utf-8") if args.text else topics["compound"] + topics["types"]
+    text = args.text.read_text("utf-8") if args.text else manual()
     ids = torch.tensor(AutoTokenizer.from_pretrained(args.model).encode(text, verbose=False))
     model = load(args.model, args.dtype)
     models = {mode: in_mode(model, mode) for mode in ("stock", "dense", "sfi")}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -19,6 +20,11 @@ MODES = {
     "sfi": sfi_cuda.Config(),
     "sfi, pack=False": sfi_cuda.Config(pack=False),
 }
+
+
+def manual() -> str:
+    """Real text that needs no download: some 20,000 tokens of Python's reference manual."""
+    return topics["compound"] + topics["types"]
 
 
 def load(name: str, dtype: str) -> Any:

@@ -41,18 +41,14 @@ if(NOT SFI_CUTLASS_INCLUDE)
                       "nvidia-cutlass`, or set CUTLASS_DIR. SFI_CUDA=OFF builds without them.")
 endif()
 
-set(SFI_CUDA_SOURCES cache decode/attend_bf16 decode/attend_fp16 decode/attend_fp32 decode/decode
-                     select/select select/topk)
+set(SFI_CUDA_SOURCES cache decode/attend_bf16 decode/attend_fp16 decode/attend_fp32
+                     decode/attend_mla decode/decode select/select select/topk)
 list(TRANSFORM SFI_CUDA_SOURCES REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/cuda/\\1.cu")
 add_library(sfi_cuda OBJECT ${SFI_CUDA_SOURCES})
 target_include_directories(sfi_cuda PRIVATE csrc csrc/include)
 target_include_directories(sfi_cuda SYSTEM PRIVATE "${SFI_CUTLASS_INCLUDE}")
 target_compile_options(sfi_cuda PRIVATE -lineinfo -Xptxas=--warn-on-spills
                                         -Xcompiler=-Wall,-Wextra)
-# Flushing denormals makes exp2f one instruction. Only the main loop, where they cannot matter.
-set(main_loops ${SFI_CUDA_SOURCES})
-list(FILTER main_loops INCLUDE REGEX "attend_[^/]*$")
-set_source_files_properties(${main_loops} PROPERTIES COMPILE_OPTIONS --ftz=true)
 set_target_properties(sfi_cuda PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_STANDARD 17
                                           CUDA_VISIBILITY_PRESET hidden)
 target_sources(sfi PRIVATE $<TARGET_OBJECTS:sfi_cuda>)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sfi_cuda._memory import Reservation
+from sfi_cuda._memory import Reservation, lasting
 from sfi_cuda.config import Config
 from sfi_cuda.ops import Packed
 
@@ -27,42 +27,27 @@ class Selection(NamedTuple):
     counts: Tensor
     packed: Packed | None
 
-    @staticmethod
-    def empty(config: Config, batch: int, k_cache: Tensor) -> Selection:
-        assert config.budget is not None
-        _, _, heads, dim = k_cache.shape
-        shape = (batch, heads, config.sink + config.budget)
-        indices = k_cache.new_full(shape, -1, dtype=torch.int32)
-        counts = indices.new_zeros(shape[:2])
-        if not config.pack:
-            return Selection(indices, counts, None)
-        k, v = (
-            Reservation(batch, (*shape[1:], dim), k_cache.dtype, k_cache.device).first(batch)
-            for _ in "kv"
-        )
-        return Selection(indices, counts, Packed(k.transpose(1, 2), v.transpose(1, 2), counts))
+    def tensors(self) -> list[Tensor]:
+        buffers = self.packed[:2] if self.packed else ()
+        return [x for x in (self.indices, self.counts, *buffers) if x is not None]
 
-    def take_rows(self, config: Config, rows: Tensor, k_cache: Tensor) -> Selection:
-        new = Selection.empty(config, len(rows), k_cache)
-        for to, source in zip(new._tensors(), self._tensors(), strict=True):
-            to.copy_(source[rows])
-        return new
-
-    def _tensors(self) -> tuple[Tensor, ...]:
-        return (self.indices, self.counts, *(self.packed[:2] if self.packed else ()))
+    def clear(self) -> None:
+        self.indices.fill_(-1)
+        self.counts.zero_()
 
 
 class LayerCache:
     """K, V and the keys' norms, as [pages, page_size, kv_heads, ...] views of head-major pages."""
 
-    def __init__(self, like: Tensor, expected_tokens: int) -> None:
-        """`like` is [batch, n, kv_heads, head_dim]."""
+    def __init__(self, like: Tensor, v_dim: int | None, expected: int, fixed: bool) -> None:
+        """`like` is [batch, n, kv_heads, head_dim]. With `v_dim` it is an MLA latent."""
         self.batch, _, self.heads, self.dim = like.shape
-        self.dtype, self.device = like.dtype, like.device
-        self.token_bytes = 2 * self.dim * like.element_size()  # for each KV head
+        self.dtype, self.device, self.v_dim = like.dtype, like.device, v_dim
+        self._halves = 1 if v_dim else 2
+        self.token_bytes = self._halves * self.dim * like.element_size()  # for each KV head
         self.selection: Selection | None = None
         self.last_queries: Tensor | None = None
-        self._expected_tokens = expected_tokens
+        self._expected, self._fixed = expected, fixed
         self._pools: list[Reservation] = []
         self._pages = 0  # for each row
 
@@ -70,51 +55,71 @@ class LayerCache:
         pages = -(-tokens // PAGE_SIZE)
         if pages <= self._pages:
             return
-        # A cache that is made in inference mode must still be writable outside it.
         with torch.inference_mode(False):
             if not self._pools or pages * self.batch > len(self._pools[0].array):
                 self._move(self._capacity(pages))
-            kv, norms = (pool.first(pages * self.batch) for pool in self._pools)
-            self.k, self.v = kv[:, 0].transpose(1, 2), kv[:, 1].transpose(1, 2)
-            self.norms = norms.transpose(1, 2)
+            *kv, self.norms = (self._view(pool, pages * self.batch) for pool in self._pools)
+        self.k = kv[0]
+        self.v: Tensor | int = self.v_dim or kv[1]
         self._pages = pages
 
-    def _capacity(self, pages: int) -> int:
-        """Address space is free, so the CPU reserves the model's whole context."""
-        if self.device.type == "cpu":
-            return max(2 * pages, self._expected_tokens // PAGE_SIZE)
-        return pages + max(pages // 8, 1024 // PAGE_SIZE)
+    def select_with(self, config: Config) -> Selection:
+        """The layer's selection, which starts empty."""
+        if self.selection is None:
+            assert config.budget is not None
+            shape = (self.batch, self.heads, config.sink + config.budget)
+            with torch.inference_mode(False):
+                indices = lasting(self.k.new_full(shape, -1, dtype=torch.int32))
+                counts, packed = lasting(indices.new_zeros(shape[:2])), None
+                if config.pack:
+                    k, *v = (self._view(p, self.batch) for p in self._kv(self.batch, shape[2]))
+                    packed = Packed(k, v[0] if v else None, counts)
+            self.selection = Selection(indices, counts, packed)
+        return self.selection
 
-    def _move(self, capacity: int) -> None:
-        count, used = capacity * self.batch, self._pages * self.batch
-        pools = [
-            Reservation(count, (2, self.heads, PAGE_SIZE, self.dim), self.dtype, self.device),
-            Reservation(count, (self.heads, PAGE_SIZE), torch.float32, self.device),
-        ]
-        for new, old in zip(pools, self._pools, strict=False):
-            new.first(used).copy_(old.array[:used])
-        self._pools = pools
-
-    def read(self, row: int, length: int) -> tuple[Tensor, Tensor]:
-        """A copy of one row's K and V, each [kv_heads, length, head_dim]."""
-        pages = self._by_row()[0][: -(-length // PAGE_SIZE), row]
-        k, v = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length]
-        return k, v
+    def read(self, row: int, length: int) -> list[Tensor]:
+        """A copy of one row's K, and V if there is one, each [kv_heads, length, head_dim]."""
+        pages = (pool[: -(-length // PAGE_SIZE), row] for pool in self._by_row()[:-1])
+        return [x.transpose(0, 1).flatten(1, 2)[:, :length] for x in pages]
 
     def take_rows(self, config: Config, rows: Tensor) -> LayerCache:
         """A new cache of these rows, which may repeat."""
         rows = rows.to(self.device)
         new = copy.copy(self)
-        new.batch, new._pools, new._pages = len(rows), [], 0
+        new.batch, new._pools, new._pages, new.selection = len(rows), [], 0, None
         new.reserve(self._pages * PAGE_SIZE)
         for to, source in zip(new._by_row(), self._by_row(), strict=True):
             torch.index_select(source, 1, rows, out=to)
         if self.selection is not None:
-            with torch.inference_mode(False):
-                new.selection = self.selection.take_rows(config, rows, new.k)
+            tensors = new.select_with(config).tensors()
+            for to, source in zip(tensors, self.selection.tensors(), strict=True):
+                to.copy_(source[rows])
         if self.last_queries is not None:
             new.last_queries = self.last_queries[rows]
         return new
+
+    def _capacity(self, pages: int) -> int:
+        if self._fixed:
+            return pages
+        if self.device.type == "cpu":  # address space is free: reserve the model's whole context
+            return max(2 * pages, self._expected // PAGE_SIZE)
+        return pages + max(pages // 8, 1024 // PAGE_SIZE)
+
+    def _kv(self, count: int, tokens: int) -> list[Reservation]:
+        item = (self.heads, tokens, self.dim)
+        return [Reservation(count, item, self.dtype, self.device) for _ in range(self._halves)]
+
+    def _view(self, pool: Reservation, count: int) -> Tensor:
+        view = pool.first(count).transpose(1, 2)
+        return lasting(view.detach()) if self._fixed else view
+
+    def _move(self, capacity: int) -> None:
+        count, used = capacity * self.batch, self._pages * self.batch
+        norms = Reservation(count, (self.heads, PAGE_SIZE), torch.float32, self.device)
+        pools = [*self._kv(count, PAGE_SIZE), norms]
+        for new, old in zip(pools, self._pools, strict=False):
+            new.first(used).copy_(old.array[:used])
+        self._pools = pools
 
     def _by_row(self) -> list[Tensor]:
         used = self._pages * self.batch

@@ -20,7 +20,13 @@ class Workload:
     """Random inputs for every op: two rows or more, on shuffled pages."""
 
     def __init__(
-        self, dtype: torch.dtype, dim: int, lengths: list[int], heads: int, device: torch.device
+        self,
+        dtype: torch.dtype,
+        dim: int,
+        lengths: list[int],
+        heads: int,
+        device: torch.device,
+        v_dim: int | None = None,
     ) -> None:
         random = torch.Generator(device).manual_seed(0)
 
@@ -31,6 +37,7 @@ class Workload:
         self.config = c = Config(recent=16, budget=min(lengths) // 8)
         self.q = 2 * normal(batch, 1, 4 * heads, dim)
         self.k, self.v = normal(2, batch * pages, _PAGE_SIZE, heads, dim)
+        self.v_dim = v_dim
         self.new = normal(batch, 3, heads, dim)
         order = torch.randperm(batch * pages, generator=random, device=device)
         self.table = order.view(batch, pages).int()
@@ -42,21 +49,24 @@ class Workload:
         places = normal(batch, heads, min(lengths) - c.recent).float().topk(min(lengths) // 8)
         self.indices = places.indices.sort().values.int()
         k, v = normal(2, batch, heads, min(lengths) // 8, dim).transpose(2, 3)
-        self.packed = ops.Packed(k, v, torch.full_like(self.indices[..., 0], k.shape[1]))
+        self.packed = ops.Packed(
+            k, None if v_dim else v, torch.full_like(self.indices[..., 0], k.shape[1])
+        )
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> Workload:
         new = object.__new__(Workload)
         vars(new).update(
             {k: move(x) if isinstance(x, Tensor) else x for k, x in vars(self).items()}
         )
-        new.packed = ops.Packed(*map(move, self.packed))
+        k, v, lens = self.packed
+        new.packed = ops.Packed(move(k), None if v is None else move(v), move(lens))
         return new
 
     def calls(self, impl: ModuleType) -> dict[str, tuple[Callable[[], Any], int]]:
         """Each op of `impl`, which is `ops` or `reference`, and the bytes that it must read."""
         c, q, rows = self.config, self.q, (self.table, self.lens)
-        kv, start = (self.k, self.v, *rows), self.start
-        token = 2 * self.k[0, 0].nbytes
+        kv, start = (self.k, self.v_dim or self.v, *rows), self.start
+        token = (1 if self.v_dim else 2) * self.k[0, 0].nbytes
         dense, kept = int(self.lens.sum()) * token, len(q) * self.indices.shape[2] * token
         fast = kept + len(q) * c.recent * token
         mixed = int(self.lens[0]) * token + fast - fast // len(q)
@@ -67,7 +77,9 @@ class Workload:
             return *impl.mixed_decode(q, *kv, *lists, c.sink, c.recent), scores
 
         def append() -> tuple[Tensor, ...]:
-            impl.append_tokens(self.new, self.new, *kv, key_norms=self.norms)
+            impl.append_tokens(
+                self.new, None if self.v_dim else self.new, *kv, key_norms=self.norms
+            )
             return self.k, self.v, self.norms
 
         def select() -> Tensor:
@@ -97,10 +109,10 @@ class Workload:
 
 
 def errors(
-    device: torch.device, dtype: torch.dtype, dim: int, lengths: list[int]
+    device: torch.device, dtype: torch.dtype, dim: int, lengths: list[int], v_dim: int | None = None
 ) -> dict[str, float]:
     """Each op's largest error, as a share of what rounding explains: above 1 it is wrong."""
-    inputs = Workload(dtype, dim, lengths, 2, torch.device("cpu"))
+    inputs = Workload(dtype, dim, lengths, 2, torch.device("cpu"), v_dim)
     actual = inputs.moved(lambda x: x.to(device, copy=True)).calls(ops)
     exact = inputs.moved(lambda x: x.double() if x.is_floating_point() else x).calls(reference)
     result = {}
@@ -112,7 +124,7 @@ def errors(
 
 
 def _as_tuple(result: Any) -> tuple[Tensor, ...]:
-    return result if isinstance(result, tuple) else (result,)
+    return tuple(x for x in result if x is not None) if isinstance(result, tuple) else (result,)
 
 
 def _error(name: str, ours: Tensor, exact: Tensor) -> float:
@@ -126,9 +138,11 @@ def _error(name: str, ours: Tensor, exact: Tensor) -> float:
 
 
 @cache
-def check_once(device: torch.device, dtype: torch.dtype, dim: int) -> None:
+def check_once(device: torch.device, dtype: torch.dtype, dim: int, v_dim: int | None) -> None:
     """A small check of the kernels that a model is about to use."""
-    wrong = [name for name, error in errors(device, dtype, dim, [200, 72]).items() if error > 1]
+    wrong = [
+        name for name, error in errors(device, dtype, dim, [200, 72], v_dim).items() if error > 1
+    ]
     if wrong:
         raise RuntimeError(
             f"sfi_cuda's kernels give wrong results on {_device.describe(device)} for {dtype} "

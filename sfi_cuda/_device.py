@@ -15,6 +15,10 @@ def runs_ahead(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
+def capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def choose(name: str | None) -> torch.device:
     """The device that a command was told to use, or the best one."""
     try:

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from sfi_cuda import _device
+from sfi_cuda._memory import lasting
 
 # The bits of sfi_fault.
 _CAUSES = {
     1: "a length out of range in seq_lens, recent_start, packed_lens or counts (in a patched "
-    "model: an attention_mask that masks the new token, or changes the padding of earlier ones)",
+    "model: an attention_mask that changes the padding of earlier tokens)",
     2: "a page out of range in block_table",
     4: "indices that are out of range or do not ascend",
 }
@@ -22,8 +23,10 @@ def fault_flag(tensor: Tensor) -> Tensor | None:
     if not (isinstance(tensor, Tensor) and _device.runs_ahead(tensor)):
         return None
     if tensor.device not in _flags:
+        if _device.capturing(tensor):
+            raise RuntimeError("run an op of sfi_cuda once on this device before capturing a graph")
         with torch.inference_mode(False):
-            _flags[tensor.device] = torch.zeros(1, dtype=torch.int32, device=tensor.device)
+            _flags[tensor.device] = lasting(torch.zeros(1, dtype=torch.int32, device=tensor.device))
     return _flags[tensor.device]
 
 

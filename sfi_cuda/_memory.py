@@ -15,6 +15,12 @@ _HUGE_PAGE = 2**21
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
+def lasting(tensor: Tensor) -> Tensor:
+    """Tells torch.compile that this tensor keeps its address, so a CUDA graph may write to it."""
+    torch._dynamo.mark_static_address(tensor)
+    return tensor
+
+
 class Reservation:
     """Room for `capacity` items. On the CPU it is address space: memory comes as it is written."""
 

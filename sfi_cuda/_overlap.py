@@ -22,7 +22,7 @@ def _side_stream(device: torch.device) -> Any:
 
 
 class Overlap:
-    """One step's ring of score buffers. On the CPU it is one buffer, and nothing overlaps.
+    """One step's ring of score buffers. On the CPU, or compiled, nothing overlaps.
 
     Hazard: torch's allocator knows only the stream that a tensor was made on. So whatever the side
     stream touches must stay alive until `join`; the step and the cache hold all of it.
@@ -36,7 +36,7 @@ class Overlap:
 
     def scores(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         """A buffer that no earlier selection still reads."""
-        if _device.runs_ahead(like):
+        if _device.runs_ahead(like) and not torch.compiler.is_compiling():
             self._side = _side_stream(like.device)
             self._slot = (self._slot + 1) % _SLOTS
             if self._slot in self._done:

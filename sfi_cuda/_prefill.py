@@ -1,39 +1,96 @@
-"""Dense attention over a prompt, on torch's SDPA, in memory linear in its length."""
+"""The step that reads a prompt."""
 
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-# Where a mask is needed, it is built for this many queries at a time.
-_QUERY_CHUNK = 512
+from sfi_cuda._cache import LayerCache
+from sfi_cuda._controller import Controller, State
+from sfi_cuda._dense import staircase
+from sfi_cuda._gradients import without_gradient
+from sfi_cuda._steps import Options, Step
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    grouped = q.is_cpu
-    if not grouped:  # there, grouped heads can send SDPA to its quadratic fallback
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    return F.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
-    )
+class Prefill(Step):
+    """Any number of new tokens. Attention is dense, and the last queries make the selection."""
+
+    def __init__(self, controller: Controller, before: State, mask: Tensor) -> None:
+        self._new = new = mask[:, before.mask.shape[1] :]
+        super().__init__(controller, before, mask, new, None)
+        self._past: list[int] = before.seq_lens.tolist()
+        self.is_first = not any(self._past)
+        self._plain = self.is_first and bool(new.all())
+        self._seen: list[list[int]] = (before.seq_lens[:, None] + new.cumsum(1)).tolist()
+        self._last_queries: dict[int, Tensor] = {}
+
+        # A row with too few queries of its own would be judged by padding: its next step is slow.
+        self._window = min(controller.config.prefill_queries, controller.config.recent)
+        prefilled = before.prefilled + self.counts
+        usable = (prefilled >= self._window) | (self.counts == 0)
+        self.after = self.after._replace(
+            prefilled=prefilled, fast_left=self.after.fast_left * usable
+        )
+
+    def attend(
+        self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: Options
+    ) -> Tensor:
+        layer = self.observe(number, q, k, v, options)
+        if self.is_first:
+            return self.attend_to_new(q, k, k[..., : options.v_dim] if v is None else v, options)
+        rows = []
+        for b, seen in enumerate(self._seen):
+            keys, *values = (x[None] for x in layer.read(b, seen[-1]))
+            out = staircase(q[b, None].transpose(1, 2), keys, (values or [keys])[0], seen, options)
+            rows.append(out[..., : options.v_dim].transpose(1, 2))
+        out = torch.cat(rows)
+        return without_gradient(out, q, k, v) if torch.is_grad_enabled() else out
+
+    def attend_to_new(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+        """The attention of a first prefill, which needs no cache and keeps its gradient."""
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        if self._plain:
+            return staircase(q, k, v, self._seen[0], options).transpose(1, 2)
+        rows = [
+            staircase(q[b, None], k[b, None][:, :, real], v[b, None][:, :, real], seen, options)
+            for b, (real, seen) in enumerate(zip(self._new.to(q.device), self._seen, strict=True))
+        ]
+        return torch.cat(rows).transpose(1, 2)
+
+    def observe(
+        self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: Options
+    ) -> LayerCache:
+        """Stores the tokens, and selects from the last queries."""
+        layer = self.store(number, k, v, options.v_dim)
+        if self.controller.config.budget is None:
+            return layer
+        q, real = q.detach(), self._new.to(q.device)
+        if layer.last_queries is not None:  # the window may reach back into the previous chunk
+            earlier = layer.last_queries.shape[1]
+            places = torch.arange(earlier, 0, -1, device=q.device)
+            real = torch.cat([places <= self.before.prefilled.to(q.device)[:, None], real], 1)
+            q = torch.cat([layer.last_queries, q], 1)
+        queries = self._last_queries[number] = _right_aligned(q, real, self._window)
+        if self.selects:
+            self._decode(layer, queries, options)
+        return layer
+
+    def store(self, number: int, k: Tensor, v: Tensor | None, v_dim: int | None) -> LayerCache:
+        def compact(x: Tensor) -> Tensor:
+            return x.detach() if self._plain else _right_aligned(x.detach(), self._new.to(x.device))
+
+        layer = self._append(number, compact(k), v if v is None else compact(v), v_dim)
+        if self.plan is not None:
+            layer.select_with(self.controller.config)  # a compiled step could not allocate it
+        return layer
+
+    def commit(self) -> None:
+        super().commit()
+        for number, layer in self.layers.items():
+            layer.last_queries = self._last_queries.get(number)
 
 
-def causal(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-    """Each query sees the keys up to its own. All are [batch, heads, n, head_dim]."""
-    return _sdpa(q, k, v, None, scale)
-
-
-def staircase(q: Tensor, k: Tensor, v: Tensor, seen: list[int], scale: float | None) -> Tensor:
-    """Query i sees the first `seen[i]` keys, a count that never falls; none gives zeros."""
-    blind = seen.count(0)
-    parts = [torch.zeros_like(q[:, :, :blind])]
-    if seen[blind:] == list(range(1, k.shape[2] + 1)) and blind < len(seen):
-        return torch.cat([*parts, causal(q[:, :, blind:], k, v, scale)], 2)
-    for start in range(blind, len(seen), _QUERY_CHUNK):
-        counts = seen[start : start + _QUERY_CHUNK]
-        width = counts[-1]
-        mask = torch.arange(width, device=q.device) < torch.tensor(counts, device=q.device)[:, None]
-        queries = q[:, :, start : start + _QUERY_CHUNK]
-        parts.append(_sdpa(queries, k[:, :, :width], v[:, :, :width], mask, scale))
-    return torch.cat(parts, 2)
+def _right_aligned(x: Tensor, real: Tensor, keep: int = 0) -> Tensor:
+    """Moves each row's real tokens to its end, and returns the last `keep` places, or all."""
+    order = real.argsort(dim=1, stable=True)[:, -keep:]
+    return x[torch.arange(len(x), device=x.device)[:, None], order]

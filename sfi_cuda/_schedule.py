@@ -25,13 +25,19 @@ def dense_limit(config: Config) -> int | None:
     return None if config.budget is None else config.sink + config.budget + config.recent
 
 
-def plan_step(config: Config, seq_lens: Tensor, fast_left: Tensor, boundary: Tensor) -> Plan:
-    """`seq_lens` counts the step's tokens. A prefill is a step at a boundary."""
+def plan_step(
+    config: Config, seq_lens: Tensor, fast_left: Tensor, boundary: Tensor, live: Tensor
+) -> Plan:
+    """`seq_lens` counts the step's tokens. A prefill is a step at a boundary.
+
+    A row that is not `live` has only padding in this step, and keeps its place in the schedule.
+    """
     limit = dense_limit(config)
     assert limit is not None
     long = seq_lens > limit
-    slow = long & (boundary | (fast_left == 0))
-    fast = long ^ slow
-    recent_start = (seq_lens - config.recent) * fast
-    fast_left = torch.where(slow, config.max_fast_steps, (fast_left - 1) * fast)
+    slow = long & live & (boundary | (fast_left == 0))
+    sparse = long ^ slow
+    fast = sparse & live
+    recent_start = (seq_lens - config.recent) * sparse
+    fast_left = torch.where(slow, config.max_fast_steps, fast_left - fast.int())
     return Plan(slow, fast, recent_start, fast_left)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sfi_cuda._schedule import Plan
+from sfi_cuda._memory import lasting
 
 
 @dataclass(frozen=True)
@@ -25,24 +25,17 @@ class Stats:
 class Tally:
     """Adds up on the device, so that counting never makes a step wait."""
 
-    def __init__(self) -> None:
-        # Rows, slow rows, fast rows, bytes read, bytes that dense decoding reads.
-        self._sums: Tensor | None = None
+    def __init__(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self._sums = lasting(torch.zeros(5, dtype=torch.int64, device=device))
 
-    def add_dense(self, full: Tensor) -> None:
-        """`full` holds the bytes in each row's cache."""
-        none = torch.zeros_like(full)
-        self._add(none + 1, none, none, full, full)
+    def add(self, steps: Tensor, slow: Tensor, fast: Tensor, read: Tensor, full: Tensor) -> None:
+        """Each has a count for each row. `full` is the bytes that dense decoding reads."""
+        self._sums.add_(torch.stack([steps, slow, fast, read, full]).sum(1))
 
-    def add(self, plan: Plan, read: Tensor, full: Tensor) -> None:
-        self._add(torch.ones_like(full), plan.slow, plan.fast, read, full)
-
-    def _add(self, *columns: Tensor) -> None:
-        sums = torch.stack(columns).sum(1)
-        self._sums = sums if self._sums is None else self._sums + sums
+    def reset(self) -> None:
+        self._sums.zero_()
 
     def stats(self) -> Stats:
-        if self._sums is None:
-            return Stats()
         steps, slow, fast, read, full = self._sums.tolist()
         return Stats(slow, fast, steps - slow - fast, read / full if full else 1.0)

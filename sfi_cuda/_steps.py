@@ -2,96 +2,148 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sfi_cuda import _device, _prefill, ops
-from sfi_cuda._cache import PAGE_SIZE, LayerCache, Selection
-from sfi_cuda._controller import Controller
+from sfi_cuda import _device, ops
+from sfi_cuda._cache import PAGE_SIZE, LayerCache
+from sfi_cuda._controller import Controller, State, Undo
+from sfi_cuda._gradients import without_gradient
 from sfi_cuda._overlap import Overlap
 from sfi_cuda._schedule import Plan, dense_limit, plan_step
 
 
-class Step(ABC):
-    """Tensors of tokens are [batch, n, heads, head_dim]."""
+class Options(NamedTuple):
+    """What a layer declares about its attention."""
 
-    def __init__(self, controller: Controller, new: Tensor, boundary: Tensor | None) -> None:
-        """`new` is [batch, n], False at padding. Without `boundary`, every row is at one."""
-        self.controller = c = controller
-        self.mask = torch.cat([c.mask, new], 1)
+    scale: float | None = None
+    softcap: float | None = None
+    sink_logits: Tensor | None = None
+    v_dim: int | None = None
+    """For MLA, where there is no `v`."""
+
+
+class _Rows(NamedTuple):
+    """What the layers on one device need of a step."""
+
+    table: Tensor
+    seq_lens: Tensor
+    counts: Tensor
+    plan: Plan | None
+    overlap: Overlap
+
+
+class Step:
+    """Tensors of tokens are [batch, n, heads, head_dim]. A step that is not committed leaves the
+    sequences as they were: what it has appended lies past their lengths."""
+
+    def __init__(
+        self,
+        controller: Controller,
+        before: State,
+        mask: Tensor,
+        new: Tensor,
+        boundary: Tensor | None,
+    ) -> None:
+        """`new` is the new columns of `mask`. Without `boundary`, every row is at one."""
+        self.controller, self.before, self.tokens = controller, before, new.shape[1]
         self.counts = new.sum(1, dtype=torch.int32)
-        self.seq_lens = c.seq_lens + self.counts
-        self.table = c.table_for(self.mask.shape[1])
+        self.after = before._replace(mask=mask, seq_lens=before.seq_lens + self.counts)
+        self.width = controller.capacity or mask.shape[1]
+        self.table = controller.table_for(self.width)
         self.plan: Plan | None = None
         self.selects = False
-        limit = dense_limit(c.config)
-        if limit is not None and self.mask.shape[1] > limit:
+        limit = dense_limit(controller.config)
+        if limit is not None and self.width > limit:
             boundary = torch.ones_like(new[:, 0]) if boundary is None else boundary
-            self.plan = plan_step(c.config, self.seq_lens, c.fast_left, boundary)
-            # Only the CPU can look without waiting; elsewhere the kernels skip the other rows.
-            self.selects = _device.runs_ahead(new) or bool(self.plan.slow.any())
-        self._layers: dict[int, LayerCache] = {}
-        self._overlap = Overlap()
+            live = self.counts > 0
+            self.plan = plan_step(
+                controller.config, self.after.seq_lens, before.fast_left, boundary, live
+            )
+            self.after = self.after._replace(fast_left=self.plan.fast_left)
+            # A step that cannot look leaves it to the kernels to skip the other rows.
+            blind = _device.runs_ahead(new) or torch.compiler.is_compiling()
+            self.selects = blind or bool(self.plan.slow.any())
+        self.layers: dict[int, LayerCache] = {}
+        self._rows: dict[torch.device, _Rows] = {}
 
-    @abstractmethod
-    def attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    def attend(
+        self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: Options
+    ) -> Tensor:
         """Adds the tokens to layer `number`'s cache, and returns their attention."""
+        raise NotImplementedError
+
+    def join(self) -> None:
+        for rows in self._rows.values():
+            rows.overlap.join()
 
     def commit(self) -> None:
-        self._overlap.join()
-        c = self.controller
-        c.layers, c.mask, c.seq_lens = self._layers, self.mask, self.seq_lens
-        if self.plan is not None:
-            c.fast_left = self.plan.fast_left
-        if self.selects:
-            c.selected_bytes = torch.stack(
-                [
-                    layer.selection.counts.sum(1) * layer.token_bytes
-                    for layer in self._layers.values()
-                    if layer.selection is not None
-                ]
-            ).sum(0)
+        self.join()
+        selected = self._selected_bytes() if self.selects else self.controller.state.selected_bytes
+        self.after = self.after._replace(selected_bytes=selected)
+        if not self.controller.layers:
+            self.controller.layers = self.layers
+        self.controller.advance(self.after, self.tokens)
 
     def abort(self) -> None:
-        """Tokens past a row's length do no harm, but a half-replaced selection would."""
-        self._overlap.join()
-        if self.selects and self._layers:
+        """A half-replaced selection must not serve a step that is tried again."""
+        self.join()
+        if self.selects and self.layers:
             self.controller.drop_selection()
 
-    def _append(self, number: int, k: Tensor, v: Tensor) -> LayerCache:
-        layer = self.controller.layers.get(number) or LayerCache(k, self.controller.context)
-        layer.reserve(self.mask.shape[1])
-        cache = self._cache(layer)
-        ops.append_tokens(k, v, *cache, counts=self.counts, key_norms=layer.norms)
-        self._layers[number] = layer
+    def _selected_bytes(self) -> Tensor:
+        by_size: dict[int, list[Tensor]] = {}
+        for layer in self.layers.values():
+            counts = layer.select_with(self.controller.config).counts
+            by_size.setdefault(layer.token_bytes, []).append(counts.to(self.counts.device))
+        return torch.stack([torch.cat(x, 1).sum(1) * size for size, x in by_size.items()]).sum(0)
+
+    def _on(self, device: torch.device) -> _Rows:
+        if device not in self._rows:
+            table, lens, counts = (
+                x.to(device) for x in (self.table, self.after.seq_lens, self.counts)
+            )
+            plan = None if self.plan is None else Plan(*(x.to(device) for x in self.plan))
+            self._rows[device] = _Rows(table, lens, counts, plan, Overlap())
+        return self._rows[device]
+
+    def _append(self, number: int, k: Tensor, v: Tensor | None, v_dim: int | None) -> LayerCache:
+        c, layer = self.controller, self.layers.get(number) or self.controller.layers.get(number)
+        if layer is None:
+            layer = LayerCache(k, v_dim, c.context, fixed=c.capacity > 0)
+        layer.reserve(self.width)
+        counts = self._on(layer.device).counts
+        ops.append_tokens(k, v, *self._cache(layer), counts=counts, key_norms=layer.norms)
+        self.layers[number] = layer
         return layer
 
-    def _cache(self, layer: LayerCache) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        return layer.k, layer.v, self.table, self.seq_lens
+    def _cache(self, layer: LayerCache) -> tuple[Tensor, Tensor | int, Tensor, Tensor]:
+        rows = self._on(layer.device)
+        return layer.k, layer.v, rows.table, rows.seq_lens
 
-    def _selection(self, layer: LayerCache) -> Selection:
-        if layer.selection is None:
-            with torch.inference_mode(False):
-                layer.selection = Selection.empty(self.controller.config, layer.batch, layer.k)
-        return layer.selection
-
-    def _sparse(self, layer: LayerCache, q: Tensor, scale: float | None) -> Tensor:
+    def _decode(self, layer: LayerCache, q: Tensor, options: Options) -> Tensor:
         """The method's attention, and a new selection for the slow rows."""
-        assert self.plan is not None
-        config, slow, cache = self.controller.config, self.plan.slow, self._cache(layer)
-        indices, counts, packed = self._selection(layer)
-        lists = (None if packed else indices, self.plan.recent_start)
+        config, rows, cache = self.controller.config, self._on(layer.device), self._cache(layer)
+        scale, softcap, sinks, _ = options
+        sinks = None if sinks is None else sinks.detach().float()
+        if rows.plan is None:
+            return ops.dense_decode(q, *cache, scale, softcap=softcap, sink_logits=sinks)[0]
+        indices, counts, packed = layer.select_with(config)
+        args = (q, *cache, None if packed else indices, rows.plan.recent_start)
         if not self.selects:
-            return ops.sparse_decode(q, *cache, *lists, scale, packed=packed)[0]
+            return ops.sparse_decode(
+                *args, scale, packed=packed, softcap=softcap, sink_logits=sinks
+            )[0]
 
-        shape = (layer.batch, layer.heads, self.table.shape[1] * PAGE_SIZE)
-        scores = self._overlap.scores(shape, q)
-        args = (q, *cache, *lists, slow, scores, config.sink, config.recent, scale)
-        out, _ = ops.mixed_decode(*args, packed=packed, alpha=config.alpha)
-        with self._overlap.aside():
+        slow = rows.plan.slow
+        scores = rows.overlap.scores((layer.batch, layer.heads, rows.table.shape[1] * PAGE_SIZE), q)
+        mixed = (*args, slow, scores, config.sink, config.recent, scale)
+        out, _ = ops.mixed_decode(
+            *mixed, packed=packed, alpha=config.alpha, softcap=softcap, sink_logits=sinks
+        )
+        with rows.overlap.aside():
             ops.select_tokens(
                 scores, layer.norms, *cache[2:], config, rows=slow, out=indices, counts=counts
             )
@@ -101,118 +153,80 @@ class Step(ABC):
 
 
 class Decode(Step):
-    """One new token in every row. Nothing here reads the device."""
+    """At most one new token in each row. Nothing here reads the device."""
 
     def spoil(self, rows: Tensor) -> None:
         """Gives rows a length that stays impossible: kernels report it, and return NaN."""
-        self.seq_lens = self.seq_lens.masked_fill(rows, -(2**30))
+        self.after = self.after._replace(seq_lens=self.after.seq_lens.masked_fill(rows, -(2**30)))
 
-    def attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-        if q.requires_grad or k.requires_grad or v.requires_grad:
-            out = self.attend(number, q.detach(), k.detach(), v.detach(), scale)
-            return _without_gradient(out, q, k, v)
-        layer = self._append(number, k, v)
-        if self.plan is None:
-            return ops.dense_decode(q, *self._cache(layer), scale)[0]
-        return self._sparse(layer, q, scale)
+    def attend(
+        self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: Options
+    ) -> Tensor:
+        if q.requires_grad or k.requires_grad or (v is not None and v.requires_grad):
+            out = self.attend(
+                number, q.detach(), k.detach(), v if v is None else v.detach(), options
+            )
+            return without_gradient(out, q, k, v)
+        return self._decode(self._append(number, k, v, options.v_dim), q, options)
 
     def commit(self) -> None:
+        self.after = self.after._replace(prefilled=torch.zeros_like(self.counts))
         super().commit()
-        c = self.controller
-        token_bytes = norm_bytes = 0
-        for layer in c.layers.values():
-            layer.last_queries = None
-            token_bytes += layer.heads * layer.token_bytes
-            norm_bytes += layer.heads * layer.norms.element_size()
-        lengths = self.seq_lens.long()
+        config = self.controller.config
+        token_bytes = sum(layer.heads * layer.token_bytes for layer in self.layers.values())
+        norm_bytes = sum(layer.heads * layer.norms.element_size() for layer in self.layers.values())
+        live, selected = self.counts.long(), self.after.selected_bytes
+        lengths = self.after.seq_lens * live
         full = lengths * token_bytes
         if self.plan is None:
-            c.tally.add_dense(full)
+            none = torch.zeros_like(live)
+            self.controller.tally.add(live, none, none, full, full)
             return
         slow, fast, start, _ = self.plan
-        read = (lengths - start) * token_bytes + c.selected_bytes * fast
-        candidates = lengths - (c.config.sink + c.config.recent)
-        read += (candidates * norm_bytes + c.selected_bytes * c.config.pack) * slow
-        c.tally.add(self.plan, read, full)
-
-
-class Prefill(Step):
-    """Any number of new tokens. Attention is dense, and the last queries make the selection."""
-
-    def __init__(self, controller: Controller, new: Tensor) -> None:
-        super().__init__(controller, new, None)
-        self._new = new
-        self._past: list[int] = controller.seq_lens.tolist()
-        self._plain = not any(self._past) and bool(new.all())
-        self._seen: list[list[int]] = (
-            [] if self._plain else (controller.seq_lens[:, None] + new.cumsum(1)).tolist()
+        read = (lengths - start * live) * token_bytes + selected * fast
+        selecting = (lengths - (config.sink + config.recent)) * norm_bytes + selected * int(
+            config.pack
         )
-        self._last_queries: dict[int, Tensor] = {}
+        self.controller.tally.add(live, slow.long(), fast.long(), read + selecting * slow, full)
 
-    def attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-        layer = self.store(number, k, v)
-        out = self._dense(layer, q, k, v, scale)
-        if self.controller.config.budget is not None:
-            queries = self._last_queries[number] = self._observe(layer, q.detach())
-            if self.selects:
-                self._sparse(layer, queries, scale)
-        return _without_gradient(out, q, k, v) if any(self._past) and out.requires_grad else out
 
-    def store(self, number: int, k: Tensor, v: Tensor) -> LayerCache:
-        k, v = (x.detach() for x in (k, v))
-        if not self._plain:
-            k, v = (_right_aligned(x, self._new) for x in (k, v))
-        return self._append(number, k, v)
+class Chain(Step):
+    """Steps that share one forward pass, such as a prompt and a draft to verify.
+
+    Each draft token takes the step that it would take alone, and `crop` can take them back.
+    """
+
+    def __init__(self, steps: list[Step]) -> None:
+        self.controller, self._steps = steps[0].controller, steps
+        self._undo = {step: Undo(step.before, {}) for step in steps if isinstance(step, Decode)}
+        for step in steps[1:]:
+            step.layers = steps[0].layers
+        self.layers = steps[0].layers
+
+    def attend(
+        self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: Options
+    ) -> Tensor:
+        outs, end = [], 0
+        for step in self._steps:
+            part = slice(end, end := end + step.tokens)
+            layer = self.layers.get(number) or self.controller.layers.get(number)
+            if step in self._undo and step.selects and layer is not None:
+                indices, counts, _ = layer.select_with(self.controller.config)
+                self._undo[step].selections[number] = (indices.clone(), counts.clone())
+            outs.append(
+                step.attend(number, q[:, part], k[:, part], v if v is None else v[:, part], options)
+            )
+            step.join()
+        return torch.cat(outs, 1)
 
     def commit(self) -> None:
-        super().commit()
-        for number, layer in self._layers.items():
-            layer.last_queries = self._last_queries.get(number)
+        undo = []
+        for step in self._steps:
+            if isinstance(step, Decode):
+                undo.append(self._undo[step]._replace(state=self.controller.state))
+            step.commit()
+        self.controller.undo = undo
 
-    def _dense(
-        self, layer: LayerCache, q: Tensor, k: Tensor, v: Tensor, scale: float | None
-    ) -> Tensor:
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        if self._plain:
-            return _prefill.causal(q, k, v, scale).transpose(1, 2)
-        rows = []
-        for b, (past, seen) in enumerate(zip(self._past, self._seen, strict=True)):
-            real = self._new[b]
-            keys, values = layer.read(b, seen[-1]) if past else (k[b][:, real], v[b][:, real])
-            rows.append(_prefill.staircase(q[b, None], keys[None], values[None], seen, scale))
-        return torch.cat(rows).transpose(1, 2)
-
-    def _observe(self, layer: LayerCache, q: Tensor) -> Tensor:
-        """Each row's last real queries. They may reach back into the previous chunk."""
-        config, real = self.controller.config, self._new
-        if layer.last_queries is not None:
-            earlier = layer.last_queries.shape[1]
-            lengths = self.controller.seq_lens[:, None]
-            real = torch.cat([torch.arange(earlier, 0, -1, device=q.device) <= lengths, real], 1)
-            q = torch.cat([layer.last_queries, q], 1)
-        return _right_aligned(q, real, min(config.prefill_queries, config.recent))
-
-
-def _right_aligned(x: Tensor, real: Tensor, keep: int = 0) -> Tensor:
-    """Moves each row's real tokens to its end, and returns the last `keep` places, or all."""
-    order = real.argsort(dim=1, stable=True)[:, -keep:]
-    return x[torch.arange(len(x), device=x.device)[:, None], order]
-
-
-class _NoGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
-        return out.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> None:
-        raise RuntimeError(
-            "sfi_cuda's KV cache keeps no gradients, so this pass cannot be differentiated: "
-            "run the whole sequence in one pass, or unpatch the model"
-        )
-
-
-def _without_gradient(out: Tensor, *inputs: Tensor) -> Tensor:
-    """Makes a backward pass fail, where it would otherwise be silently incomplete."""
-    result: Tensor = _NoGradient.apply(out.detach(), *inputs)  # type: ignore[no-untyped-call]
-    return result
+    def abort(self) -> None:
+        for step in self._steps:
+            step.abort()

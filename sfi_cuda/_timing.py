@@ -25,13 +25,14 @@ def timer(run: Callable[[], object], device: torch.device) -> Callable[[], float
     with torch.cuda.device(device):
         run()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
             run()
 
-    def on_cuda() -> float:
+    def on_cuda(_keeps_its_tensors_alive: object = run) -> float:
         with torch.cuda.device(device):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            torch.cuda._sleep(200_000)  # keeps the device busy until all three are queued
+            # Empties the L2 cache, and keeps the device busy until all three below are queued.
+            torch.ones(2**28, device=device).sum()
             start.record()
             graph.replay()
             end.record()

@@ -19,7 +19,7 @@ _INTEGERS = {
 
 # Within these ranges no step overflows fp32. csrc/api/validate.cpp has the same ones.
 _REALS = {
-    "alpha": (0.01, 1),
+    "alpha": (0.1, 1),
     "gamma": (0, 2),
     "beta": (0, 16),
     "power": (0.01, 16),

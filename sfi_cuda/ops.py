@@ -1,11 +1,12 @@
 """The kernels, as typed functions. docs/ops.md gives the shapes; `reference` states each op.
 
-All are for inference: they have no gradient, and refuse inputs that ask for one.
+All are for inference: they have no gradient, and refuse inputs that ask for one. For MLA, give the
+number `v_dim` in place of `v_cache`: a value is then the first `v_dim` channels of its key.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,9 @@ __all__ = [
     "check_faults",
     "dense_decode",
     "mixed_decode",
+    "mla_dense_decode",
+    "mla_scored_decode",
+    "mla_sparse_decode",
     "pack_tokens",
     "scored_decode",
     "select_tokens",
@@ -33,7 +37,8 @@ class Packed(NamedTuple):
 
     k: Tensor
     """[batch, n, kv_heads, head_dim]"""
-    v: Tensor
+    v: Tensor | None
+    """None for MLA"""
     lens: Tensor
     """[batch, kv_heads] int32: how many of the n slots hold a token"""
 
@@ -41,7 +46,7 @@ class Packed(NamedTuple):
 def dense_decode(
     q: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | int,
     block_table: Tensor,
     seq_lens: Tensor,
     scale: float | None = None,
@@ -51,9 +56,9 @@ def dense_decode(
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attends to every token. Returns `out` and `lse`."""
-    out, lse, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
+    out, lse, values, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
     kernels.dense_decode(
-        q, k_cache, v_cache, block_table, seq_lens, out, lse, *options, fault_flag(q)
+        q, k_cache, values, block_table, seq_lens, out, lse, *options, fault_flag(q)
     )
     return out, lse
 
@@ -61,7 +66,7 @@ def dense_decode(
 def scored_decode(
     q: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | int,
     block_table: Tensor,
     seq_lens: Tensor,
     sink: int = 4,
@@ -74,14 +79,14 @@ def scored_decode(
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Attends to every token, and scores them in the same pass. Returns `out`, `lse`, `scores`."""
-    out, lse, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
+    out, lse, values, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
     _, page_size, kv_heads, _ = _shape("k_cache", k_cache, 4)
     batch, max_pages = _shape("block_table", block_table, 2)
     scores = lse.new_empty(batch, kv_heads, max_pages * page_size)
     kernels.scored_decode(
         q,
         k_cache,
-        v_cache,
+        values,
         block_table,
         seq_lens,
         out,
@@ -99,7 +104,7 @@ def scored_decode(
 def sparse_decode(
     q: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | int,
     block_table: Tensor,
     seq_lens: Tensor,
     indices: Tensor | None,
@@ -116,10 +121,10 @@ def sparse_decode(
     Indices from `recent_start` on are ignored. Packed tokens have no position, so the caller keeps
     them out of the other two lists.
     """
-    out, lse, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
+    out, lse, values, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
     lists = (recent_start, indices, *_unpack(packed))
     kernels.sparse_decode(
-        q, k_cache, v_cache, block_table, seq_lens, out, lse, *options, *lists, fault_flag(q)
+        q, k_cache, values, block_table, seq_lens, out, lse, *options, *lists, fault_flag(q)
     )
     return out, lse
 
@@ -127,7 +132,7 @@ def sparse_decode(
 def mixed_decode(
     q: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | int,
     block_table: Tensor,
     seq_lens: Tensor,
     indices: Tensor | None,
@@ -148,12 +153,67 @@ def mixed_decode(
 
     Writes the slow rows of `scores`, and returns `out` and `lse`.
     """
-    out, lse, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
+    out, lse, values, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
     own = (slow, recent_start, indices, *_unpack(packed), scores, sink, recent, alpha)
     kernels.mixed_decode(
-        q, k_cache, v_cache, block_table, seq_lens, out, lse, *options, *own, fault_flag(q)
+        q, k_cache, values, block_table, seq_lens, out, lse, *options, *own, fault_flag(q)
     )
     return out, lse
+
+
+def mla_dense_decode(
+    q: Tensor,
+    kv_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    v_dim: int,
+    scale: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """`dense_decode` over one `kv_cache` of [pages, page_size, latent + rope]."""
+    return dense_decode(q, _one_head(kv_cache), v_dim, block_table, seq_lens, scale, **options)
+
+
+def mla_scored_decode(
+    q: Tensor,
+    kv_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    v_dim: int,
+    sink: int = 4,
+    recent: int = 256,
+    scale: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`scored_decode` over one `kv_cache` of [pages, page_size, latent + rope]."""
+    return scored_decode(
+        q, _one_head(kv_cache), v_dim, block_table, seq_lens, sink, recent, scale, **options
+    )
+
+
+def mla_sparse_decode(
+    q: Tensor,
+    kv_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    v_dim: int,
+    indices: Tensor | None,
+    recent_start: Tensor,
+    scale: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """`sparse_decode` over one `kv_cache` of [pages, page_size, latent + rope]."""
+    return sparse_decode(
+        q,
+        _one_head(kv_cache),
+        v_dim,
+        block_table,
+        seq_lens,
+        indices,
+        recent_start,
+        scale,
+        **options,
+    )
 
 
 def select_tokens(
@@ -215,7 +275,7 @@ def topk_blocks(
 
 def pack_tokens(
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | int,
     block_table: Tensor,
     seq_lens: Tensor,
     indices: Tensor,
@@ -228,19 +288,20 @@ def pack_tokens(
     if out is None:
         batch, kv_heads, n = _shape("indices", indices, 3)
         shape = (batch, kv_heads, n, _shape("k_cache", k_cache, 4)[3])
-        k, v = (k_cache.new_empty(shape).transpose(1, 2) for _ in "kv")
+        k = k_cache.new_empty(shape).transpose(1, 2)
+        v = None if _values(v_cache) is None else k_cache.new_empty(shape).transpose(1, 2)
         out = Packed(k, v, k_cache.new_zeros((batch, kv_heads), dtype=torch.int32))
     kernels.pack_tokens(
-        k_cache, v_cache, block_table, seq_lens, indices, rows, *out, fault_flag(k_cache)
+        k_cache, _values(v_cache), block_table, seq_lens, indices, rows, *out, fault_flag(k_cache)
     )
     return out
 
 
 def append_tokens(
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | int,
     block_table: Tensor,
     seq_lens: Tensor,
     *,
@@ -254,27 +315,46 @@ def append_tokens(
     """
     _refuse_gradients(k=k, v=v)
     kernels.append_tokens(
-        k, v, k_cache, v_cache, block_table, seq_lens, counts, key_norms, fault_flag(k)
+        k, v, k_cache, _values(v_cache), block_table, seq_lens, counts, key_norms, fault_flag(k)
     )
 
 
 def _prepare(
     q: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | int,
     scale: float | None,
     softcap: float | None,
     sink_logits: Tensor | None,
     out: Tensor | None,
-) -> tuple[Tensor, Tensor, tuple[float, float, Tensor | None]]:
+) -> tuple[Tensor, Tensor, Tensor | None, tuple[float, float, Tensor | None]]:
     _refuse_gradients(q=q, k_cache=k_cache, v_cache=v_cache, sink_logits=sink_logits)
     batch, q_len, q_heads, head_dim = _shape("q", q, 4)
+    values = _values(v_cache)
+    v_dim = head_dim if isinstance(v_cache, Tensor) else v_cache
     if out is None:
-        out = q.new_empty(q.shape)
+        out = q.new_empty(batch, q_len, q_heads, v_dim)
+    elif values is None and _shape("out", out, 4)[3] != v_dim:
+        raise ValueError(f"out has shape {list(out.shape)}, but v_dim is {v_dim}")
     lse = q.new_empty((batch, q_heads, q_len), dtype=torch.float32)
     if scale is None:
         scale = max(head_dim, 1) ** -0.5
-    return out, lse, (scale, softcap or 0.0, sink_logits)
+    return out, lse, values, (scale, softcap or 0.0, sink_logits)
+
+
+def _values(v_cache: Tensor | int) -> Tensor | None:
+    if isinstance(v_cache, Tensor):
+        return v_cache
+    if not isinstance(v_cache, int) or v_cache < 1:
+        raise ValueError(
+            f"v_cache is {v_cache!r}, but must be a tensor, or for MLA a positive v_dim"
+        )
+    return None
+
+
+def _one_head(kv_cache: Tensor) -> Tensor:
+    _shape("kv_cache", kv_cache, 3)
+    return kv_cache[:, :, None]
 
 
 def _unpack(packed: Packed | None) -> tuple[Tensor | None, ...]:
@@ -289,7 +369,7 @@ def _shape(name: str, tensor: Tensor, dims: int) -> torch.Size:
     return tensor.shape
 
 
-def _refuse_gradients(**tensors: Tensor | None) -> None:
+def _refuse_gradients(**tensors: object) -> None:
     if torch.is_grad_enabled():
         for name, tensor in tensors.items():
             if isinstance(tensor, Tensor) and tensor.requires_grad:

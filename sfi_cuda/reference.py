@@ -1,7 +1,7 @@
 """Every op of `sfi_cuda.ops` in plain PyTorch, to read beside the paper and to test against.
 
 The functions compute in the dtype of their inputs: pass float64 for exact results. They check
-nothing, and take one row at a time.
+nothing, and take one row at a time. For MLA, `v_cache` is the number `v_dim`.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def _attend(logits: Tensor, v: Tensor, sink_logits: Tensor | None) -> tuple[Tens
 def sparse_decode(
     q: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | int,
     block_table: Tensor,
     seq_lens: Tensor,
     indices: Tensor | None,
@@ -52,8 +52,9 @@ def sparse_decode(
     sink_logits: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     results = []
+    values = v_cache if isinstance(v_cache, Tensor) else k_cache[..., :v_cache]
     for b, length in enumerate(seq_lens.tolist()):
-        k, v = (_tokens(cache, block_table[b], length) for cache in (k_cache, v_cache))
+        k, v = (_tokens(cache, block_table[b], length) for cache in (k_cache, values))
         j = torch.arange(length, device=q.device)
         read = (j >= recent_start[b]).expand(len(k), -1)
         if indices is not None:
@@ -63,7 +64,8 @@ def sparse_decode(
         if packed is not None:
             held = torch.arange(packed.k.shape[1], device=q.device) < packed.lens[b, :, None]
             k = torch.cat([k, packed.k[b].transpose(0, 1)], 1)
-            v = torch.cat([v, packed.v[b].transpose(0, 1)], 1)
+            more = packed.k[..., : v.shape[2]] if packed.v is None else packed.v
+            v = torch.cat([v, more[b].transpose(0, 1)], 1)
             visible = torch.cat([visible, held[:, None].expand(-1, len(own), -1)], 2)
         logits = _logits(q[b], k, scale, softcap).masked_fill(~visible[:, None], -torch.inf)
         results.append(_attend(logits, v.where(visible.any(1)[..., None], 0), sink_logits))
@@ -74,7 +76,7 @@ def sparse_decode(
 def dense_decode(
     q: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | int,
     block_table: Tensor,
     seq_lens: Tensor,
     scale: float | None = None,
@@ -100,7 +102,7 @@ def evidence(logits: Tensor, alpha: float) -> Tensor:
 def scored_decode(
     q: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | int,
     block_table: Tensor,
     seq_lens: Tensor,
     sink: int = 4,
@@ -123,7 +125,7 @@ def scored_decode(
 def mixed_decode(
     q: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | int,
     block_table: Tensor,
     seq_lens: Tensor,
     indices: Tensor | None,
@@ -208,24 +210,25 @@ def select_tokens(
 
 
 def pack_tokens(
-    k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor, indices: Tensor
+    k_cache: Tensor, v_cache: Tensor | int, block_table: Tensor, seq_lens: Tensor, indices: Tensor
 ) -> Packed:
-    batch, kv_heads, n = indices.shape
-    k, v = (cache.new_zeros(batch, n, *cache.shape[2:]) for cache in (k_cache, v_cache))
-    for b, length in enumerate(seq_lens.tolist()):
-        for packed, cache in ((k, k_cache), (v, v_cache)):
-            tokens = _tokens(cache, block_table[b], length)
-            for h in range(kv_heads):
+    def pack(cache: Tensor) -> Tensor:
+        packed = cache.new_zeros(len(indices), indices.shape[2], *cache.shape[2:])
+        for b, length in enumerate(seq_lens.tolist()):
+            for h, tokens in enumerate(_tokens(cache, block_table[b], length)):
                 chosen = indices[b, h][indices[b, h] >= 0]
-                packed[b, : len(chosen), h] = tokens[h, chosen]
-    return Packed(k, v, (indices >= 0).sum(2).int())
+                packed[b, : len(chosen), h] = tokens[chosen]
+        return packed
+
+    v = pack(v_cache) if isinstance(v_cache, Tensor) else None
+    return Packed(pack(k_cache), v, (indices >= 0).sum(2).int())
 
 
 def append_tokens(
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | int,
     block_table: Tensor,
     seq_lens: Tensor,
     *,
@@ -237,6 +240,8 @@ def append_tokens(
         count = min(n, length) if counts is None else int(counts[b])
         j = torch.arange(length - count, length, device=k.device)
         slots = (block_table[b, j // page_size].long(), j % page_size)
-        k_cache[slots], v_cache[slots] = k[b, n - count :], v[b, n - count :]
+        k_cache[slots] = k[b, n - count :]
+        if v is not None and isinstance(v_cache, Tensor):
+            v_cache[slots] = v[b, n - count :]
         if key_norms is not None:
             key_norms[slots] = k[b, n - count :].to(key_norms.dtype).norm(dim=-1)

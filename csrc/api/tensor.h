@@ -20,6 +20,11 @@ SFI_ANYWHERE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b;
 
 SFI_ANYWHERE bool present(const sfi_tensor& t) { return t.ndim != 0; }
 
+// For MLA, the keys are also the values.
+SFI_ANYWHERE const sfi_tensor& values_of(const sfi_tensor& k, const sfi_tensor& v) {
+  return present(v) ? v : k;
+}
+
 SFI_ANYWHERE int64_t item_bytes(const sfi_tensor& t) {
   return t.dtype == SFI_BOOL ? 1 : t.dtype == SFI_FLOAT16 || t.dtype == SFI_BFLOAT16 ? 2 : 4;
 }

@@ -85,10 +85,22 @@ void expect_count(const char* name, int64_t value, int64_t low, int64_t high = S
           high);
 }
 
+void expect_channels(const char* what, int64_t count, int64_t most) {
+  require(count % 16 == 0 && count > 0 && count <= most, what, count,
+          ", but it must be a multiple of 16 up to ", most);
+}
+
 // The extents that a paged cache fixes.
 struct Paging {
   Dim batch{"batch"}, max_pages{"max_pages"}, pages{"pages"}, page_size{"page_size"};
   Dim kv_heads{"kv_heads"}, head_dim{"head_dim"}, tokens{"max_pages * page_size"};
+
+  bool mla = false;
+
+  void expect_values(const char* name, const sfi_tensor& v, int32_t dtype, Shape shape, int flags) {
+    if (!mla) return expect(name, v, dtype, shape, flags);
+    require(!present(v), name, " is given, but an MLA cache has no separate values");
+  }
 
   void expect_table(const sfi_tensor& block_table, const sfi_tensor& seq_lens) {
     expect("block_table", block_table, SFI_INT32, {&batch, &max_pages});
@@ -105,10 +117,10 @@ struct Paging {
     require(dtype == SFI_FLOAT32 || dtype == SFI_FLOAT16 || dtype == SFI_BFLOAT16, "k_cache is ",
             dtype_name(dtype), ", but must be float32, float16 or bfloat16");
     expect("k_cache", cache.k, dtype, {&pages, &page_size, &kv_heads, &head_dim}, flags);
-    expect("v_cache", cache.v, dtype, {&pages, &page_size, &kv_heads, &head_dim}, flags);
-    require(head_dim.size % 16 == 0 && head_dim.size > 0 && head_dim.size <= SFI_MAX_HEAD_DIM,
-            "k_cache has head_dim ", head_dim.size, ", but it must be a multiple of 16 up to ",
-            SFI_MAX_HEAD_DIM);
+    mla = !present(cache.v);
+    expect_values("v_cache", cache.v, dtype, {&pages, &page_size, &kv_heads, &head_dim}, flags);
+    expect_channels("k_cache has head_dim ", head_dim.size,
+                    mla ? SFI_MAX_MLA_DIM : SFI_MAX_HEAD_DIM);
     expect_table(cache.block_table, cache.seq_lens);
   }
 
@@ -116,7 +128,7 @@ struct Paging {
   void expect_packed(const Params& p, Dim& slots, int flags) {
     const Shape shape = {&batch, &slots, &kv_heads, &head_dim};
     expect("k_packed", p.k_packed, p.cache.k.dtype, shape, flags);
-    expect("v_packed", p.v_packed, p.cache.k.dtype, shape, flags);
+    expect_values("v_packed", p.v_packed, p.cache.k.dtype, shape, flags);
     expect("packed_lens", p.packed_lens, SFI_INT32, {&batch, &kv_heads}, flags);
     expect_count("k_packed's length", slots.size, 0);
   }
@@ -132,7 +144,11 @@ void validate(const sfi_decode_params& p) {
   expect_count("q's q_len", q_len.size, 1, SFI_MAX_QUERIES);
   require(q_heads.size > 0 && q_heads.size % d.kv_heads.size == 0, "q has ", q_heads.size,
           " heads, which is no multiple of k_cache's ", d.kv_heads.size);
-  expect("out", p.out, p.q.dtype, {&d.batch, &q_len, &q_heads, &d.head_dim}, kOutput);
+  Dim v_dim{"v_dim"};
+  expect("out", p.out, p.q.dtype, {&d.batch, &q_len, &q_heads, d.mla ? &v_dim : &d.head_dim},
+         kOutput);
+  if (d.mla)
+    expect_channels("v_dim is ", v_dim.size, std::min<int64_t>(d.head_dim.size, SFI_MAX_MLA_V_DIM));
   expect("lse", p.lse, SFI_FLOAT32, {&d.batch, &q_heads, &q_len}, kOutput);
   require(std::isfinite(p.scale), "scale is ", p.scale, ", but must be finite");
   require(p.softcap == 0 || (std::isnormal(p.softcap) && p.softcap > 0), "softcap is ", p.softcap,
@@ -152,7 +168,7 @@ void validate(const sfi_decode_params& p) {
   expect_count("recent", p.recent, 0);
   require(p.recent >= q_len.size, "recent is ", p.recent, ", but must be at least q_len, ",
           q_len.size);
-  expect_range("alpha", p.alpha, 0.01f, 1);
+  expect_range("alpha", p.alpha, 0.1f, 1);
 }
 
 void validate(const sfi_select_params& p) {
@@ -207,7 +223,7 @@ void validate(const sfi_append_params& p) {
   Dim n{"n"};
   d.expect_cache(p.cache, kOutput);
   expect("k", p.k, p.cache.k.dtype, {&d.batch, &n, &d.kv_heads, &d.head_dim});
-  expect("v", p.v, p.cache.k.dtype, {&d.batch, &n, &d.kv_heads, &d.head_dim});
+  d.expect_values("v", p.v, p.cache.k.dtype, {&d.batch, &n, &d.kv_heads, &d.head_dim}, kInput);
   expect("counts", p.counts, SFI_INT32, {&d.batch}, kOptional);
   expect("key_norms", p.key_norms, SFI_FLOAT32, {&d.pages, &d.page_size, &d.kv_heads},
          kOutput | kOptional | kAnyStride);

@@ -25,6 +25,7 @@ void run(const sfi_context& context, const sfi_pack_params& p) {
     const int64_t b = i / (2 * heads), h = i % heads;
     if (!enabled(p.rows, b)) return;
     const bool keys = i / heads % 2 == 0;
+    if (!keys && !present(cache.v)) return;
     const int32_t count = count_below(p.indices, b, h, INT32_MAX);
     const sfi_tensor& packed = keys ? p.k_packed : p.v_packed;
     simd.gather(rows_of(keys ? cache.k : cache.v, 0, h),
@@ -58,7 +59,7 @@ void run(const sfi_context& context, const sfi_append_params& p) {
       const int64_t page = *at<int32_t>(cache.block_table, b, position / page_size);
       for (int64_t h = 0; h < heads; ++h) {
         std::memmove(at(cache.k, page, slot, h), at(p.k, b, t, h), row_bytes);
-        std::memmove(at(cache.v, page, slot, h), at(p.v, b, t, h), row_bytes);
+        if (present(p.v)) std::memmove(at(cache.v, page, slot, h), at(p.v, b, t, h), row_bytes);
         if (!present(p.key_norms)) continue;
         *at<float>(p.key_norms, page, slot, h) =
             simd.norm(p.k.dtype, at(p.k, b, t, h), static_cast<int32_t>(p.k.shape[3]));

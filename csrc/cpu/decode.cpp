@@ -21,7 +21,9 @@ class Decode {
       : context_(context), p_(params), batch_(p_.q.shape[0]), heads_(p_.cache.k.shape[2]) {
     shape_.dtype = p_.q.dtype;
     shape_.head_dim = static_cast<int32_t>(p_.q.shape[3]);
-    shape_.padded_dim = static_cast<int32_t>(round_up(shape_.head_dim, 32));
+    shape_.v_dim = static_cast<int32_t>(p_.out.shape[3]);
+    shape_.padded_head_dim = static_cast<int32_t>(round_up(shape_.head_dim, 32));
+    shape_.padded_dim = static_cast<int32_t>(round_up(shape_.v_dim, 32));
     shape_.group = static_cast<int32_t>(p_.q.shape[2] / heads_);
     shape_.q_len = static_cast<int32_t>(p_.q.shape[1]);
     shape_.quads = static_cast<int32_t>(ceil_div(queries(), kQuad));
@@ -38,7 +40,7 @@ class Decode {
     chunk_heads_ =
         side_by_side ? std::clamp<int64_t>(kRunBytes / std::max<int64_t>(head_stride, 1), 1, heads_)
                      : 1;
-    scratch_floats_ = chunk_heads_ * shape_.quads * kQuad * shape_.padded_dim;
+    scratch_floats_ = chunk_heads_ * shape_.quads * kQuad * shape_.padded_head_dim;
     // An odd number of cache lines keeps the queries' rows out of each other's cache sets.
     logits_stride_ = present(p_.scores) ? round_up(tokens + kSlack, 32) + 16 : 0;
     wave_ = wave_rows(context, batch_);
@@ -110,7 +112,7 @@ class Decode {
     const auto add = [&](const sfi_tensor& k, const sfi_tensor& v, int64_t page, int64_t h,
                          int64_t heads, const Tokens& list) {
       chunk.k = rows_of(k, page, h);
-      chunk.v = rows_of(v, page, h);
+      chunk.v = rows_of(values_of(k, v), page, h);
       chunk.heads = static_cast<int32_t>(heads);
       chunk.q = at(p_.q, b, 0, h * shape_.group);
       chunk.tokens = list;

@@ -39,9 +39,10 @@ struct Tokens {
 
 // What all the work of one decode call shares.
 struct DecodeShape {
-  int32_t dtype, head_dim, padded_dim, group, q_len;
-  int32_t quads;       // for each KV head
-  int64_t quad_bytes;  // a QuadState with its accumulators
+  int32_t dtype, head_dim, v_dim, group, q_len;
+  int32_t padded_head_dim, padded_dim;  // the latter of values; both in whole steps of any width
+  int32_t quads;                        // for each KV head
+  int64_t quad_bytes;                   // a QuadState with its accumulators
   float scale, softcap;
 };
 
@@ -72,7 +73,7 @@ struct Merge {
 // Arrays in the Selector's steps start at the first position of J and have `n` entries.
 struct Kernels {
   const char* name;
-  // `scratch` holds heads * quads * kQuad * padded_dim floats.
+  // `scratch` holds heads * quads * kQuad * padded_head_dim floats.
   void (*attend)(const DecodeShape&, const Chunk&, float* scratch);
   void (*merge)(const DecodeShape&, const Merge&);
   // Step 1. Overwrites the logits.

@@ -65,10 +65,10 @@ struct Pack {
         uint4 k{~0u, ~0u, ~0u, ~0u}, v = k;  // NaN in every format
         if (page >= 0) {
           k = hw::load(at<uint4>(p.cache.k, page, slot, h) + piece);
-          v = hw::load(at<uint4>(p.cache.v, page, slot, h) + piece);
+          if (present(p.cache.v)) v = hw::load(at<uint4>(p.cache.v, page, slot, h) + piece);
         }
         hw::store(at<uint4>(p.k_packed, b, i, h) + piece, k);
-        hw::store(at<uint4>(p.v_packed, b, i, h) + piece, v);
+        if (present(p.cache.v)) hw::store(at<uint4>(p.v_packed, b, i, h) + piece, v);
       }
     }
   }
@@ -105,9 +105,9 @@ struct Append {
     float sum = 0;
     for (int piece = lane() % kRowLanes; page >= 0 && piece < p.pieces(); piece += kRowLanes) {
       const uint4 k = hw::load(at<uint4>(p.k, b, t, h) + piece);
-      const uint4 v = hw::load(at<uint4>(p.v, b, t, h) + piece);
+      const uint4 v = present(p.v) ? hw::load(at<uint4>(p.v, b, t, h) + piece) : k;
       hw::store(at<uint4>(p.cache.k, page, slot, h) + piece, k);
-      hw::store(at<uint4>(p.cache.v, page, slot, h) + piece, v);
+      if (present(p.v)) hw::store(at<uint4>(p.cache.v, page, slot, h) + piece, v);
       const int32_t dtype = p.k.dtype;
       sum += squares(dtype, k.x) + squares(dtype, k.y) + squares(dtype, k.z) + squares(dtype, k.w);
     }

@@ -22,8 +22,8 @@ SFI_DEVICE T greater(T a, T b) {
   return a > b ? a : b;
 }
 
-SFI_DEVICE int lane() { return hw::thread() % kWarp; }
-SFI_DEVICE int warp() { return hw::thread() / kWarp; }
+SFI_DEVICE int lane() { return hw::thread() & (kWarp - 1); }
+SFI_DEVICE int warp() { return static_cast<uint32_t>(hw::thread()) / kWarp; }
 
 template <class T>
 SFI_DEVICE T read(const sfi_tensor& t, int64_t i, int64_t j = 0, int64_t k = 0) {
@@ -46,7 +46,7 @@ SFI_DEVICE bool index_is_good(int32_t index, int32_t previous, bool first, int32
   return index >= 0 && index < seq_len && (first || (previous >= 0 && previous < index));
 }
 
-// e^x as one multiplication and one instruction.
+// e^x on the special function unit.
 SFI_DEVICE float fast_exp(float x) { return exp2f(x * 1.44269504f); }
 
 // Combines the `Width` neighbouring lanes; each of them gets the result.

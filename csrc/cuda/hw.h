@@ -14,7 +14,8 @@
 
 #define SFI_DEVICE __device__ __forceinline__
 #define SFI_UNROLL _Pragma("unroll")
-#define SFI_UNROLL_4 _Pragma("unroll 4")
+#define SFI_PRAGMA(text) _Pragma(#text)
+#define SFI_UNROLL_BY(count) SFI_PRAGMA(unroll count)
 
 namespace sfi::cuda::hw {
 

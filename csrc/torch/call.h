@@ -65,7 +65,8 @@ class Call {
     return tensor ? view(name, *tensor) : sfi_tensor{};
   }
 
-  sfi_cache cache(const Tensor& k, const Tensor& v, const Tensor& table, const Tensor& lens) {
+  sfi_cache cache(const Tensor& k, const OptionalTensor& v, const Tensor& table,
+                  const Tensor& lens) {
     return {view("k_cache", k), view("v_cache", v), view("block_table", table),
             view("seq_lens", lens)};
   }

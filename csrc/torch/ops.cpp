@@ -7,8 +7,8 @@ namespace sfi::binding {
 namespace {
 
 // Every decode op starts with the same arguments.
-#define SFI_DECODE_SCHEMA                                                           \
-  "Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens, " \
+#define SFI_DECODE_SCHEMA                                                            \
+  "Tensor q, Tensor k_cache, Tensor? v_cache, Tensor block_table, Tensor seq_lens, " \
   "Tensor(a!) out, Tensor(b!) lse, float scale, float softcap, Tensor? sink_logits"
 
 using DecodeCall = Call<sfi_decode_params>;
@@ -19,9 +19,9 @@ struct Decode;
 
 template <class... Own, void (*Bind)(DecodeCall&, const Own&...)>
 struct Decode<Bind> {
-  static void op(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens,
-                 Tensor out, Tensor lse, double scale, double softcap, OptionalTensor sink_logits,
-                 Own... own, OptionalTensor fault) {
+  static void op(Tensor q, Tensor k_cache, OptionalTensor v_cache, Tensor block_table,
+                 Tensor seq_lens, Tensor out, Tensor lse, double scale, double softcap,
+                 OptionalTensor sink_logits, Own... own, OptionalTensor fault) {
     DecodeCall call(fault);
     auto& p = call.params;
     p.q = call.view("q", q);
@@ -108,8 +108,8 @@ void topk_blocks(Tensor scores, Tensor seq_lens, Tensor blocks, int64_t block_si
   call.run(sfi_topk, sfi_topk_workspace);
 }
 
-void pack_tokens(Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens,
-                 Tensor indices, OptionalTensor rows, Tensor k_packed, Tensor v_packed,
+void pack_tokens(Tensor k_cache, OptionalTensor v_cache, Tensor block_table, Tensor seq_lens,
+                 Tensor indices, OptionalTensor rows, Tensor k_packed, OptionalTensor v_packed,
                  Tensor packed_lens, OptionalTensor fault) {
   Call<sfi_pack_params> call(fault);
   auto& p = call.params;
@@ -122,9 +122,9 @@ void pack_tokens(Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_
   call.run(sfi_pack);
 }
 
-void append_tokens(Tensor k, Tensor v, Tensor k_cache, Tensor v_cache, Tensor block_table,
-                   Tensor seq_lens, OptionalTensor counts, OptionalTensor key_norms,
-                   OptionalTensor fault) {
+void append_tokens(Tensor k, OptionalTensor v, Tensor k_cache, OptionalTensor v_cache,
+                   Tensor block_table, Tensor seq_lens, OptionalTensor counts,
+                   OptionalTensor key_norms, OptionalTensor fault) {
   Call<sfi_append_params> call(fault);
   auto& p = call.params;
   p.k = call.view("k", k);
@@ -160,11 +160,11 @@ SFI_LIBRARY(SFI_OPS_NAMESPACE, m) {
       "eps" SFI_END);
   m.def("topk_blocks(Tensor scores, Tensor seq_lens, Tensor(a!) blocks, int block_size" SFI_END);
   m.def(
-      "pack_tokens(Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens, "
-      "Tensor indices, Tensor? rows, Tensor(a!) k_packed, Tensor(b!) v_packed, "
+      "pack_tokens(Tensor k_cache, Tensor? v_cache, Tensor block_table, Tensor seq_lens, "
+      "Tensor indices, Tensor? rows, Tensor(a!) k_packed, Tensor(b!)? v_packed, "
       "Tensor(c!) packed_lens" SFI_END);
   m.def(
-      "append_tokens(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, "
+      "append_tokens(Tensor k, Tensor? v, Tensor(a!) k_cache, Tensor(b!)? v_cache, "
       "Tensor block_table, Tensor seq_lens, Tensor? counts, Tensor(c!)? key_norms" SFI_END);
 }
 

@@ -55,7 +55,7 @@ def test_main_loops_use_tensor_cores_and_asynchronous_copies(architecture):
     loops = [
         main_loop(code) for name, code in kernels(architecture).items() if "TensorCores" in name
     ]
-    assert len(loops) == 12
+    assert len(loops) == 16
     for loop in loops:
         for instruction in (
             "HMMA.16816.F32",

@@ -60,3 +60,13 @@ def test_one_slow_row_of_128k_is_shared_by_all_multiprocessors():
     print(f"\nbusiest of {len(work)} blocks: {work.max() / work.mean():.3f}x the mean")
     assert len(work) % H100["multiprocessors"] == 0
     assert work.max() <= 1.1 * work.mean()
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(576, 512), (288, 256)])
+def test_mla_reads_each_latent_once(dim, v_dim):
+    case = Case([2000], heads=1, group=16, dim=dim, page_size=64)
+    with emulating(multiprocessors=1, counting=True):
+        ops.mla_dense_decode(case.q, case.k[:, :, 0], case.table, case.lens, v_dim)
+        main = machine.take_counts()[0]
+    assert 1 <= main.bytes_moved / (2000 * dim * 2) <= 1.05
+    assert main.bank_conflicts == 0

@@ -43,7 +43,7 @@ def assert_refused(backend, op, values, message):
     torch.testing.assert_close(real, before, atol=0, rtol=0, equal_nan=True)
 
 
-OPS = [name for name in ops.__all__ if name not in ("Packed", "check_faults")]
+OPS = [name for name in ops.__all__ if not name.startswith(("Packed", "check", "mla"))]
 DAMAGE = {
     "dtype": lambda x: x.double() if x.is_floating_point() else x.long(),
     "rank": lambda x: x[None],

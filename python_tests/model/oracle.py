@@ -48,12 +48,12 @@ class Oracle:
     def __init__(self, model, config, boundaries):
         self.model, self.c, self.boundaries = copy.deepcopy(model), config, boundaries
         AttentionInterface.register("oracle", lambda *a, oracle, **k: oracle.attention(*a, **k))
-        self.model.config._attn_implementation = "oracle"
-        self.cache = DynamicCache(config=self.model.config)
+        self.model.config.get_text_config()._attn_implementation = "oracle"
+        self.cache = DynamicCache(config=self.model.config.get_text_config())
         self.kept, self.fast_run, self.kinds = {}, 0, []
 
     @torch.no_grad()
-    def feed(self, tokens, prefill=False):
+    def feed(self, tokens, prefill=False, **inputs):
         """Returns the logits after `tokens`, a list."""
         c = self.c
         if self.cache.get_seq_length() + len(tokens) <= c.sink + c.budget + c.recent:
@@ -65,7 +65,12 @@ class Oracle:
         self.fast_run = self.fast_run + 1 if self.kind == "fast" else 0
         if not prefill:
             self.kinds.append(self.kind)
-        output = self.model(torch.tensor([tokens]), **{cache_name(): self.cache}, oracle=self)
+        self.too_few = prefill and len(tokens) < min(c.prefill_queries, c.recent)
+        output = self.model(
+            torch.tensor([tokens]), **{cache_name(): self.cache}, oracle=self, **inputs
+        )
+        if self.too_few:
+            self.kept = {}
         return output.logits[0, -1]
 
     def generate(self, prompt, count):
@@ -75,20 +80,37 @@ class Oracle:
             logits.append(self.feed([int(logits[-1].argmax())]))
         return torch.stack(logits).argmax(1).tolist(), torch.stack(logits)
 
-    def attention(self, module, q, k, v, mask, scaling, **_):
+    def attention(self, module, q, k, v, mask, scaling, sliding_window=None, **declared):
         c, (_, heads, n, _), q_len = self.c, k.shape, q.shape[2]
         logits = q[0].unflatten(0, (heads, -1)) @ k[0, :, None].mT * scaling
+        if cap := declared.get("softcap"):
+            logits = cap * (logits / cap).tanh()
         visible = torch.ones(q_len, n, dtype=torch.bool).tril(n - q_len)
-        if self.kind == "slow":
-            observed = logits[:, :, -min(c.prefill_queries, c.recent) :].double().numpy()
-            self.kept[module.layer_idx] = choose(c, observed, k[0].double().norm(dim=-1).numpy())
+        if (
+            sliding_window is not None
+            and sliding_window < self.model.config.max_position_embeddings
+        ):
+            visible = visible.triu(n - q_len - sliding_window + 1)
+        elif self.kind == "slow":
+            observed, keys = logits[:, :, -min(c.prefill_queries, c.recent) :], k[0]
+            if hasattr(module, "kv_b_proj"):  # MLA: all heads form one group, over the latent
+                layer = self.cache.layers[module.layer_idx]
+                observed, keys = (
+                    observed.transpose(0, 1),
+                    torch.cat([layer.keys, layer.values], 3)[0],
+                )
+            norms = keys.double().norm(dim=-1).numpy()
+            self.kept[module.layer_idx] = choose(c, observed.double().numpy(), norms)
         elif self.kind == "fast":
             kept = self.kept[module.layer_idx]
             visible = (torch.arange(n) >= n - c.recent).repeat(heads, 1)
             visible[:, : kept.shape[1]] |= kept
             visible = visible[:, None, None]
-        out = logits.masked_fill(~visible, -torch.inf).softmax(-1) @ v[0, :, None]
-        return out.flatten(0, 1).transpose(0, 1)[None], None
+        logits = logits.masked_fill(~visible, -torch.inf)
+        weights = logits.softmax(-1)
+        if (sinks := declared.get("s_aux")) is not None:
+            weights *= (logits.logsumexp(-1, keepdim=True) - sinks.view(heads, -1, 1, 1)).sigmoid()
+        return (weights @ v[0, :, None]).flatten(0, 1).transpose(0, 1)[None], None
 
 
 def cache_name():

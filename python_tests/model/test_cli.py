@@ -40,6 +40,8 @@ def test_every_encoding_gives_the_same_text(tmp_path, data):
         (b" \n", [], "is empty"),
         ("café au lait".encode("latin-1"), [], "not UTF-8 or UTF-16"),
         (b"\0\0\0\0", [], "not a text file"),
+        (b"plain text, then a stray byte\n\n\0", [], "not a text file"),
+        ("他是一个人。一天".encode("utf-16-le"), [], "UTF-16"),
         (b"text", ["--budget", "0"], "budget is 0"),
         (b"text", ["--max-new-tokens", "0"], "--max-new-tokens is 0"),
     ],

@@ -1,7 +1,9 @@
+import copy
 import dataclasses
 
 import pytest
 import torch
+from oracle import Oracle
 from tiny import (
     BOUNDARIES,
     FAMILIES,
@@ -77,24 +79,25 @@ def test_steps_are_dense_while_the_budget_covers_the_sequence(length):
     assert_logits(generate(model, prompts, covered + 1)[1], stock)
 
 
+@pytest.mark.parametrize("family", ["llama", "deepseek_v2", "gpt_oss"])
 @pytest.mark.parametrize("chunk", [7, 64, 129])
-def test_chunked_prefill_selects_from_the_same_queries(chunk):
-    assert_follows_the_method(build(), [prompt(130), prompt(90)], 12, prefill_chunk_size=chunk)
+def test_chunked_prefill_selects_from_the_same_queries(family, chunk):
+    assert_follows_the_method(
+        build(family), [prompt(130), prompt(90)], 12, prefill_chunk_size=chunk
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_16_bit_models(dtype):
     model, rows = build().to(dtype), [prompt(100)]
 
-    def second_step():
-        cache = DynamicCache()
-        feed(model, cache, rows)
-        return feed(model, cache, [[1]])
-
-    stock = second_step()
-    patch(model, budget=78)  # the step is slow, and so exact
-    assert (second_step() - stock).abs().max() < LOGITS_16_BIT * stock.abs().max()
-    assert sfi_cuda.stats(model).slow_steps == 1
+    config = dataclasses.replace(SMALL, budget=78)  # so wide that rounding barely moves the choice
+    oracle, cache = Oracle(copy.deepcopy(model).float(), config, BOUNDARIES), DynamicCache()
+    patch(model, config)
+    for tokens in (rows[0], [1], [1]):
+        exact = oracle.feed(tokens, prefill=len(tokens) > 1)
+        assert (feed(model, cache, [tokens])[0] - exact).norm() < LOGITS_16_BIT * exact.norm()
+    assert (sfi_cuda.stats(model).slow_steps, sfi_cuda.stats(model).fast_steps) == (1, 1)
 
 
 @pytest.mark.parametrize("pack", [False, True])

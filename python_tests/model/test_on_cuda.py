@@ -37,6 +37,16 @@ class NoReadBack(TorchFunctionMode):
         "__index__",
     )
 
+    def __enter__(self):
+        if torch.cuda.is_available():
+            torch.cuda.set_sync_debug_mode("error")  # this also sees waits inside torch's ops
+        return super().__enter__()
+
+    def __exit__(self, *exception):
+        if torch.cuda.is_available():
+            torch.cuda.set_sync_debug_mode("default")
+        return super().__exit__(*exception)
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
         assert function.__name__ not in self.READS
         return function(*args, **(kwargs or {}))

@@ -85,11 +85,11 @@ def t5():
     [
         (t5, "encoder-decoder"),
         (lambda: build().model, "does not generate"),
-        (lambda: build("bloom"), "attention code of its own"),
+        (lambda: build("bloom"), "ALiBi"),
+        (lambda: build("gpt_neox_japanese"), "attention code of its own"),
         (lambda: build(head_dim=24), "head_dim 24"),
         (lambda: build().double(), "dtype"),
-        (lambda: build("mistral", sliding_window=16), "Sliding"),
-        (lambda: build("gemma2", layer_types=["full_attention"] * 2), "soft-capping"),
+        (lambda: build("mistral", sliding_window=16), "no full-attention layer"),
     ],
 )
 def test_models_that_cannot_be_patched_stay_as_they_were(make, message):
@@ -133,7 +133,7 @@ def test_a_tokenizer_of_another_model():
     ("options", "message"),
     [
         ({"use_cache": False}, "use_cache=True"),
-        ({"cache_implementation": "static"}, "static cache|StaticCache"),
+        ({"cache_implementation": "offloaded"}, "offloaded"),
         ({"output_attentions": True}, "output_attentions"),
     ],
 )
@@ -163,6 +163,23 @@ def test_bad_steps_leave_the_cache_as_it_was(rows, options, message):
     with pytest.raises((ValueError, IndexError), match=message):
         feed(model, cache, rows, **options)
     assert torch.equal(feed(model, cache, [[1]]), expected)
+
+
+def test_a_quantized_cache_is_refused():
+    class Quantized(transformers.cache_utils.QuantizedLayer):
+        _quantize = _dequantize = None
+
+    model = build()
+    patch(model)
+    with pytest.raises(ValueError, match="with a Quantized"):
+        feed(model, transformers.Cache(layers=[Quantized(), Quantized()]), [prompt(9)])
+
+
+def test_continuous_batching_is_refused():
+    model = build()
+    patch(model)
+    with pytest.raises(ValueError, match="generate_batch"):
+        model.generate_batch([prompt(9)])
 
 
 def test_boundary_rule():

@@ -12,21 +12,44 @@ BOUNDARIES = set(range(5, VOCABULARY, 10))
 SMALL = sfi_cuda.Config(sink=2, recent=20, budget=24, max_fast_steps=6)
 LIMIT = 2 + 20 + 24
 
+MIXED = {
+    "head_dim": 16,
+    "sliding_window": 24,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+MLA = EXPERTS | {"num_key_value_heads": 6, "kv_lora_rank": 32, "qk_rope_head_dim": 16}
+MLA |= {
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 24,
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+}
+GRANITE_4 = {"attention_multiplier": 0.1, "num_local_experts": 0, "num_experts_per_tok": 0}
+GRANITE_4 |= {"shared_intermediate_size": 64, "position_embedding_type": "rope"}
+GRANITE_4 |= {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}
+
+# What follows a space only tells two variants apart.
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": None},
     "qwen2": {},
     "qwen3": {"head_dim": 32},
+    "qwen3_moe": EXPERTS | {"num_experts": 4},
+    "phi3": {"sliding_window": 4096},
+    "gemma2": MIXED
+    | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16, "attn_implementation": "eager"},
+    "gemma3_text": MIXED | {"query_pre_attn_scalar": 16},
+    "olmo2": {},
     "granite": {"attention_multiplier": 0.1},
-    "granitemoehybrid": {
-        "attention_multiplier": 0.1,
-        "layer_types": ["attention"] * 2,
-        "num_local_experts": 0,
-        "num_experts_per_tok": 0,
-        "shared_intermediate_size": 64,
-        "position_embedding_type": "rope",
-        "mamba_n_heads": 4,
-    },
+    "granitemoehybrid": GRANITE_4 | {"layer_types": ["attention"] * 2},
+    "granitemoehybrid with mamba": GRANITE_4 | {"layer_types": ["mamba", "attention"]},
+    "gpt_oss": MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "deepseek_v2": MLA | {"q_lora_rank": None},
+    "deepseek_v3": MLA | {"q_lora_rank": 32, "first_k_dense_replace": 1},
+    "minicpm3": MLA | {"q_lora_rank": 32, "scale_emb": 1},
 }
 
 
@@ -52,10 +75,12 @@ def build(family="llama", **changes):
         "bos_token_id": None,
         "eos_token_id": None,
     }
-    config = transformers.AutoConfig.for_model(
-        family, **settings | FAMILIES.get(family, {}) | changes
-    )
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    settings |= FAMILIES.get(family, {}) | changes
+    attention = settings.pop("attn_implementation", None)
+    config = transformers.AutoConfig.for_model(family.split()[0], **settings)
+    return transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation=attention
+    ).eval()
 
 
 def patch(model, config=SMALL, **settings):

@@ -11,7 +11,7 @@ import torch
 from sfi_cuda import _check, _device, ops
 from sfi_cuda._timing import timer
 
-_HEAD_DIMS = (64, 96, 128, 256)
+_HEADS = {64: None, 96: None, 128: None, 256: None, 288: 256, 576: 512}  # with v_dim, for MLA
 _TOKENS = 16384
 
 
@@ -24,7 +24,7 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     device = _device.choose(args.device)
     batch = 16 if device.type == "cuda" else 2
-    print(f"Checking {_device.describe(device)} against float64, on heads of {_HEAD_DIMS}.")
+    print(f"Checking {_device.describe(device)} against float64, on GQA and MLA heads.")
     print("Error is the worst one, as a share of what rounding explains.")
     print(
         f"Speed is at batch {batch}, {_TOKENS} tokens, 32 and 8 heads of 128, keeping an eighth.\n"
@@ -33,7 +33,8 @@ def run(args: argparse.Namespace) -> int:
     failures = 0
     for name in ("bfloat16", "float16", "float32"):
         dtype = getattr(torch, name)
-        errors = [_check.errors(device, dtype, dim, [1500, 333, 130]) for dim in _HEAD_DIMS]
+        lengths = [1500, 333, 130]
+        errors = [_check.errors(device, dtype, d, lengths, v_dim) for d, v_dim in _HEADS.items()]
         large = _check.Workload(dtype, 128, [_TOKENS] * batch, 8, device)
         for op, (call, size) in large.calls(ops).items():
             error, once = max(by_op[op] for by_op in errors), timer(call, device)

@@ -25,10 +25,10 @@ def read_document(path: str) -> str:
     except UnicodeDecodeError as error:
         raise ValueError(
             f"{path} is not UTF-8 or UTF-16 text (byte {error.start} is invalid in {encoding}): "
-            "save it as UTF-8"
+            "save it as UTF-8, or as UTF-16 with a byte order mark"
         ) from error
     if "\0" in text:
-        raise ValueError(f"{path} is not a text file: it holds NUL characters")
+        raise ValueError(f"{path} is not a text file: it holds NUL characters. UTF-16 needs a BOM.")
     text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise ValueError(f"{path} is empty")
@@ -39,8 +39,8 @@ def _encoding(data: bytes) -> str:
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
             return encoding
-    # Without a mark, UTF-16 shows in the zero high bytes of spaces, newlines and Latin letters.
+    # Without a mark, only text that is mostly ASCII shows that it is UTF-16, and which way round.
     even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) > 4 * min(even, odd) and len(data) % 2 == 0:
+    if max(even, odd) > len(data) // 4 > 4 * min(even, odd):
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"

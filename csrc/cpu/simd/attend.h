@@ -110,7 +110,7 @@ SFI_INLINE void tile_values(const float* weights, const float* shrink, TileRows 
                             float* out) {
   const int64_t padded_dim = shape.padded_dim;
   Prefetcher ahead = prefetcher;
-  for_steps(shape.head_dim, [&](int channel, auto half) __attribute__((always_inline)) {
+  for_steps(shape.v_dim, [&](int channel, auto half) __attribute__((always_inline)) {
     Step sums[Queries] = {};
     for (int first = 0; first < count; first += kValueRun) {
       ahead.advance<kValueRun * kStepBytes<Format>>();
@@ -194,7 +194,7 @@ void attend_as(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
   const int queries = shape.group * shape.q_len;
   const auto quad_queries = [&](int head, int quad) {
     const int64_t number = int64_t{head} * shape.quads + quad;
-    return reinterpret_cast<Operand*>(scratch + number * kQuad * shape.padded_dim);
+    return reinterpret_cast<Operand*>(scratch + number * kQuad * shape.padded_head_dim);
   };
 
   // Decode the queries and reset the sums.

@@ -19,7 +19,7 @@ void merge_query(const DecodeShape& shape, const Merge& m, int query) {
   float top = max(sink, kLowest);
   for (int c = 0; c < m.chunks; ++c) top = max(state(c)->max[lane], top);
 
-  float total = __builtin_expf(sink - top), sums[SFI_MAX_HEAD_DIM];
+  float total = __builtin_expf(sink - top), sums[SFI_MAX_MLA_V_DIM];
   __builtin_memset(sums, 0, shape.padded_dim * sizeof(float));
   for (int c = 0; c < m.chunks; ++c) {
     const float weight = __builtin_expf(state(c)->max[lane] - top);
@@ -33,7 +33,7 @@ void merge_query(const DecodeShape& shape, const Merge& m, int query) {
   auto* out = reinterpret_cast<typename Format::Scalar*>(m.out + t * m.out_token_stride +
                                                          head * m.out_head_stride);
   const float inverse = total == 0 ? 0 : 1 / total;
-  for (int i = 0; i < shape.head_dim; ++i) out[i] = Format::round(sums[Format::place(i)] * inverse);
+  for (int i = 0; i < shape.v_dim; ++i) out[i] = Format::round(sums[Format::place(i)] * inverse);
   m.lse[head * m.lse_head_stride + t] = top + __builtin_logf(total);
 }
 

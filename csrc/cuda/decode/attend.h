@@ -38,7 +38,7 @@ class Segment {
   // Attends to tiles [begin, end).
   SFI_DEVICE void attend(int begin, int end) {
     const int token = warp() * kWarpTokens + lane() % kWarpTokens;
-    TokenList<kTile> list(p_, row_, b_, h_, token, lane() >= 16, end);
+    TokenList<kTile> list(p_, row_, b_, h_, token, Cores::kValues && lane() >= 16, end);
 
     // Fill the pipeline. The reads of each kind go out together, so their latencies overlap.
     Entry entries[kStages + 1];
@@ -93,11 +93,11 @@ class Segment {
       if (!whole && leader) hw::store(p_.partial_sums + slot, total);
       const float factor = whole ? p_.finish(b_, h_, query(half), total, leader) : 1;
       char* to = whole ? p_.row_of(p_.out, b_, h_, query(half))
-                       : reinterpret_cast<char*>(p_.partial_out + slot * p_.head_dim);
+                       : reinterpret_cast<char*>(p_.partial_out + slot * p_.v_dim);
       SFI_UNROLL
       for (int n = 0; n < kFragments; ++n) {
         const int channel = warp() * Cores::kWarpChannels + n * 8 + lane() % 4 * 2;
-        if (channel >= p_.head_dim) continue;
+        if (channel >= p_.v_dim) continue;
         store_pair(whole ? p_.out.dtype : SFI_FLOAT32, to, channel, out_[n][2 * half] * factor,
                    out_[n][2 * half + 1] * factor);
       }
@@ -217,9 +217,8 @@ struct Attend {
     const Stretch stretch = hw::load(&storage.stretch);
 
     // Both count tiles from the start of row b.
-    const auto share = static_cast<int32_t>(stretch.share);
     int64_t next = stretch.share * hw::block() - stretch.row_begin;
-    int32_t left = share;
+    auto left = static_cast<int32_t>(stretch.share);
     for (auto b = static_cast<int>(stretch.row); b < p.batch && left > 0; ++b, next = 0) {
       const Row<Cores::kTile> row(p, b);
       auto begin = static_cast<int32_t>(next % row.tiles);
@@ -232,6 +231,8 @@ struct Attend {
         left -= end - begin;
 
         // Only a stretch's first segment can start inside a unit, and only its last end inside one.
+        // Reading the share again spares the main loop a register.
+        const auto share = static_cast<int32_t>(hw::load(&storage.stretch.share));
         const int32_t earlier = (begin + share - 1) / share,
                       later = (row.tiles - end + share - 1) / share;
         const Split split{hw::block() - earlier, earlier + 1 + later};

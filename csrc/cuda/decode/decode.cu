@@ -9,7 +9,7 @@ namespace sfi::cuda {
 
 struct DecodeKernel {
   using Params = DecodeParams;
-  static constexpr int kThreads = kFinishThreads, kResident = 2;
+  static constexpr int kThreads = kFinishThreads, kResident = 3;
 };
 
 struct TotalHeads : DecodeKernel {
@@ -51,6 +51,7 @@ struct Setup {
     static_cast<sfi_decode_params&>(p) = params;
     const auto extent = [](const sfi_tensor& t, int i) { return static_cast<int32_t>(t.shape[i]); };
     p.batch = extent(p.q, 0), p.q_len = extent(p.q, 1), p.head_dim = extent(p.q, 3);
+    p.v_dim = extent(p.out, 3);
     p.heads = extent(p.cache.k, 2), p.group = extent(p.q, 2) / p.heads;
     require(p.group <= 512, "q has ", p.group, " heads for each KV head, but CUDA takes 512");
     p.queries = p.group * p.q_len;
@@ -60,9 +61,10 @@ struct Setup {
     p.fault = context.fault;
 
     const Chip chip(context);
-    attend = p.q.dtype == SFI_FLOAT32   ? attend_fp32(chip)
-             : p.q.dtype == SFI_FLOAT16 ? attend_fp16(p.head_dim, chip)
-                                        : attend_bf16(p.head_dim, chip);
+    const bool half = p.q.dtype == SFI_FLOAT16;
+    attend = p.q.dtype == SFI_FLOAT32 ? attend_fp32(chip)
+             : !present(p.cache.v)    ? attend_mla(p, chip)
+                                      : (half ? attend_fp16 : attend_bf16)(p.head_dim, chip);
     blocks = int64_t{chip.multiprocessors} * attend.resident;
 
     const int64_t heads = int64_t{p.batch} * p.heads, units = heads * p.units_per_head;
@@ -71,7 +73,7 @@ struct Setup {
             "q and block_table describe more work than one call can take");
     p.splits = arena.take<Split>(units);
     p.partial_sums = arena.take<Softmax>(2 * blocks * kUnitQueries);
-    p.partial_out = arena.take<float>(2 * blocks * kUnitQueries * p.head_dim);
+    p.partial_out = arena.take<float>(2 * blocks * kUnitQueries * p.v_dim);
     if (!present(p.scores)) return;
     p.logits_stride = round_up(std::max(p.tokens, 1), 64);  // whole tiles
     p.pieces = static_cast<int32_t>(std::clamp<int64_t>(ceil_div(p.tokens, 2048), 1, 32));

@@ -42,7 +42,7 @@ class Evidence {
     load_denominators();
     const auto pool_heads = [&](int32_t j) {
       float4 sum{};
-      SFI_UNROLL_4
+      SFI_UNROLL_BY(4)
       for (int g = 0; g < p_.group; ++g) {
         const float4 x = pool_queries(g, j);
         const float w = hw::load(head_factors() + g);
@@ -57,10 +57,21 @@ class Evidence {
 
   SFI_DEVICE void normalise() const {
     const float inverse = 1 / sum_of_pieces(totals());
-    SFI_UNROLL_4
-    for (int32_t j = piece_ * kFinishThreads + hw::thread(); j < p_.tokens;
-         j += p_.pieces * kFinishThreads) {
-      hw::store(scores() + j, in_j(j) ? hw::load(scores() + j) * inverse : 0.f);
+    // The loads go first: the compiler cannot move one past a store to the same array.
+    constexpr int kBatch = 8;
+    for (int32_t base = piece_ * kBatch * kFinishThreads + hw::thread(); base < p_.tokens;
+         base += p_.pieces * kBatch * kFinishThreads) {
+      float f[kBatch];
+      SFI_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int32_t j = base + i * kFinishThreads;
+        f[i] = in_j(j) ? hw::load(scores() + j) * inverse : 0;
+      }
+      SFI_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int32_t j = base + i * kFinishThreads;
+        if (j < p_.tokens) hw::store(scores() + j, f[i]);
+      }
     }
   }
 

@@ -14,6 +14,7 @@ struct AttendLauncher {
 
 AttendLauncher attend_fp16(int head_dim, const Chip&);
 AttendLauncher attend_bf16(int head_dim, const Chip&);
+AttendLauncher attend_mla(const DecodeParams&, const Chip&);
 AttendLauncher attend_fp32(const Chip&);
 
 }  // namespace sfi::cuda

@@ -8,7 +8,7 @@ namespace sfi::cuda {
 constexpr int kFinishThreads = 256, kFinishWarps = kFinishThreads / kWarp;
 
 struct MergeStorage {
-  float4 parts[kFinishWarps][SFI_MAX_HEAD_DIM / 4];
+  float4 parts[kFinishWarps][SFI_MAX_MLA_V_DIM / 4];
 };
 
 SFI_DEVICE void merge(const DecodeParams& p, int b, int h, int query) {
@@ -21,13 +21,12 @@ SFI_DEVICE void merge(const DecodeParams& p, int b, int h, int query) {
 
   // Each warp adds up its share of the parts.
   auto& storage = *hw::shared<MergeStorage>();
-  for (int c = lane(); c < p.head_dim / 4; c += kWarp) {
+  for (int c = lane(); c < p.v_dim / 4; c += kWarp) {
     float4 sum{};
-    SFI_UNROLL_4
+    SFI_UNROLL_BY(4)
     for (int i = warp(); i < split.count; i += kFinishWarps) {
       const float w = fast_exp(hw::load(p.partial_sums + slot(i)).max - total.max);
-      const float4 x =
-          hw::load(reinterpret_cast<float4*>(p.partial_out + slot(i) * p.head_dim) + c);
+      const float4 x = hw::load(reinterpret_cast<float4*>(p.partial_out + slot(i) * p.v_dim) + c);
       sum = {sum.x + w * x.x, sum.y + w * x.y, sum.z + w * x.z, sum.w + w * x.w};
     }
     hw::store(&storage.parts[warp()][c], sum);
@@ -35,7 +34,7 @@ SFI_DEVICE void merge(const DecodeParams& p, int b, int h, int query) {
   hw::sync_block();  // all warps' sums are there
 
   const float factor = p.finish(b, h, query, total, hw::thread() == 0);
-  for (int pair = hw::thread(); pair < p.head_dim / 2; pair += kFinishThreads) {
+  for (int pair = hw::thread(); pair < p.v_dim / 2; pair += kFinishThreads) {
     float2 sum{};
     SFI_UNROLL
     for (int w = 0; w < kFinishWarps; ++w) {

@@ -20,7 +20,7 @@ struct alignas(8) Split {
 };
 
 struct DecodeParams : sfi_decode_params {
-  int32_t batch, heads, group, q_len, head_dim;
+  int32_t batch, heads, group, q_len, head_dim, v_dim;
   int32_t queries, units_per_head;  // for each KV head
   int32_t tokens;                   // max_pages * page_size
   float inner_scale;                // the scale, divided by the softcap if there is one
@@ -29,7 +29,7 @@ struct DecodeParams : sfi_decode_params {
   // The workspace.
   Split* splits;          // [units]
   Softmax* partial_sums;  // [slots, kUnitQueries]
-  float* partial_out;     // [slots, kUnitQueries, head_dim], not yet divided by the sums
+  float* partial_out;     // [slots, kUnitQueries, v_dim], not yet divided by the sums
   // Only with scores:
   float* logits;  // [batch, heads, queries, logits_stride]
   int64_t logits_stride;

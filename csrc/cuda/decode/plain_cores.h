@@ -8,9 +8,9 @@ namespace sfi::cuda {
 
 class PlainCores {
  public:
-  static constexpr int kTile = 32, kStages = 2, kResident = 2;
+  static constexpr int kTile = 32, kStages = 2, kResident = 2, kValues = 1;
   static constexpr int kWarpTokens = kTile / kDecodeWarps;
-  static constexpr int kWarpChannels = SFI_MAX_HEAD_DIM / kDecodeWarps;
+  static constexpr int kWarpChannels = SFI_MAX_MLA_V_DIM / kDecodeWarps;
 
   struct Storage {
     const char* rows[kStages][2][kTile];  // keys, then values
@@ -53,7 +53,7 @@ class PlainCores {
   SFI_DEVICE void add_values(int stage, const float (&weights)[kTile / 8][4],
                              float (&out)[kWarpChannels / 8][4]) const {
     const int first = warp() * kWarpChannels;
-    if (first >= p_.head_dim) return;
+    if (first >= p_.v_dim) return;
     SFI_UNROLL
     for (int i = 0; i < kTile / 4; ++i) {
       for (int holder = 0; holder < 4; ++holder) {
@@ -63,7 +63,7 @@ class PlainCores {
         const char* row = hw::load(&storage_.rows[stage][1][i / 2 * 8 + holder * 2 + i % 2]);
         SFI_UNROLL
         for (int n = 0; n < kWarpChannels / 8; ++n) {
-          if (!row || !q_[0] || first + n * 8 >= p_.head_dim) continue;
+          if (!row || !q_[0] || first + n * 8 >= p_.v_dim) continue;
           const float2 v =
               hw::load(reinterpret_cast<const float2*>(row) + first / 2 + n * 4 + lane() % 4);
           out[n][0] += upper * v.x, out[n][1] += upper * v.y;

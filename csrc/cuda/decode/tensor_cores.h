@@ -9,13 +9,15 @@
 
 namespace sfi::cuda {
 
-// Serves every head size up to Dim: the missing channels arrive as zeros.
-template <int32_t Dtype, int Dim, int Stages>
+// Serves every head size up to Dim: the missing channels arrive as zeros. With a smaller VDim it
+// is MLA, where a key's first channels are the value and one tile serves both products.
+template <int32_t Dtype, int Dim, int Stages, int VDim = Dim>
 class TensorCores {
  public:
   static constexpr int kTile = Dim > 128 ? 32 : 64;
   static constexpr int kStages = Stages, kResident = 2;
-  static constexpr int kWarpTokens = kTile / kDecodeWarps, kWarpChannels = Dim / kDecodeWarps;
+  static constexpr int kWarpTokens = kTile / kDecodeWarps, kWarpChannels = VDim / kDecodeWarps;
+  static constexpr int kValues = VDim == Dim;  // 1 if they are a tile of their own
 
  private:
   static constexpr int kPieces = Dim / 8;            // of 16 bytes, in a row
@@ -31,7 +33,7 @@ class TensorCores {
 
  public:
   struct Storage {
-    uint4 k[kStages][kTile * kPieces], v[kStages][kTile * kPieces], q[kUnitQueries * kPieces];
+    uint4 kv[kStages][1 + kValues][kTile * kPieces], q[kUnitQueries * kPieces];
   };
 
   SFI_DEVICE TensorCores(const DecodeParams& p, Storage& storage) : p_(p), storage_(storage) {}
@@ -59,8 +61,9 @@ class TensorCores {
     SFI_UNROLL
     for (int first = 0; first < kWarpTokens; first += 4) {
       const int token = first + lane() / 8, row = warp() * kWarpTokens + token;
-      copy_row(storage_.k[stage], row, from_lane(token), existing >> token & 1);
-      copy_row(storage_.v[stage], row, from_lane(16 + token), existing >> token & 1);
+      copy_row(storage_.kv[stage][0], row, from_lane(token), existing >> token & 1);
+      if (kValues)
+        copy_row(storage_.kv[stage][kValues], row, from_lane(16 + token), existing >> token & 1);
     }
   }
 
@@ -68,13 +71,19 @@ class TensorCores {
   SFI_DEVICE void logits(int stage, int group, float (&s)[4]) const {
     const int row = warp() * kWarpTokens + group * 8 + lane() % 8;
     float odd[4] = {};  // two chains hide the tensor cores' latency
-    SFI_UNROLL
-    for (int step = 0; step < Dim / 16; step += 2) {
+    const auto two_steps = [&](int step) {
       uint32_t k[4];
       hw::load_matrices<cute::SM75_U32x4_LDSM_N>(
-          storage_.k[stage] + swizzle(row, 2 * step + lane() / 8), k);
+          storage_.kv[stage][0] + swizzle(row, 2 * step + lane() / 8), k);
       multiply(s, step, k[0], k[1]);
       multiply(odd, step + 1, k[2], k[3]);
+    };
+    if constexpr (Dim <= 256) {
+      SFI_UNROLL
+      for (int step = 0; step < Dim / 16; step += 2) two_steps(step);
+    } else {  // unrolled whole, its loads would spill registers
+      SFI_UNROLL_BY(4)
+      for (int step = 0; step < Dim / 16; step += 2) two_steps(step);
     }
     SFI_UNROLL
     for (int i = 0; i < 4; ++i) s[i] += odd[i];
@@ -94,8 +103,9 @@ class TensorCores {
       SFI_UNROLL
       for (int n = 0; n < kWarpChannels / 8; ++n) {
         uint32_t v[4];
+        const int piece = warp() * (kWarpChannels / 8) + n;
         hw::load_matrices<cute::SM75_U16x8_LDSM_T>(
-            storage_.v[stage] + swizzle(first + lane(), warp() * kWarpChannels / 8 + n), v);
+            storage_.kv[stage][kValues] + swizzle(first + lane(), piece), v);
         hw::mma<Mma>(out[n], p[0], v[0], v[1]);
         hw::mma<Mma>(out[n], p[1], v[2], v[3]);
       }
@@ -122,11 +132,11 @@ class TensorCores {
   // a stale NaN would be NaN.
   SFI_DEVICE void copy_row(uint4* tile, int row, const char* from, bool exists) const {
     const uint4* own = reinterpret_cast<const uint4*>(from) + lane() % 8;
+    uint4* to = tile + swizzle(row, lane() % 8);  // eight pieces on, the swizzle is the same
+    const int left = exists ? p_.head_dim / 8 - lane() % 8 : 0;
     SFI_UNROLL
     for (int first = 0; first < kPieces; first += 8) {
-      const int piece = first + lane() % 8;
-      if (piece >= kPieces) continue;
-      hw::copy_async(tile + swizzle(row, piece), own + first, exists && piece * 8 < p_.head_dim);
+      if (first + lane() % 8 < kPieces) hw::copy_async(to + first, own + first, first < left);
     }
   }
 

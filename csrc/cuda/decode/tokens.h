@@ -39,8 +39,8 @@ class TokenList {
         h_(h),
         token_(token),
         end_(end),
-        cache_(value ? p.cache.v : p.cache.k, h),
-        buffer_(value ? p.v_packed : p.k_packed, h) {
+        cache_(value ? values_of(p.cache.k, p.cache.v) : p.cache.k, h),
+        buffer_(value ? values_of(p.k_packed, p.v_packed) : p.k_packed, h) {
     if (end > row.indices_end) packed_ = read<int32_t>(p.packed_lens, b, h);
   }
 

@@ -20,6 +20,8 @@
 
 #define SFI_MAX_QUERIES 16       /* q_len */
 #define SFI_MAX_HEAD_DIM 256     /* head_dim, a multiple of 16 */
+#define SFI_MAX_MLA_DIM 576      /* head_dim for MLA: latent + rope */
+#define SFI_MAX_MLA_V_DIM 512    /* the latent */
 #define SFI_MAX_TOKENS (1 << 30) /* max_pages * page_size, and every other count of tokens */
 
 #ifdef __cplusplus
@@ -82,7 +84,10 @@ typedef struct sfi_context {
   int32_t* fault; /* optional, on the device: kernels add sfi_fault bits, and never clear them */
 } sfi_context;
 
-/* A paged cache. Token j of row b is slot j % page_size of page block_table[b][j / page_size]. */
+/* A paged cache. Token j of row b is slot j % page_size of page block_table[b][j / page_size].
+ *
+ * For MLA, leave out `v`, and with it every other V of the call. A token's value is then the first
+ * channels of its key, as many as `out` has, and is not read a second time. */
 typedef struct sfi_cache {
   sfi_tensor k, v;        /* [pages, page_size, kv_heads, head_dim] fp32, fp16 or bf16 */
   sfi_tensor block_table; /* [batch, max_pages] int32; entries past a row's length are not read */
@@ -99,7 +104,7 @@ typedef struct sfi_decode_params {
   size_t struct_size;
   sfi_tensor q; /* [batch, q_len, q_heads, head_dim], in the cache's dtype */
   sfi_cache cache;
-  sfi_tensor out; /* like q */
+  sfi_tensor out; /* like q; for MLA, [batch, q_len, q_heads, v_dim] */
   sfi_tensor lse; /* [batch, q_heads, q_len] fp32: ln of the softmax denominator */
   float scale;
   float softcap;          /* if positive, logits become softcap * tanh(logit / softcap) */
@@ -116,7 +121,7 @@ typedef struct sfi_decode_params {
    * are left as they are. */
   sfi_tensor scores;
   int32_t sink, recent; /* recent >= q_len */
-  float alpha;          /* the power mean's exponent, in [0.01, 1] */
+  float alpha;          /* the power mean's exponent, in [0.1, 1] */
 } sfi_decode_params;
 
 SFI_API sfi_status sfi_decode_workspace(const sfi_context*, const sfi_decode_params*, size_t*);

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,75 +11,41 @@ from transformers import DynamicCache
 
 from sfi_cuda import _device, ops
 from sfi_cuda._controller import Controller
+from sfi_cuda._prefill import Prefill
 from sfi_cuda._stats import Tally
-from sfi_cuda._steps import Decode, Prefill, Step
+from sfi_cuda._steps import Chain, Decode, Step
 from sfi_cuda.config import Config
-from sfi_cuda.integrations.transformers._attention import NAME, Pass
-from sfi_cuda.integrations.transformers._layer import paged_layers
+from sfi_cuda.integrations.transformers import _masks
+from sfi_cuda.integrations.transformers._adopt import adopt, context_of, layers_of
+from sfi_cuda.integrations.transformers._attention import NAME, Pass, current_pass
+from sfi_cuda.integrations.transformers._generate import generation_of
+from sfi_cuda.integrations.transformers._layer import PagedLayer
+from sfi_cuda.integrations.transformers._override import Override
 
 
-class Override:
-    """Stands in for a method of one object. Unlike a closure, it follows a deep copy."""
-
-    name: str
-
-    def __init__(self, owner: nn.Module) -> None:
-        self.owner: Any = owner
-        self._own = vars(owner).get(self.name)
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        method: Callable[..., Any] = self._own or getattr(type(self.owner), self.name).__get__(
-            self.owner
-        )
-        return method
-
-    def install(self) -> None:
-        setattr(self.owner, self.name, self)
-
-    def remove(self) -> None:
-        if self._own is None:
-            delattr(self.owner, self.name)
-        else:
-            setattr(self.owner, self.name, self._own)
-
-
-class PrepareInputs(Override):
-    """Tells the decoder whether `generate` is still reading the prompt."""
-
-    name = "prepare_inputs_for_generation"
-
-    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        inputs = self.__wrapped__(*args, **kwargs)
-        return {**inputs, "sfi_prompt": bool(kwargs.get("is_first_iteration"))}
-
-
-class Generate(Override):
-    """Its end is a chance to read the device's fault flag without delaying a step."""
-
-    name = "generate"
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        output = self.__wrapped__(*args, **kwargs)
-        ops.check_faults()
-        return output
+class _Inputs(NamedTuple):
+    cache: Any
+    tokens: Tensor
+    """[batch, n]; only its shape and device count."""
+    ids: Tensor | None
+    kwargs: dict[str, Any]
 
 
 class Forward(Override):
     """Plans a step, runs the decoder, and commits. A sequence's state lives on its cache."""
 
-    name = "forward"
-
-    def __init__(self, decoder: nn.Module, config: Config, boundaries: Tensor | None) -> None:
-        super().__init__(decoder)
-        self.config = config
-        self.boundaries = boundaries
-        self.tally = Tally()
+    def __init__(
+        self, decoder: nn.Module, config: Config, boundaries: Tensor | None, latent: bool
+    ) -> None:
+        super().__init__(decoder, "forward")
+        self.config, self._boundaries, self._latent = config, boundaries, latent
+        self.tally: Tally | None = None
+        self._eager = self.owner.config._attn_implementation == "eager"
         self._names = list(inspect.signature(self.__wrapped__).parameters)
         self._cache_name = "cache" if "cache" in self._names else "past_key_values"
 
-    def __call__(self, *args: Any, sfi_prompt: bool | None = None, **kwargs: Any) -> Any:
-        kwargs.update(zip(self._names, args, strict=False))
+    def __call__(self, *args: Any, sfi_ids: Tensor | None = None, **kwargs: Any) -> Any:
+        kwargs.update(zip(self._names[: len(args)], args, strict=True))
         model_config = self.owner.config
         if model_config._attn_implementation != NAME:
             raise ValueError(
@@ -91,111 +56,162 @@ class Forward(Override):
             raise ValueError("a patched model cannot return output_attentions")
         given = [kwargs.pop(name, None) for name in ("cache", "past_key_values")]
         cache = given[0] if given[0] is not None else given[1]
-        if cache is None:
-            training = self.owner.training and torch.is_grad_enabled()
-            if training or not _option(kwargs, model_config, "use_cache"):
-                if sfi_prompt is not None:
-                    raise ValueError("sfi_cuda needs the KV cache: generate with use_cache=True")
-                return self.__wrapped__(**kwargs, sfi_pass=Pass(None))
-            cache = DynamicCache(config=model_config)
-        return self._run(cache, kwargs, sfi_prompt)
+        training = self.owner.training and torch.is_grad_enabled()
+        if cache is None and (training or not _option(kwargs, model_config, "use_cache")):
+            if not torch.compiler.is_compiling() and generation_of(self.owner):
+                raise ValueError("sfi_cuda needs the KV cache: generate with use_cache=True")
+            return self._decode(Pass(None, [], self._eager), kwargs)
 
-    def _run(self, cache: Any, kwargs: dict[str, Any], prompt: bool | None) -> Any:
         ids, embeds = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
         tokens = ids if embeds is None else embeds[..., 0]
         if tokens is None:
             raise ValueError("input_ids and inputs_embeds are both missing")
         if tokens.dim() != 2 or not tokens.numel():
             raise ValueError(f"input_ids has shape {list(tokens.shape)}, but must be [batch, n]")
-        width = cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0
-        mask = _padding_mask(kwargs.get("attention_mask"), tokens, int(width))
+        inputs = _Inputs(cache, tokens, sfi_ids if ids is None else ids, kwargs)
+        paged = [layer for layer in getattr(cache, "layers", ()) if isinstance(layer, PagedLayer)]
+        if paged and self._is_static(paged[0].controller, tokens):
+            return self._run(inputs, paged, self._plan_static(paged[0].controller, inputs), True)
+        return self._run_dynamic(inputs)
 
-        model_config = self.owner.config
-        context = getattr(model_config, "max_position_embeddings", 0)
-        count = model_config.num_hidden_layers
-        layers = paged_layers(cache, count, self.config, mask[:, :width], context)
-        step = self._plan(layers[0].controller, mask, ids, prompt)
-        state, before = Pass(step), list(cache.layers)
+    def _run(self, inputs: _Inputs, paged: list[PagedLayer], step: Step, static: bool) -> Any:
+        state = Pass(step, list(inputs.kwargs), self._eager, static)
         try:
-            cache.layers[:] = layers
-            for layer in layers:
+            for layer in paged:
                 layer.arrivals = state.arrivals
-            output = self.__wrapped__(**kwargs, **{self._cache_name: cache}, sfi_pass=state)
-            if sorted(state.attended) != list(range(count)):
+            output = self._decode(state, inputs.kwargs | {self._cache_name: inputs.cache})
+            if sorted(state.attended) != [layer.number for layer in paged]:
                 raise ValueError(
-                    f"{type(self.owner).__name__} does not call its attention function once in "
-                    f"each of its {count} layers"
+                    f"{type(self.owner).__name__} does not call its attention function once for "
+                    "each full-attention layer of its cache"
                 )
         except BaseException:
             step.abort()
-            cache.layers[:] = before
             raise
         finally:
-            for layer in layers:
+            for layer in paged:
                 layer.arrivals = None
         step.commit()
-        if isinstance(step, Prefill):
-            step.controller.tally = Tally()
-        self.tally = step.controller.tally
         return output
 
-    def _plan(
-        self, controller: Controller, mask: Tensor, ids: Tensor | None, prompt: bool | None
-    ) -> Step:
-        if len(mask) != controller.batch:
+    def _decode(self, state: Pass, kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling():
+            return self.stock(**kwargs, sfi_pass=state)
+        token = current_pass.set(state)
+        try:
+            return self.stock(**kwargs, sfi_pass=state)
+        finally:
+            current_pass.reset(token)
+
+    def _is_static(self, controller: Controller, tokens: Tensor) -> bool:
+        if not controller.capacity or tokens.shape != (controller.batch, 1):
+            return False
+        if controller.config is not self.config:
+            return False
+        generation = None if torch.compiler.is_compiling() else generation_of(self.owner)
+        return generation is None or not generation.reading
+
+    def _plan_static(self, c: Controller, inputs: _Inputs) -> Step:
+        """Tensor operations only, so that the whole step is one graph."""
+        given = inputs.kwargs.get("attention_mask")
+        mask = _masks.static_padding(given, c.position, c.batch, c.capacity)
+        new = mask.index_select(1, c.position[None])
+        step = Decode(c, c.state, mask, new, self._at_boundary(inputs.ids, 0))
+        step.spoil((mask != c.state.mask.index_copy(1, c.position[None], new)).any(1))
+        return step
+
+    @torch.compiler.disable(recursive=False)
+    def _run_dynamic(self, inputs: _Inputs) -> Any:
+        own_cache = inputs.cache is None
+        if own_cache:
+            inputs = inputs._replace(cache=DynamicCache(config=self.owner.config))
+        layers, paged, step = self._plan_dynamic(inputs)
+        cache, before = inputs.cache, list(inputs.cache.layers)
+        # Sliding-window layers replace their tensors, so their attributes are enough to restore.
+        sliding = [
+            (layer, dict(vars(layer))) for layer in layers if getattr(layer, "is_sliding", 0)
+        ]
+        try:
+            cache.layers[:] = layers
+            output = self._run(inputs, paged, step, False)
+        except BaseException:
+            cache.layers[:] = before
+            for layer, attributes in sliding:
+                layer.__dict__ = attributes
+            raise
+        generation = generation_of(self.owner)
+        if generation is not None and generation.cache is None:
+            generation.cache = cache
+        if (generation.cache is cache) if generation else not own_cache:
+            self.tally = step.controller.tally
+        return output
+
+    @torch.compiler.disable
+    def _plan_dynamic(self, inputs: _Inputs) -> tuple[list[Any], list[PagedLayer], Step]:
+        if _device.capturing(inputs.tokens):
+            raise ValueError("only a decode step with a StaticCache can be captured as a graph")
+        layers, numbers = layers_of(inputs.cache, self.owner.config)
+        width, given = int(layers[numbers[0]].get_seq_length()), inputs.kwargs.get("attention_mask")
+        mask = _masks.padding(given, inputs.tokens, width)
+        if isinstance(given, _masks.LazyMask) or (isinstance(given, Tensor) and given.dim() == 4):
+            if isinstance(given, _masks.LazyMask) and not given.is_causal:
+                raise ValueError(_masks.MORE_THAN_CAUSAL)
+            inputs.kwargs["attention_mask"] = mask
+        full, context = {n: layers[n] for n in numbers}, context_of(self.owner.config)
+        paged = adopt(full, self.config, mask[:, :width], context, self._latent)
+        for layer in paged:
+            layers[layer.number] = layer
+        return layers, paged, self._steps(paged[0].controller, mask, inputs.ids)
+
+    def _steps(self, c: Controller, mask: Tensor, ids: Tensor | None) -> Step:
+        width, end = c.width, mask.shape[1]
+        if len(mask) != c.batch:
+            raise ValueError(f"the input has {len(mask)} rows, but the cache has {c.batch}")
+        if 0 < c.capacity < end:
             raise ValueError(
-                f"the input has {len(mask)} rows, but the cache has {controller.batch}"
+                f"the input needs {end} tokens, but the StaticCache holds {c.capacity}"
             )
-        past, new = mask[:, : controller.width], mask[:, controller.width :]
-        if prompt is False and new.shape[1] > 1:
-            raise ValueError("sfi_cuda does not support assisted or prompt-lookup decoding")
-        decoding = not prompt and controller.width > 0 and new.shape[1] == 1
-        blind = decoding and _device.runs_ahead(mask)  # such a step may not look at the mask
+        generation = generation_of(self.owner)
+        if generation is None or (ids is None and end - width > 1):
+            prompt_end = end if end - width > 1 or not width else width
+        else:
+            prompt_end = min(max(generation.prompt_width, width), end)
+        if generation is not None:
+            generation.reading = end < generation.prompt_width
+        changed = (mask[:, :width] != c.current().mask).any(1)
+        blind = prompt_end == width and _device.runs_ahead(mask)  # such a step may not look
         if not blind:
             ops.check_faults()
-            if not torch.equal(past, controller.mask):
+            if changed.any():
                 raise ValueError(
                     "attention_mask marks other padding than the cache was filled with"
                 )
-            decoding = decoding and bool(new.all())
-        if decoding and ids is None and self.boundaries is not None:
-            raise ValueError("a decode step needs input_ids: inputs_embeds show no sentence ends")
-        if controller.config != self.config:
-            controller.drop_selection()
-            controller.config = self.config
-        if not decoding:
-            return Prefill(controller, new)
-        step = Decode(controller, new, self._at_boundary(ids))
-        if blind:
-            step.spoil((past != controller.mask).any(1) | ~new[:, 0])
-        return step
+        boundaries = [self._at_boundary(ids, j - width) for j in range(prompt_end, end)]
 
-    def _at_boundary(self, ids: Tensor | None) -> Tensor | None:
-        if self.boundaries is None or ids is None:
+        c.configure(self.config)
+        steps: list[Step] = []
+        if prompt_end > width:
+            steps.append(Prefill(c, c.current(), mask[:, :prompt_end]))
+            c.tally.reset()
+        for j, boundary in enumerate(boundaries, prompt_end):
+            before = steps[-1].after if steps else c.current()
+            steps.append(step := Decode(c, before, mask[:, : j + 1], mask[:, j : j + 1], boundary))
+            if blind:
+                step.spoil(changed)
+        return steps[0] if len(steps) == 1 else Chain(steps)
+
+    def _at_boundary(self, ids: Tensor | None, column: int) -> Tensor | None:
+        if self._boundaries is None:
             return None
-        self.boundaries = self.boundaries.to(ids.device)
+        if ids is None:
+            raise ValueError("a decode step needs input_ids: inputs_embeds show no sentence ends")
+        if self._boundaries.device != ids.device:
+            self._boundaries = self._boundaries.to(ids.device)
         # An id beyond the table is for the embedding to refuse, or was added after the patch.
-        known = ids[:, 0].clamp(0, len(self.boundaries) - 1)
-        return self.boundaries[known] & (known == ids[:, 0])
+        known = ids[:, column].clamp(0, len(self._boundaries) - 1)
+        return self._boundaries[known] & (known == ids[:, column])
 
 
 def _option(kwargs: dict[str, Any], model_config: Any, name: str) -> Any:
     value = kwargs.get(name)
     return getattr(model_config, name, None) if value is None else value
-
-
-def _padding_mask(mask: Any, tokens: Tensor, width: int) -> Tensor:
-    shape = (tokens.shape[0], width + tokens.shape[1])
-    if mask is None:
-        return tokens.new_ones(shape, dtype=torch.bool)
-    if not isinstance(mask, Tensor) or mask.dim() != 2:
-        raise ValueError(
-            "attention_mask must be a 2D padding mask: sfi_cuda supports nothing more than causal "
-            "attention plus padding, and no static cache"
-        )
-    if mask.shape != shape:
-        raise ValueError(
-            f"attention_mask has shape {list(mask.shape)}, but must be {list(shape)}: "
-            f"{width} cached tokens and {tokens.shape[1]} new ones"
-        )
-    return mask.to(tokens.device, torch.bool)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -11,10 +12,14 @@ from transformers import AutoTokenizer, PreTrainedModel
 from sfi_cuda import _device, ops
 from sfi_cuda._boundaries import Tokenizer, boundary_table
 from sfi_cuda._check import check_once
-from sfi_cuda._stats import Stats, Tally
+from sfi_cuda._stats import Stats
 from sfi_cuda.config import Config
 from sfi_cuda.integrations.transformers._attention import NAME
-from sfi_cuda.integrations.transformers._forward import Forward, Generate, PrepareInputs
+from sfi_cuda.integrations.transformers._forward import Forward
+from sfi_cuda.integrations.transformers._generate import Generate, PassIds
+from sfi_cuda.integrations.transformers._layer import PagedLayer
+from sfi_cuda.integrations.transformers._mla import KeepLatent
+from sfi_cuda.integrations.transformers._override import Override, Refuse
 
 _ATTRIBUTE = "_sfi_patch"
 
@@ -22,16 +27,22 @@ _ATTRIBUTE = "_sfi_patch"
 class _Patch:
     def __init__(self, model: Any, config: Config, boundaries: torch.Tensor | None) -> None:
         self.model = model
-        self.decoder = model.get_decoder()
-        self.forward = Forward(self.decoder, config, boundaries)
-        self._overrides = (self.forward, PrepareInputs(model), Generate(model))
+        self.decoder = _decoder_of(model)
+        latent = [KeepLatent(m) for m in self.decoder.modules() if hasattr(m, "expand_kv")]
+        self.forward = Forward(self.decoder, config, boundaries, bool(latent))
+        self._overrides: list[Override] = [self.forward, Generate(model, self.decoder), *latent]
+        self._overrides += [
+            Refuse(model, n) for n in ("generate_batch", "init_continuous_batching")
+        ]
+        if self.decoder.config is not model.config:
+            self._overrides.append(PassIds(model, "forward"))
         self._stock = self.decoder.config._attn_implementation
 
     def install(self) -> None:
+        setattr(self.model, _ATTRIBUTE, self)
         for override in self._overrides:
             override.install()
         self.decoder.config._attn_implementation = NAME
-        setattr(self.model, _ATTRIBUTE, self)
 
     def remove(self) -> None:
         delattr(self.model, _ATTRIBUTE)
@@ -57,20 +68,21 @@ class _Scope:
 
 
 def patch(model: Any, tokenizer: Tokenizer | None, config: Config) -> _Scope:
+    given, model = model, _unwrapped(model)
     _check(model)
     boundaries = None
     if config.budget is not None:
         tokenizer = _find_tokenizer(model) if tokenizer is None else tokenizer
         boundaries = boundary_table(tokenizer, model.get_input_embeddings().weight.shape[0])
-    scope = _Scope(model, vars(model).get(_ATTRIBUTE))
+    scope = _Scope(given, vars(model).get(_ATTRIBUTE))
     try:
         unpatch(model)
-        if model.get_decoder().config._attn_implementation == NAME:
+        if _decoder_of(model).config._attn_implementation == NAME:
             raise ValueError("model shares its config with a patched model: give it a copy")
         new = _Patch(model, config, boundaries)
         new.install()
         _probe(model)
-        new.forward.tally = Tally()
+        new.forward.tally = None
     except BaseException:
         scope.__exit__()
         raise
@@ -78,16 +90,35 @@ def patch(model: Any, tokenizer: Tokenizer | None, config: Config) -> _Scope:
 
 
 def unpatch(model: nn.Module) -> None:
-    if (installed := vars(model).get(_ATTRIBUTE)) is not None:
+    if (installed := vars(_unwrapped(model)).get(_ATTRIBUTE)) is not None:
         installed.remove()
 
 
 def stats(model: nn.Module) -> Stats:
-    installed: _Patch | None = vars(model).get(_ATTRIBUTE)
+    installed: _Patch | None = vars(_unwrapped(model)).get(_ATTRIBUTE)
     if installed is None:
         raise ValueError("model is not patched: read its stats before unpatch")
     ops.check_faults()
-    return installed.forward.tally.stats()
+    return Stats() if installed.forward.tally is None else installed.forward.tally.stats()
+
+
+def _unwrapped(model: Any) -> Any:
+    """The transformers model inside torch.compile's and PEFT's wrappers."""
+    model = getattr(model, "_orig_mod", model)
+    if isinstance(model, PreTrainedModel) or not hasattr(model, "get_base_model"):
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise ValueError("model cannot be patched: it has a prompt-learning PEFT adapter")
+    return model.get_base_model()
+
+
+def _decoder_of(model: Any) -> Any:
+    decoder = model.get_decoder()
+    if decoder is model:
+        decoder = next((m for m in model.children() if isinstance(m, PreTrainedModel)), None)
+    if not isinstance(decoder, PreTrainedModel):
+        raise ValueError(f"model cannot be patched: {type(model).__name__} shows no text decoder")
+    return decoder
 
 
 def _check(model: Any) -> None:
@@ -98,7 +129,13 @@ def _check(model: Any) -> None:
         raise ValueError(f"model cannot be patched: {name} is an encoder-decoder model")
     if not model.can_generate():
         raise ValueError(f"model cannot be patched: {name} does not generate text")
-    if not model._supports_attention_backend:
+    if getattr(model.config, "alibi", False) or any(
+        re.match("build.*alibi", x) for x in dir(model.base_model)
+    ):
+        raise ValueError(f"model cannot be patched: {name} uses ALiBi")
+    if not any(re.search("Attention|Attn|MLA", type(m).__name__) for m in model.modules()):
+        raise ValueError(f"model cannot be patched: {name} has no attention")
+    if not model._can_set_attn_implementation():
         raise ValueError(f"model cannot be patched: {name} has attention code of its own")
 
 
@@ -117,18 +154,23 @@ def _find_tokenizer(model: Any) -> Tokenizer:
 def _probe(model: Any) -> None:
     """Runs a tiny prefill and a decode step, so that what cannot work fails now."""
     modes = {module: module.training for module in model.modules()}
-    ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+    ids = torch.zeros(
+        1, 2, dtype=torch.long, device="cpu" if model.device.type == "meta" else model.device
+    )
     try:
         model.eval()
         with torch.no_grad():
             output = model(input_ids=ids, use_cache=True)
             name = "cache" if "cache" in output else "past_key_values"
+            if name not in output:
+                raise ValueError(f"{type(model).__name__} keeps no KV cache")
             model(input_ids=ids[:, :1], use_cache=True, **{name: output[name]})
     except Exception as error:
         raise ValueError(f"model cannot be patched: {error}") from error
     finally:
         for module, training in modes.items():
             module.training = training
-    for layer in output[name].layers[0].controller.layers.values():
+    paged = next(layer for layer in output[name].layers if isinstance(layer, PagedLayer))
+    for layer in paged.controller.layers.values():
         if _device.runs_ahead(layer.k):
-            check_once(layer.device, layer.dtype, layer.dim)
+            check_once(layer.device, layer.dtype, layer.dim, layer.v_dim)

@@ -14,7 +14,7 @@
 
 #define SFI_DEVICE inline
 #define SFI_UNROLL
-#define SFI_UNROLL_4
+#define SFI_UNROLL_BY(count)
 #define SFI_LINE int line = __builtin_LINE()
 
 namespace sfi::cuda::hw {

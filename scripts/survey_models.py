@@ -1,0 +1,160 @@
+"""Tries `patch` on a small random model of every causal-LM architecture in transformers.
+
+Prints the table of docs/models.md. Exits with 1 if any architecture is wrong or crashes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import signal
+import sys
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import sfi_cuda
+
+# Whichever of these a config has are replaced.
+SIZES = {
+    128: "hidden_size d_model n_embd embed_dim emb_dim word_embed_proj_dim",
+    4: "num_attention_heads n_head n_heads decoder_attention_heads num_local_experts num_experts "
+    "n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads linear_num_value_heads",
+    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k linear_num_key_heads",
+    1: "n_group topk_group n_groups mamba_n_groups",
+    0: "pad_token_id num_kv_shared_layers",
+    16: "rotary_dim qk_rope_head_dim qk_nope_head_dim mamba_chunk_size chunk_size mamba_d_state state_size",
+    32: "head_dim global_head_dim v_head_dim kv_lora_rank q_lora_rank sliding_window",
+    64: "intermediate_size moe_intermediate_size ffn_dim decoder_ffn_dim shared_intermediate_size "
+    "shared_expert_intermediate_size ffn_hidden_size expert_ffn_hidden_size mamba_d_head "
+    "mamba_head_dim intermediate_size_mlp",
+    256: "vocab_size vocab_size_per_layer_input mamba_d_ssm",
+}
+DEPTHS = (
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "decoder_layers",
+    "encoder_layers",
+)
+# What the defaults of these leave unset, or cannot shrink to.
+HYBRID = {"layer_types": ["mamba", "attention"] * 3}
+EXTRA: dict[str, dict[str, Any]] = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "granitemoehybrid": HYBRID,
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
+    "dots1": {"n_shared_experts": 1},
+    "xmod": {"default_language": "en_XX"},
+}
+
+
+class Tokenizer:
+    def get_vocab(self) -> dict[str, int]:
+        return {str(i): i for i in range(100)}
+
+    def decode(self, ids: list[int]) -> str:
+        return "." if ids[0] % 10 == 5 else "a"
+
+
+def shrunk(config: Any, depth: int | None) -> Any:
+    fields = config.to_dict()
+    small: dict[str, Any] = {n: size for size, names in SIZES.items() for n in names.split()}
+    if "kv_lora_rank" in fields:
+        small |= {"num_key_value_heads": 4, "head_dim": 16}
+    small |= {"is_decoder": True, "initializer_range": 0.1} | dict.fromkeys(
+        DEPTHS if depth else (), depth
+    )
+    changes = {name: value for name, value in small.items() if name in fields}
+    if fields.get("sliding_window") is None:
+        changes.pop("sliding_window", None)
+    changes |= EXTRA.get(config.model_type, {})
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            changes[name] = shrunk(part, depth).to_dict()
+    return type(config)(**changes)
+
+
+def generate(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    mask = torch.ones_like(ids)
+    mask[1, :9] = 0
+    options = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+    output = model.generate(ids, attention_mask=mask, max_new_tokens=8, do_sample=False, **options)
+    return torch.stack(output.logits)
+
+
+def working_model(name: str, ids: torch.Tensor) -> tuple[Any, torch.Tensor] | None:
+    """Six layers reach the first full one in most patterns; some configs insist on all theirs."""
+    for depth in (6, None):
+        try:
+            config = shrunk(transformers.AutoConfig.for_model(name), depth)
+            with torch.device("meta"):
+                if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > 2e8:
+                    continue
+            model = transformers.AutoModelForCausalLM.from_config(
+                config, attn_implementation="eager"
+            )
+            stock = generate(model.float().eval(), ids)
+            if stock.isfinite().all():
+                return model, stock
+        except Exception as error:
+            print(f"  stock {name}: {error!r:.150}", file=sys.stderr)
+    return None
+
+
+def verdict(name: str) -> str:
+    torch.manual_seed(0)
+    ids = torch.randint(3, 100, (2, 60))
+    if (found := working_model(name, ids)) is None:
+        return "Not tried: no small stock model generates"
+    model, stock = found
+    try:
+        sfi_cuda.patch(model, Tokenizer())
+    except ValueError as error:
+        if error.__cause__ is not None and not isinstance(error.__cause__, ValueError):
+            return f"CRASH in patch: {error.__cause__!r}"
+        cause = str(error).removeprefix("model cannot be patched: ")
+        return "Refused: " + re.sub(r"^[A-Z]\w+", "it", cause)
+    try:
+        ours = generate(model, ids)
+        sfi_cuda.patch(model, Tokenizer(), budget=16, recent=16)
+        sparse = generate(model, ids)
+    except Exception as error:
+        return f"CRASH: {error!r}"
+    if not (ours - stock).abs().max() <= 1e-3 * stock.std():
+        return f"WRONG by {(ours - stock).abs().max() / stock.std():.2g} of the logits' deviation"
+    return (
+        "Works"
+        if sfi_cuda.stats(model).fast_steps and sparse.isfinite().all()
+        else "WRONG: no fast step"
+    )
+
+
+def give_up(*_: object) -> None:
+    raise TimeoutError
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    signal.signal(signal.SIGALRM, give_up)
+    groups = defaultdict(list)
+    for name in parser.parse_args().names:
+        signal.setitimer(signal.ITIMER_REAL, 60, 60)
+        groups[result := verdict(name)].append(name)
+        print(name, result, file=sys.stderr, flush=True)
+    print(f"transformers {transformers.__version__}\n")
+    print("| Result | Count | Architectures |\n|---|---|---|")
+    for result, names in sorted(groups.items(), key=lambda item: (item[0] != "Works", item[0])):
+        print(f"| {result} | {len(names)} | {', '.join(names)} |")
+    return any(result.startswith(("WRONG", "CRASH")) for result in groups)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

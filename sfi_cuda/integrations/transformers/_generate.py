@@ -1,0 +1,55 @@
+"""What the decoder cannot see of the calls above it."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from sfi_cuda import ops
+from sfi_cuda.integrations.transformers._override import Override
+
+
+@dataclass
+class Generation:
+    decoder: nn.Module
+    prompt_width: int
+    """Tokens before this column are prefill, however they are cut into passes."""
+    cache: Any = None
+    """The first that the decoder saw. Guidance, for one, runs a second."""
+    reading: bool = True
+
+
+_generation: ContextVar[Generation | None] = ContextVar("sfi_generation", default=None)
+
+
+def generation_of(decoder: nn.Module) -> Generation | None:
+    generation = _generation.get()
+    return generation if generation is not None and generation.decoder is decoder else None
+
+
+class Generate(Override):
+    def __init__(self, model: nn.Module, decoder: nn.Module) -> None:
+        super().__init__(model, "generate")
+        self._decoder = decoder
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        names = ("inputs", "input_ids", "inputs_embeds", "attention_mask")
+        given = [*args[:1], *(kwargs.get(name) for name in names)]
+        widths = [x.shape[1] for x in given if isinstance(x, Tensor) and x.dim() > 1]
+        token = _generation.set(Generation(self._decoder, max(widths, default=1)))
+        try:
+            output = self.stock(*args, **kwargs)
+        finally:
+            _generation.reset(token)
+        ops.check_faults()  # here it delays no step
+        return output
+
+
+class PassIds(Override):
+    """A multimodal model gives its decoder only embeddings, which show no sentence ends."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.stock(*args, **kwargs, sfi_ids=args[0] if args else kwargs.get("input_ids"))

@@ -1,0 +1,110 @@
+"""Masks: the lazy ones that a patched model makes, and the padding in those that callers pass."""
+
+from __future__ import annotations
+
+import inspect
+from functools import cached_property
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+MORE_THAN_CAUSAL = "sfi_cuda supports no mask that is more than causal plus padding"
+
+
+class _NoTensor(AttributeError, ValueError):
+    def __init__(self) -> None:
+        super().__init__(f"the model applies its mask by itself: {MORE_THAN_CAUSAL}")
+
+
+class LazyMask:
+    """A mask that is built only if stock attention needs it: it is quadratic in the prompt."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._arguments = arguments
+        self.padding: Tensor | None = arguments.get("attention_mask")
+        self.keys: int = arguments["kv_length"]
+
+    def __getattr__(self, name: str) -> Any:
+        raise _NoTensor
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise _NoTensor
+
+    @classmethod
+    def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
+        raise _NoTensor
+
+    @cached_property
+    def is_causal(self) -> bool:
+        function = self._arguments.get("mask_function")
+        if function is causal_mask_function:
+            return True
+        # So is a plain sliding window that has cut nothing yet.
+        parts = inspect.getclosurevars(self._arguments["mask_function"]).nonlocals.get(
+            "mask_functions", ()
+        )
+        plain = (
+            len(parts) == 2 and parts[1] is causal_mask_function and "and_mask" in repr(function)
+        )
+        return plain and self.keys <= (self._arguments.get("local_size") or 0)
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        mask: Tensor = sdpa_mask(**self._arguments | {"allow_is_causal_skip": False})
+        return mask
+
+    @cached_property
+    def tensor_if_needed(self) -> Tensor | None:
+        mask: Tensor | None = sdpa_mask(**self._arguments)
+        return mask
+
+
+def make_mask(**arguments: Any) -> LazyMask | Tensor:
+    if arguments["q_length"] == 1 and not arguments.get("allow_is_causal_skip", True):
+        mask: Tensor = sdpa_mask(**arguments)  # a static step, which may take only tensors
+        return mask
+    return LazyMask(arguments)
+
+
+def _of_full_layers(mask: Any) -> Any:
+    return mask.get("full_attention", next(iter(mask.values()))) if isinstance(mask, dict) else mask
+
+
+def padding(mask: Any, tokens: Tensor, width: int) -> Tensor:
+    """[batch, cached + new], False at padding."""
+    shape, mask = (tokens.shape[0], width + tokens.shape[1]), _of_full_layers(mask)
+    if isinstance(mask, LazyMask):
+        mask = mask.padding
+    if mask is None:
+        return tokens.new_ones(shape, dtype=torch.bool)
+    if isinstance(mask, Tensor) and mask.shape[1:3] == (1, 1) and mask.dim() == 4:
+        mask = _one_query(mask)[:, : shape[1]]
+    if not isinstance(mask, Tensor) or mask.dim() != 2:
+        raise ValueError(f"attention_mask must be a 2D padding mask: {MORE_THAN_CAUSAL}")
+    if mask.shape != shape:
+        raise ValueError(
+            f"attention_mask has shape {list(mask.shape)}, but must be {list(shape)}: "
+            f"{width} cached tokens and {tokens.shape[1]} new ones"
+        )
+    return mask.to(tokens.device, torch.bool, copy=True)
+
+
+def static_padding(mask: Any, position: Tensor, batch: int, capacity: int) -> Tensor:
+    """The same for one new token, as [batch, capacity] and without reading the device."""
+    so_far = (torch.arange(capacity, device=position.device) <= position).expand(batch, -1)
+    mask = _of_full_layers(mask)
+    if mask is None:
+        return so_far
+    if mask.dim() == 4 and mask.shape[1:3] == (1, 1):
+        mask = _one_query(mask)
+    if mask.dim() != 2 or mask.shape[0] != batch or mask.shape[1] > capacity:
+        raise ValueError(f"attention_mask must be a 2D padding mask: {MORE_THAN_CAUSAL}")
+    return so_far & torch.nn.functional.pad(mask.bool(), (0, capacity - mask.shape[1]))
+
+
+def _one_query(mask: Tensor) -> Tensor:
+    if mask.dtype != torch.bool:
+        raise ValueError(f"attention_mask must be a 2D padding mask: {MORE_THAN_CAUSAL}")
+    return mask[:, 0, 0]

@@ -1,0 +1,41 @@
+"""Replaces a method of one object."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+
+class Override:
+    """Unlike a closure, it follows a deep copy of its owner."""
+
+    def __init__(self, owner: nn.Module, name: str) -> None:
+        self.owner: Any = owner
+        self._name, self._own = name, vars(owner).get(name)
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        if self._own is not None:
+            return self._own(*args, **kwargs)
+        return getattr(type(self.owner), self._name)(self.owner, *args, **kwargs)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Gives `inspect` the stock signature."""
+        return self._own or MethodType(getattr(type(self.owner), self._name), self.owner)
+
+    def install(self) -> None:
+        setattr(self.owner, self._name, self)
+
+    def remove(self) -> None:
+        if self._own is None:
+            vars(self.owner).pop(self._name, None)
+        else:
+            setattr(self.owner, self._name, self._own)
+
+
+class Refuse(Override):
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError(f"a patched model cannot run {self._name}, which has a cache of its own")
