@@ -24,10 +24,12 @@ SIZES = {
     128: "hidden_size d_model n_embd embed_dim emb_dim word_embed_proj_dim",
     4: "num_attention_heads n_head n_heads decoder_attention_heads num_local_experts num_experts "
     "n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads linear_num_value_heads",
-    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k linear_num_key_heads",
-    1: "n_group topk_group n_groups mamba_n_groups",
+    2: "num_key_value_heads num_experts_per_tok num_experts_per_token "
+    "moe_topk moe_k linear_num_key_heads",
+    1: "n_group num_expert_group topk_group n_groups mamba_n_groups",
     0: "pad_token_id num_kv_shared_layers",
-    16: "rotary_dim qk_rope_head_dim qk_nope_head_dim mamba_chunk_size chunk_size mamba_d_state state_size",
+    16: "rotary_dim qk_rope_head_dim qk_nope_head_dim mamba_chunk_size chunk_size "
+    "mamba_d_state state_size",
     32: "head_dim global_head_dim v_head_dim kv_lora_rank q_lora_rank sliding_window",
     64: "intermediate_size moe_intermediate_size ffn_dim decoder_ffn_dim shared_intermediate_size "
     "shared_expert_intermediate_size ffn_hidden_size expert_ffn_hidden_size mamba_d_head "
@@ -49,8 +51,17 @@ EXTRA: dict[str, dict[str, Any]] = {
     "granitemoehybrid": HYBRID,
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
     "dots1": {"n_shared_experts": 1},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2}},
+    "gemma4_assistant": {"hidden_size_per_layer_input": 0},
+    "inkling2_loop_text": {"vocab_size": 256000},
+    "inkling2_text": {"vocab_size": 256000},
+    "kolibri1_1": {"index_num_heads": 2},
+    "mamba2": {"num_heads": 8},
+    "reformer": {"axial_pos_embds_dim": [64, 64], "axial_pos_embds": False},
+    "zaya": {"num_experts_per_tok": 1},
     "xmod": {"default_language": "en_XX"},
 }
+NOT_TRIED = "Not tried: this script builds no small stock model that generates"
 
 
 class Tokenizer:
@@ -87,8 +98,9 @@ def generate(model: Any, ids: torch.Tensor) -> torch.Tensor:
     return torch.stack(output.logits)
 
 
-def working_model(name: str, ids: torch.Tensor) -> tuple[Any, torch.Tensor] | None:
+def small_model(name: str, ids: torch.Tensor) -> tuple[Any, torch.Tensor | None]:
     """Six layers reach the first full one in most patterns; some configs insist on all theirs."""
+    model = None
     for depth in (6, None):
         try:
             config = shrunk(transformers.AutoConfig.for_model(name), depth)
@@ -103,22 +115,24 @@ def working_model(name: str, ids: torch.Tensor) -> tuple[Any, torch.Tensor] | No
                 return model, stock
         except Exception as error:
             print(f"  stock {name}: {error!r:.150}", file=sys.stderr)
-    return None
+    return model, None
 
 
 def verdict(name: str) -> str:
     torch.manual_seed(0)
     ids = torch.randint(3, 100, (2, 60))
-    if (found := working_model(name, ids)) is None:
-        return "Not tried: no small stock model generates"
-    model, stock = found
+    model, stock = small_model(name, ids)
+    if model is None:
+        return NOT_TRIED
     try:
         sfi_cuda.patch(model, Tokenizer())
     except ValueError as error:
         if error.__cause__ is not None and not isinstance(error.__cause__, ValueError):
-            return f"CRASH in patch: {error.__cause__!r}"
+            return NOT_TRIED if stock is None else f"CRASH in patch: {error.__cause__!r}"
         cause = str(error).removeprefix("model cannot be patched: ")
-        return "Refused: " + re.sub(r"^[A-Z]\w+", "it", cause)
+        return "Refused: " + re.sub(r"^\w+[A-Z]\w+", "it", cause)
+    if stock is None:
+        return NOT_TRIED
     try:
         ours = generate(model, ids)
         sfi_cuda.patch(model, Tokenizer(), budget=16, recent=16)

@@ -42,6 +42,10 @@ class Controller:
     on the device too, so that a step can be compiled or captured.
     """
 
+    state: State
+    position: Tensor
+    _table: Tensor
+
     def __init__(
         self, config: Config, batch: int, device: torch.device, context: int, capacity: int = 0
     ) -> None:
@@ -51,6 +55,10 @@ class Controller:
         self.capacity = capacity
         self.layers: dict[int, LayerCache] = {}
         self.undo: list[Undo] = []
+        self.projections: dict[int, Tensor] = {}
+        """MLA matrices that a host had to compute, by layer. They belong to this cache."""
+        self.broken = False
+        """Whether a failed step has changed state that lies outside the controller."""
         self.tally = Tally(device)
         with torch.inference_mode(False):
             dtypes = (torch.int32, torch.int32, torch.int64, torch.int32)
@@ -163,5 +171,6 @@ class Controller:
     def __deepcopy__(self, memo: dict[int, Any]) -> Controller:
         new = copy.copy(self)
         new.layers, new.tally = dict(self.layers), Tally(self.state.mask.device)
+        new.projections = dict(self.projections)
         new.take_rows(torch.arange(self.batch))
         return new

@@ -15,6 +15,8 @@ from sfi_cuda._steps import Options, Step
 class Prefill(Step):
     """Any number of new tokens. Attention is dense, and the last queries make the selection."""
 
+    prefills = True
+
     def __init__(self, controller: Controller, before: State, mask: Tensor) -> None:
         self._new = new = mask[:, before.mask.shape[1] :]
         super().__init__(controller, before, mask, new, None)

@@ -39,6 +39,8 @@ class Step:
     """Tensors of tokens are [batch, n, heads, head_dim]. A step that is not committed leaves the
     sequences as they were: what it has appended lies past their lengths."""
 
+    prefills = False
+
     def __init__(
         self,
         controller: Controller,
@@ -201,7 +203,7 @@ class Chain(Step):
         self._undo = {step: Undo(step.before, {}) for step in steps if isinstance(step, Decode)}
         for step in steps[1:]:
             step.layers = steps[0].layers
-        self.layers = steps[0].layers
+        self.layers, self.prefills = steps[0].layers, steps[0].prefills
 
     def attend(
         self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: Options

@@ -145,3 +145,17 @@ def test_a_step_that_fails_halfway_can_be_repeated(family, error, token):
         feed(model, cache, [[token]])
     assert cache.get_seq_length() == 100
     assert_logits(feed(model, cache, [[token]]), expected)
+
+
+def test_state_that_cannot_roll_back_is_refused_after_a_failure():
+    model, cache = build("granitemoehybrid with mamba"), DynamicCache()
+    patch(model)
+    feed(model, cache, [prompt(60)])
+    with pytest.raises(IndexError):
+        feed(model, cache, [[1000]])
+    feed(model, cache, [[1]])
+    hook = model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
+    with hook, pytest.raises(ZeroDivisionError):
+        feed(model, cache, [[1]])
+    with pytest.raises(ValueError, match="reset the cache"):
+        feed(model, cache, [[1]])

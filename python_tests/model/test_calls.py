@@ -93,6 +93,8 @@ def test_drafts_do_not_change_the_greedy_tokens(small, family, draft):
     model, ids = build(family), torch.randint(1, 30, (1, 100))
     wanted = expected(model, small, ids, 50)
     assistant = copy.deepcopy(model)  # dense, so some of its guesses are taken back
+    if family == "gemma3_text":  # transformers 5.17 cannot draft with sliding windows
+        assistant = build()
     assistant.generation_config.update(num_assistant_tokens=5, assistant_confidence_threshold=0)
     if draft == "patched assistant":
         patch(assistant, budget=40)
@@ -193,6 +195,32 @@ def test_lora(small, family):
     wanted = expected(copy.deepcopy(model).merge_and_unload(), small, ids)
     with patched(model, small):
         assert torch.equal(model.generate(ids, max_new_tokens=24), wanted)
+
+
+def test_each_cache_keeps_the_mla_adapter_that_filled_it():
+    settings = peft.LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(build("deepseek_v3", first_k_dense_replace=2), settings).eval()
+    ids = torch.randint(1, 20, (1, 60))
+
+    def run():
+        cache = DynamicCache()
+        feed(model, cache, ids.tolist())
+        with model.disable_adapter():
+            drafted = generate(model, ids.tolist(), 8, prompt_lookup_num_tokens=3)[1]
+        return drafted, feed(model, cache, [[1]])
+
+    stock = run()
+    patch(model, budget=400)
+    assert_logits(run(), stock)
+
+
+def test_guidance_reads_a_longer_negative_prompt_densely():
+    model, ids = build(), torch.tensor([prompt(10)])
+    options = {"guidance_scale": 3.0, "negative_prompt_ids": torch.tensor([prompt(100)])}
+    options |= {"max_new_tokens": 1, "output_scores": True, "return_dict_in_generate": True}
+    stock = model.generate(ids, **options).scores
+    patch(model)
+    assert_logits(model.generate(ids, **options).scores, stock)
 
 
 def test_layers_placed_by_a_device_map(small, tmp_path):

@@ -38,7 +38,8 @@ def test_generate_compiles_one_graph_for_every_kind_of_step(graphs, family, back
         model, [prompt(70), prompt(30)], 30, cache_implementation="static", compile_config=options
     )
     assert min(stats.slow_steps, stats.fast_steps, stats.dense_steps) > 0
-    assert graphs() == 1
+    # transformers' own sliding layer counts in Python, which costs it one recompilation.
+    assert graphs() == 1 + (family == "gemma2")
 
 
 def test_a_compiled_loop_survives_a_reset(graphs):
@@ -55,6 +56,14 @@ def test_a_compiled_loop_survives_a_reset(graphs):
             assert_logits(feed(step, cache, [[token]])[0], oracle.feed([token]))
         assert sfi_cuda.stats(model).fast_steps == oracle.kinds.count("fast") > 0
     assert graphs() == 1
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "gemma3_text", "granitemoehybrid with mamba"])
+@pytest.mark.parametrize(("length", "options"), [(1, {}), (60, {"prefill_chunk_size": 59})])
+def test_a_prefill_of_one_token(family, length, options):
+    assert_follows_the_method(
+        build(family), [prompt(length)], 8, cache_implementation="static", **options
+    )
 
 
 def test_a_prompt_beyond_the_cache():

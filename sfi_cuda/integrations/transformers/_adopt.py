@@ -33,7 +33,8 @@ def layers_of(cache: Any, model_config: Any) -> tuple[list[Any], list[int]]:
     numbers = []
     for number, layer in enumerate(layers):
         # Some models declare a window that is wider than their whole context.
-        wide = type(layer) is _SLIDING[0] and 0 < context_of(model_config) <= layer.sliding_window
+        window = getattr(layer, "sliding_window", getattr(model_config, "sliding_window", 0)) or 0
+        wide = type(layer) in _SLIDING and 0 < context_of(model_config) <= window
         if type(layer) in _FULL or wide:
             numbers.append(number)
         elif isinstance(layer, CacheLayerMixin) and type(layer) not in _SLIDING:
@@ -41,6 +42,13 @@ def layers_of(cache: Any, model_config: Any) -> tuple[list[Any], list[int]]:
     if not numbers:
         raise ValueError("it has no full-attention layer: all are sliding-window or linear")
     return layers, numbers
+
+
+def can_roll_back(cache: Any) -> bool:
+    """Linear layers and static windows change in place, with no way back."""
+    return not any(
+        isinstance(layer, (cache_utils.LinearAttentionLayer, _SLIDING[1])) for layer in cache.layers
+    )
 
 
 def adopt(

@@ -70,7 +70,8 @@ def _attention(
             raise ValueError(f"{name} uses {keyword}, which sfi_cuda does not support")
     if dropout:
         raise ValueError(f"{name} applies dropout while decoding: call model.eval()")
-    if not sfi_pass.static:  # a static step has compared the mask itself
+    # The mask of one token in a static cache is a tensor, which the step has taken its own from.
+    if not (sfi_pass.step.controller.capacity and query.shape[2] == 1):
         causal = kwargs.get("is_causal")
         causal = getattr(module, "is_causal", True) if causal is None else causal
         if not (causal and isinstance(attention_mask, LazyMask) and attention_mask.is_causal):

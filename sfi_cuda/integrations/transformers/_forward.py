@@ -16,9 +16,9 @@ from sfi_cuda._stats import Tally
 from sfi_cuda._steps import Chain, Decode, Step
 from sfi_cuda.config import Config
 from sfi_cuda.integrations.transformers import _masks
-from sfi_cuda.integrations.transformers._adopt import adopt, context_of, layers_of
+from sfi_cuda.integrations.transformers._adopt import adopt, can_roll_back, context_of, layers_of
 from sfi_cuda.integrations.transformers._attention import NAME, Pass, current_pass
-from sfi_cuda.integrations.transformers._generate import generation_of
+from sfi_cuda.integrations.transformers._generate import generation_of, is_generating
 from sfi_cuda.integrations.transformers._layer import PagedLayer
 from sfi_cuda.integrations.transformers._override import Override
 
@@ -58,7 +58,7 @@ class Forward(Override):
         cache = given[0] if given[0] is not None else given[1]
         training = self.owner.training and torch.is_grad_enabled()
         if cache is None and (training or not _option(kwargs, model_config, "use_cache")):
-            if not torch.compiler.is_compiling() and generation_of(self.owner):
+            if not torch.compiler.is_compiling() and generation_of(self.owner, None):
                 raise ValueError("sfi_cuda needs the KV cache: generate with use_cache=True")
             return self._decode(Pass(None, [], self._eager), kwargs)
 
@@ -70,7 +70,7 @@ class Forward(Override):
             raise ValueError(f"input_ids has shape {list(tokens.shape)}, but must be [batch, n]")
         inputs = _Inputs(cache, tokens, sfi_ids if ids is None else ids, kwargs)
         paged = [layer for layer in getattr(cache, "layers", ()) if isinstance(layer, PagedLayer)]
-        if paged and self._is_static(paged[0].controller, tokens):
+        if paged and self._is_static(paged[0].controller, inputs):
             return self._run(inputs, paged, self._plan_static(paged[0].controller, inputs), True)
         return self._run_dynamic(inputs)
 
@@ -85,8 +85,12 @@ class Forward(Override):
                     f"{type(self.owner).__name__} does not call its attention function once for "
                     "each full-attention layer of its cache"
                 )
-        except BaseException:
+        except BaseException as error:
             step.abort()
+            refused_token = (
+                isinstance(error, IndexError) and not step.layers
+            )  # before any layer ran
+            step.controller.broken = not (refused_token or can_roll_back(inputs.cache))
             raise
         finally:
             for layer in paged:
@@ -103,12 +107,14 @@ class Forward(Override):
         finally:
             current_pass.reset(token)
 
-    def _is_static(self, controller: Controller, tokens: Tensor) -> bool:
-        if not controller.capacity or tokens.shape != (controller.batch, 1):
+    def _is_static(self, controller: Controller, inputs: _Inputs) -> bool:
+        if not controller.capacity or inputs.tokens.shape != (controller.batch, 1):
             return False
-        if controller.config is not self.config:
+        if controller.config is not self.config or controller.broken:
             return False
-        generation = None if torch.compiler.is_compiling() else generation_of(self.owner)
+        generation = (
+            None if torch.compiler.is_compiling() else generation_of(self.owner, inputs.cache)
+        )
         return generation is None or not generation.reading
 
     def _plan_static(self, c: Controller, inputs: _Inputs) -> Step:
@@ -120,7 +126,7 @@ class Forward(Override):
         step.spoil((mask != c.state.mask.index_copy(1, c.position[None], new)).any(1))
         return step
 
-    @torch.compiler.disable(recursive=False)
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def _run_dynamic(self, inputs: _Inputs) -> Any:
         own_cache = inputs.cache is None
         if own_cache:
@@ -139,14 +145,13 @@ class Forward(Override):
             for layer, attributes in sliding:
                 layer.__dict__ = attributes
             raise
-        generation = generation_of(self.owner)
-        if generation is not None and generation.cache is None:
+        if generation := generation_of(self.owner, cache):
             generation.cache = cache
-        if (generation.cache is cache) if generation else not own_cache:
+        if generation or not (own_cache or is_generating()):
             self.tally = step.controller.tally
         return output
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _plan_dynamic(self, inputs: _Inputs) -> tuple[list[Any], list[PagedLayer], Step]:
         if _device.capturing(inputs.tokens):
             raise ValueError("only a decode step with a StaticCache can be captured as a graph")
@@ -161,17 +166,22 @@ class Forward(Override):
         paged = adopt(full, self.config, mask[:, :width], context, self._latent)
         for layer in paged:
             layers[layer.number] = layer
-        return layers, paged, self._steps(paged[0].controller, mask, inputs.ids)
+        return layers, paged, self._steps(paged[0].controller, mask, inputs)
 
-    def _steps(self, c: Controller, mask: Tensor, ids: Tensor | None) -> Step:
-        width, end = c.width, mask.shape[1]
+    def _steps(self, c: Controller, mask: Tensor, inputs: _Inputs) -> Step:
+        width, end, ids = c.width, mask.shape[1], inputs.ids
+        if c.broken:
+            raise ValueError(
+                "a step failed halfway, and the cache's linear or static sliding-window layers "
+                "cannot take it back: reset the cache"
+            )
         if len(mask) != c.batch:
             raise ValueError(f"the input has {len(mask)} rows, but the cache has {c.batch}")
         if 0 < c.capacity < end:
             raise ValueError(
                 f"the input needs {end} tokens, but the StaticCache holds {c.capacity}"
             )
-        generation = generation_of(self.owner)
+        generation = generation_of(self.owner, inputs.cache)
         if generation is None or (ids is None and end - width > 1):
             prompt_end = end if end - width > 1 or not width else width
         else:

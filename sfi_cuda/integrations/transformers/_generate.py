@@ -25,9 +25,16 @@ class Generation:
 _generation: ContextVar[Generation | None] = ContextVar("sfi_generation", default=None)
 
 
-def generation_of(decoder: nn.Module) -> Generation | None:
+def generation_of(decoder: nn.Module, cache: Any) -> Generation | None:
+    """The running `generate` call, if this is its decoder and its cache."""
     generation = _generation.get()
-    return generation if generation is not None and generation.decoder is decoder else None
+    if generation is None or generation.decoder is not decoder:
+        return None
+    return generation if generation.cache is None or generation.cache is cache else None
+
+
+def is_generating() -> bool:
+    return _generation.get() is not None
 
 
 class Generate(Override):

@@ -27,9 +27,9 @@ class PagedLayer(CacheLayerMixin):
         """During a patched pass, where `update` leaves its tokens for the attention function."""
 
     @property
-    def keys(self) -> Tensor:
+    def keys(self) -> Tensor | None:
         """A copy."""
-        return self.controller.padded(self.number)[0]
+        return self._contents()[0]
 
     @keys.setter
     def keys(self, keys: Tensor) -> None:
@@ -37,8 +37,8 @@ class PagedLayer(CacheLayerMixin):
         self.keys = keys
 
     @property
-    def values(self) -> Tensor:
-        return self.controller.padded(self.number)[1]
+    def values(self) -> Tensor | None:
+        return self._contents()[1]
 
     @values.setter
     def values(self, values: Tensor) -> None:
@@ -72,6 +72,7 @@ class PagedLayer(CacheLayerMixin):
             self._become_stock(keep=False)
         elif self._leader:  # a compiled step goes on using the same tensors
             self.controller.crop(0)
+            self.controller.broken = False
 
     def crop(self, tokens: int) -> None:
         """A negative number removes that many tokens; a positive one is the length to keep."""
@@ -88,6 +89,10 @@ class PagedLayer(CacheLayerMixin):
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(torch.arange(self.controller.batch).repeat_interleave(repeats))
+
+    def _contents(self) -> tuple[Tensor | None, Tensor | None]:
+        c = self.controller
+        return c.padded(self.number) if self.number in c.layers else (None, None)
 
     def _become_stock(self, keep: bool = True) -> None:
         """Changes its class in place, since it does not know the cache that holds it."""

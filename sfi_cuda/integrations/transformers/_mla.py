@@ -17,7 +17,6 @@ class KeepLatent(Override):
 
     def __init__(self, attention: nn.Module) -> None:
         super().__init__(attention, "expand_kv")
-        self._merged: Tensor | None = None
 
     def __call__(self, latent: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
         return latent, rotated
@@ -27,7 +26,7 @@ class KeepLatent(Override):
     ) -> Tensor:
         """All are [batch, n, heads, dim]. The projection's key half goes into the query."""
         plain = q.shape[3] - rotated.shape[3]
-        weight = self._weight(latent, isinstance(step, Prefill)).unflatten(0, (q.shape[2], -1))
+        weight = self._weight(step, number, latent).unflatten(0, (q.shape[2], -1))
         absorbed = torch.einsum("bnhd,hdl->bnhl", q[..., :plain], weight[:, :plain])
         query, key = torch.cat([absorbed, q[..., plain:]], 3), torch.cat([latent, rotated], 3)
         scale = options.scale or q.shape[3] ** -0.5
@@ -40,16 +39,16 @@ class KeepLatent(Override):
         out = step.attend(number, query, key, None, options)
         return torch.einsum("bnhl,hdl->bnhd", out, weight[:, plain:])
 
-    def _weight(self, like: Tensor, refresh: bool) -> Tensor:
+    def _weight(self, step: Step, number: int, like: Tensor) -> Tensor:
         projection: Any = self.owner.kv_b_proj
         if getattr(projection, "bias", None) is not None:
             raise ValueError("kv_b_proj has a bias, which cannot be absorbed")
         if type(projection) is nn.Linear and not projection.weight.is_meta:
             return projection.weight
         # An adapter or a quantized layer shows its matrix only when it is run: once a prefill.
-        if refresh or self._merged is None:
+        known = step.controller.projections
+        if step.prefills or number not in known:
             with torch.no_grad():
                 identity = torch.eye(like.shape[3], dtype=like.dtype, device=like.device)
-                self._merged = projection(identity).T.contiguous()
-        assert self._merged is not None
-        return self._merged
+                known[number] = projection(identity).T.contiguous()
+        return known[number]

@@ -127,6 +127,8 @@ def _check(model: Any) -> None:
         raise TypeError(f"model is a {name}, but must be a transformers PreTrainedModel")
     if model.config.is_encoder_decoder:
         raise ValueError(f"model cannot be patched: {name} is an encoder-decoder model")
+    if getattr(model.config.get_text_config(), "cross_attention_layers", None):
+        raise ValueError(f"model cannot be patched: {name} has cross-attention layers")
     if not model.can_generate():
         raise ValueError(f"model cannot be patched: {name} does not generate text")
     if getattr(model.config, "alibi", False) or any(
