@@ -6,6 +6,7 @@ Prints the table of docs/models.md. Exits with 1 if any architecture is wrong or
 from __future__ import annotations
 
 import argparse
+import contextlib
 import re
 import signal
 import sys
@@ -161,7 +162,8 @@ def main() -> int:
     groups = defaultdict(list)
     for name in parser.parse_args().names:
         signal.setitimer(signal.ITIMER_REAL, 60, 60)
-        groups[result := verdict(name)].append(name)
+        with contextlib.redirect_stdout(sys.stderr):  # some models print
+            groups[result := verdict(name)].append(name)
         print(name, result, file=sys.stderr, flush=True)
     print(f"transformers {transformers.__version__}\n")
     print("| Result | Count | Architectures |\n|---|---|---|")
