@@ -22,7 +22,8 @@ import sfi_cuda
 
 # Whichever of these a config has are replaced.
 SIZES = {
-    128: "hidden_size d_model n_embd embed_dim emb_dim word_embed_proj_dim",
+    128: "adapter_in_dim adapter_out_dim "
+    "hidden_size d_model n_embd embed_dim emb_dim word_embed_proj_dim",
     4: "num_attention_heads n_head n_heads decoder_attention_heads num_local_experts num_experts "
     "n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads linear_num_value_heads",
     2: "num_key_value_heads num_experts_per_tok num_experts_per_token "
@@ -47,13 +48,16 @@ DEPTHS = (
 )
 # What the defaults of these leave unset, or cannot shrink to.
 HYBRID = {"layer_types": ["mamba", "attention"] * 3}
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
+INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 32, "budget": 16, "compress_ratio": 4}
 EXTRA: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "granitemoehybrid": HYBRID,
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
     "dots1": {"n_shared_experts": 1},
-    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2}},
-    "gemma4_assistant": {"hidden_size_per_layer_input": 0},
+    "blt": {"encoder_hash_byte_group_vocab": 256},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE, "sliding_attention": ROPE}},
+    "qwen4_exp_text": {f"indexer_{name}": size for name, size in INDEXER.items()},
     "inkling2_loop_text": {"vocab_size": 256000},
     "inkling2_text": {"vocab_size": 256000},
     "kolibri1_1": {"index_num_heads": 2},
@@ -91,6 +95,14 @@ def shrunk(config: Any, depth: int | None) -> Any:
     return type(config)(**changes)
 
 
+def default_config(name: str) -> Any:
+    if name.startswith(
+        "musicgen"
+    ):  # listed under the whole model's config, but takes the decoder's
+        return getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name]).config_class()
+    return transformers.AutoConfig.for_model(name)
+
+
 def generate(model: Any, ids: torch.Tensor) -> torch.Tensor:
     mask = torch.ones_like(ids)
     mask[1, :9] = 0
@@ -104,13 +116,19 @@ def small_model(name: str, ids: torch.Tensor) -> tuple[Any, torch.Tensor | None]
     model = None
     for depth in (6, None):
         try:
-            config = shrunk(transformers.AutoConfig.for_model(name), depth)
-            with torch.device("meta"):
-                if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > 2e8:
-                    continue
-            model = transformers.AutoModelForCausalLM.from_config(
-                config, attn_implementation="eager"
+            config = shrunk(default_config(name), depth)
+            if name == "dbrx":
+                config.attn_config.update({"rope_theta": 1e4, "clip_qkv": 8.0})
+            kind = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name])
+            build = (
+                kind._from_config
+                if name.startswith("musicgen")
+                else transformers.AutoModelForCausalLM.from_config
             )
+            with torch.device("meta"):
+                if build(config).num_parameters() > 2e8:
+                    continue
+            model = build(config, attn_implementation="eager")
             stock = generate(model.float().eval(), ids)
             if stock.isfinite().all():
                 return model, stock

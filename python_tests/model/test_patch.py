@@ -32,6 +32,23 @@ def test_unpatch_leaves_no_trace():
         sfi_cuda.stats(model)
 
 
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_a_block_that_is_left_in_mid_step_leaves_no_trace(error):
+    model, prompts = build("deepseek_v2"), [prompt(100)]
+    stock, before = generate(model, prompts, 10)[1], fingerprint(model)
+    calls = iter(range(6))  # the probe's two, the prefill and three decode steps
+
+    def fail(*_):
+        if next(calls, None) is None:
+            raise error
+
+    hook = model.model.layers[1].register_forward_pre_hook(fail)
+    with hook, pytest.raises(error), patch(model):
+        generate(model, prompts, 10)
+    assert fingerprint(model) == before
+    assert torch.equal(generate(model, prompts, 10)[1], stock)
+
+
 def test_a_block_restores_the_settings_before_it():
     model, prompts = build(), [prompt(100)]
     patch(model)
@@ -76,6 +93,11 @@ def test_a_gradient_through_the_cache_is_refused(count):
         logits.sum().backward()
 
 
+def musicgen():
+    kind = transformers.MusicgenForCausalLM
+    return kind(kind.config_class(hidden_size=64, ffn_dim=8, num_hidden_layers=1))
+
+
 def t5():
     return transformers.T5ForConditionalGeneration(transformers.T5Config(d_model=8, num_layers=1))
 
@@ -84,6 +106,7 @@ def t5():
     ("make", "message"),
     [
         (t5, "encoder-decoder"),
+        (musicgen, "no single vocabulary"),
         (lambda: build().model, "does not generate"),
         (lambda: build("bloom"), "ALiBi"),
         (lambda: build("gpt_neox_japanese"), "attention code of its own"),

@@ -139,6 +139,8 @@ def _check(model: Any) -> None:
         raise ValueError(f"model cannot be patched: {name} has no attention")
     if not model._can_set_attn_implementation():
         raise ValueError(f"model cannot be patched: {name} has attention code of its own")
+    if not hasattr(model.get_input_embeddings(), "weight"):
+        raise ValueError(f"model cannot be patched: {name} has no single vocabulary of tokens")
 
 
 def _find_tokenizer(model: Any) -> Tokenizer:
