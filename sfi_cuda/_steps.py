@@ -111,8 +111,11 @@ class Step:
             self._rows[device] = _Rows(table, lens, counts, plan, Overlap())
         return self._rows[device]
 
+    def _layer(self, number: int) -> LayerCache | None:
+        return self.layers.get(number) or self.controller.layers.get(number)
+
     def _append(self, number: int, k: Tensor, v: Tensor | None, v_dim: int | None) -> LayerCache:
-        c, layer = self.controller, self.layers.get(number) or self.controller.layers.get(number)
+        c, layer = self.controller, self._layer(number)
         if layer is None:
             layer = LayerCache(k, v_dim, c.context, fixed=c.capacity > 0)
         layer.reserve(self.width)
@@ -200,7 +203,9 @@ class Chain(Step):
 
     def __init__(self, steps: list[Step]) -> None:
         self.controller, self._steps = steps[0].controller, steps
-        self._undo = {step: Undo(step.before, {}) for step in steps if isinstance(step, Decode)}
+        self._replaced: dict[Step, dict[int, tuple[Tensor, Tensor]]] = {
+            step: {} for step in steps if isinstance(step, Decode)
+        }
         for step in steps[1:]:
             step.layers = steps[0].layers
         self.layers, self.prefills = steps[0].layers, steps[0].prefills
@@ -211,10 +216,10 @@ class Chain(Step):
         outs, end = [], 0
         for step in self._steps:
             part = slice(end, end := end + step.tokens)
-            layer = self.layers.get(number) or self.controller.layers.get(number)
-            if step in self._undo and step.selects and layer is not None:
+            layer = self._layer(number)
+            if step in self._replaced and step.selects and layer is not None:
                 indices, counts, _ = layer.select_with(self.controller.config)
-                self._undo[step].selections[number] = (indices.clone(), counts.clone())
+                self._replaced[step][number] = (indices.clone(), counts.clone())
             outs.append(
                 step.attend(number, q[:, part], k[:, part], v if v is None else v[:, part], options)
             )
@@ -225,7 +230,7 @@ class Chain(Step):
         undo = []
         for step in self._steps:
             if isinstance(step, Decode):
-                undo.append(self._undo[step]._replace(state=self.controller.state))
+                undo.append(Undo(self.controller.state, self._replaced[step]))
             step.commit()
         self.controller.undo = undo
 
