@@ -13,6 +13,7 @@ import sys
 import warnings
 from collections import defaultdict
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -23,7 +24,7 @@ import sfi_cuda
 # Whichever of these a config has are replaced.
 SIZES = {
     128: "adapter_in_dim adapter_out_dim "
-    "hidden_size d_model n_embd embed_dim emb_dim word_embed_proj_dim",
+    "hidden_size hidden_size_global d_model n_embd embed_dim emb_dim word_embed_proj_dim",
     4: "num_attention_heads n_head n_heads decoder_attention_heads num_local_experts num_experts "
     "n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads linear_num_value_heads",
     2: "num_key_value_heads num_experts_per_tok num_experts_per_token "
@@ -55,7 +56,11 @@ EXTRA: dict[str, dict[str, Any]] = {
     "granitemoehybrid": HYBRID,
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
     "dots1": {"n_shared_experts": 1},
-    "blt": {"encoder_hash_byte_group_vocab": 256},
+    # Without a depth of its own, blt's config makes no cache.
+    "blt": {"encoder_hash_byte_group_vocab": 256, "num_hidden_layers": 6},
+    "dots3_note_vision_encoder": {"pyramid_num_routed": [-1] * 6},
+    "dots3_note_audio_encoder": {"adapter_input_size": 128},
+    "gemma3n_text": {"activation_sparsity_pattern": [0.0] * 6},
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE, "sliding_attention": ROPE}},
     "qwen4_exp_text": {f"indexer_{name}": size for name, size in INDEXER.items()},
     "inkling2_loop_text": {"vocab_size": 256000},
@@ -66,6 +71,7 @@ EXTRA: dict[str, dict[str, Any]] = {
     "zaya": {"num_experts_per_tok": 1},
     "xmod": {"default_language": "en_XX"},
 }
+PER_LAYER_INPUTS_OFF = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 NOT_TRIED = "Not tried: this script builds no small stock model that generates"
 
 
@@ -92,13 +98,26 @@ def shrunk(config: Any, depth: int | None) -> Any:
     for name in config.sub_configs:
         if (part := getattr(config, name, None)) is not None:
             changes[name] = shrunk(part, depth).to_dict()
+    if config.model_type == "gemma4_assistant":
+        changes["text_config"] |= PER_LAYER_INPUTS_OFF
     return type(config)(**changes)
 
 
+def without_timm() -> Any:
+    """Leaves out Gemma 3n's vision tower, which needs timm, and which text never reaches."""
+    build = transformers.AutoModel.from_config
+
+    def part(config: Any, **options: Any) -> Any:
+        unused = config.model_type == "gemma3n_vision"
+        return torch.nn.Identity() if unused else build(config, **options)
+
+    return mock.patch.object(transformers.AutoModel, "from_config", part)
+
+
 def default_config(name: str) -> Any:
-    if name.startswith(
-        "musicgen"
-    ):  # listed under the whole model's config, but takes the decoder's
+    if name == "gemma4_assistant":
+        return transformers.Gemma4AssistantConfig(text_config=PER_LAYER_INPUTS_OFF)
+    if name.startswith("musicgen"):  # listed under the whole model's config, not the decoder's
         return getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name]).config_class()
     return transformers.AutoConfig.for_model(name)
 
@@ -149,7 +168,7 @@ def verdict(name: str) -> str:
         if error.__cause__ is not None and not isinstance(error.__cause__, ValueError):
             return NOT_TRIED if stock is None else f"CRASH in patch: {error.__cause__!r}"
         cause = str(error).removeprefix("model cannot be patched: ")
-        return "Refused: " + re.sub(r"^\w+[A-Z]\w+", "it", cause)
+        return "Refused: " + re.sub(r"^\w+[A-Z]\w+", "it", cause.split(": sfi_cuda supports")[0])
     if stock is None:
         return NOT_TRIED
     try:
@@ -180,7 +199,7 @@ def main() -> int:
     groups = defaultdict(list)
     for name in parser.parse_args().names:
         signal.setitimer(signal.ITIMER_REAL, 60, 60)
-        with contextlib.redirect_stdout(sys.stderr):  # some models print
+        with without_timm(), contextlib.redirect_stdout(sys.stderr):  # some models print
             groups[result := verdict(name)].append(name)
         print(name, result, file=sys.stderr, flush=True)
     print(f"transformers {transformers.__version__}\n")

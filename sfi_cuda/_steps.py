@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sfi_cuda import _device, ops
 from sfi_cuda._cache import PAGE_SIZE, LayerCache
-from sfi_cuda._controller import Controller, State, Undo
+from sfi_cuda._controller import Controller, State
 from sfi_cuda._gradients import without_gradient
 from sfi_cuda._overlap import Overlap
 from sfi_cuda._schedule import Plan, dense_limit, plan_step
@@ -111,11 +111,11 @@ class Step:
             self._rows[device] = _Rows(table, lens, counts, plan, Overlap())
         return self._rows[device]
 
-    def _layer(self, number: int) -> LayerCache | None:
+    def layer(self, number: int) -> LayerCache | None:
         return self.layers.get(number) or self.controller.layers.get(number)
 
     def _append(self, number: int, k: Tensor, v: Tensor | None, v_dim: int | None) -> LayerCache:
-        c, layer = self.controller, self._layer(number)
+        c, layer = self.controller, self.layer(number)
         if layer is None:
             layer = LayerCache(k, v_dim, c.context, fixed=c.capacity > 0)
         layer.reserve(self.width)
@@ -193,47 +193,3 @@ class Decode(Step):
             config.pack
         )
         self.controller.tally.add(live, slow.long(), fast.long(), read + selecting * slow, full)
-
-
-class Chain(Step):
-    """Steps that share one forward pass, such as a prompt and a draft to verify.
-
-    Each draft token takes the step that it would take alone, and `crop` can take them back.
-    """
-
-    def __init__(self, steps: list[Step]) -> None:
-        self.controller, self._steps = steps[0].controller, steps
-        self._replaced: dict[Step, dict[int, tuple[Tensor, Tensor]]] = {
-            step: {} for step in steps if isinstance(step, Decode)
-        }
-        for step in steps[1:]:
-            step.layers = steps[0].layers
-        self.layers, self.prefills = steps[0].layers, steps[0].prefills
-
-    def attend(
-        self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: Options
-    ) -> Tensor:
-        outs, end = [], 0
-        for step in self._steps:
-            part = slice(end, end := end + step.tokens)
-            layer = self._layer(number)
-            if step in self._replaced and step.selects and layer is not None:
-                indices, counts, _ = layer.select_with(self.controller.config)
-                self._replaced[step][number] = (indices.clone(), counts.clone())
-            outs.append(
-                step.attend(number, q[:, part], k[:, part], v if v is None else v[:, part], options)
-            )
-            step.join()
-        return torch.cat(outs, 1)
-
-    def commit(self) -> None:
-        undo = []
-        for step in self._steps:
-            if isinstance(step, Decode):
-                undo.append(Undo(self.controller.state, self._replaced[step]))
-            step.commit()
-        self.controller.undo = undo
-
-    def abort(self) -> None:
-        for step in self._steps:
-            step.abort()

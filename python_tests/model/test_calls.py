@@ -14,6 +14,7 @@ import tokenizers
 import torch
 import transformers
 from oracle import Oracle, cache_name
+from second_device import SecondDevice
 from tiny import BOUNDARIES, SMALL, VOCABULARY, build, feed, generate, left_padded, patch, prompt
 from tolerances import assert_logits
 from transformers import DynamicCache
@@ -236,6 +237,24 @@ def test_layers_placed_by_a_device_map(small, tmp_path):
     )
     with patched(model, small):
         assert torch.equal(model.generate(ids, max_new_tokens=24), wanted)
+
+
+def test_layers_on_two_devices(small):
+    model, ids = build(num_hidden_layers=3), torch.tensor([prompt(150)] * 2)
+    wanted = expected(model, small, ids, num_beams=2)
+    with SecondDevice() as second:
+        second.place(model.model.layers[1])
+        with patched(model, small):
+            assert torch.equal(model.generate(ids, max_new_tokens=24, num_beams=2), wanted)
+    assert "append_tokens" in second.ops
+
+
+def test_stats_go_on_when_phi3_reads_its_text_again():
+    model = build("phi3", original_max_position_embeddings=110)
+    with patch(model):
+        generate(model, [prompt(100)], 24)
+        stats = sfi_cuda.stats(model)
+    assert stats.fast_steps + stats.slow_steps == 24 - 2  # each prefill gives a token
 
 
 def test_threads_share_a_model_beside_another(small):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from sfi_cuda._chain import Chain
 from sfi_cuda._steps import Options, Step
 from sfi_cuda.integrations.transformers._masks import MORE_THAN_CAUSAL, LazyMask, make_mask
 from sfi_cuda.integrations.transformers._mla import KeepLatent
@@ -27,7 +28,7 @@ class Pass:
     """Reaches each attention call as the keyword `sfi_pass`. Without a step, all are stock."""
 
     def __init__(
-        self, step: Step | None, given: list[str], eager: bool, static: bool = False
+        self, step: Step | Chain | None, given: list[str], eager: bool, static: bool = False
     ) -> None:
         self.step, self.eager, self.static = step, eager, static
         self.given = given
@@ -86,7 +87,11 @@ def _attention(
 
 
 def _paged(
-    step: Step, number: int, mla: KeepLatent | None, qkv: tuple[Tensor, ...], options: Options
+    step: Step | Chain,
+    number: int,
+    mla: KeepLatent | None,
+    qkv: tuple[Tensor, ...],
+    options: Options,
 ) -> Tensor:
     q, k, v = (_tokens_first(x, qkv[2].dtype) for x in qkv)
     if mla is not None:

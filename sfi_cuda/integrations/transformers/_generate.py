@@ -33,6 +33,17 @@ def generation_of(decoder: nn.Module, cache: Any) -> Generation | None:
     return generation if generation.cache is None or generation.cache is cache else None
 
 
+def rereads(decoder: nn.Module, tokens: int) -> bool:
+    """Whether a pass without a cache goes on with the running `generate` call.
+
+    Phi-3 drops its cache and reads all tokens again when its rotary embedding changes.
+    """
+    generation = _generation.get()
+    if generation is None or generation.decoder is not decoder or generation.cache is None:
+        return False
+    return tokens == int(generation.cache.get_seq_length()) + 1
+
+
 def is_generating() -> bool:
     return _generation.get() is not None
 

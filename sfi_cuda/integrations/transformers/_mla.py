@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sfi_cuda._chain import Chain
 from sfi_cuda._prefill import Prefill
 from sfi_cuda._steps import Options, Step
 from sfi_cuda.integrations.transformers._override import Override
@@ -22,7 +23,13 @@ class KeepLatent(Override):
         return latent, rotated
 
     def attend(
-        self, step: Step, number: int, q: Tensor, latent: Tensor, rotated: Tensor, options: Options
+        self,
+        step: Step | Chain,
+        number: int,
+        q: Tensor,
+        latent: Tensor,
+        rotated: Tensor,
+        options: Options,
     ) -> Tensor:
         """All are [batch, n, heads, dim]. The projection's key half goes into the query."""
         plain = q.shape[3] - rotated.shape[3]
@@ -39,7 +46,7 @@ class KeepLatent(Override):
         out = step.attend(number, query, key, None, options)
         return torch.einsum("bnhl,hdl->bnhd", out, weight[:, plain:])
 
-    def _weight(self, step: Step, number: int, like: Tensor) -> Tensor:
+    def _weight(self, step: Step | Chain, number: int, like: Tensor) -> Tensor:
         projection: Any = self.owner.kv_b_proj
         if getattr(projection, "bias", None) is not None:
             raise ValueError("kv_b_proj has a bias, which cannot be absorbed")

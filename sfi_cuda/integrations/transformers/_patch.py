@@ -20,6 +20,7 @@ from sfi_cuda.integrations.transformers._generate import Generate, PassIds
 from sfi_cuda.integrations.transformers._layer import PagedLayer
 from sfi_cuda.integrations.transformers._mla import KeepLatent
 from sfi_cuda.integrations.transformers._override import Override, Refuse
+from sfi_cuda.integrations.transformers._planner import Planner
 
 _ATTRIBUTE = "_sfi_patch"
 
@@ -29,7 +30,9 @@ class _Patch:
         self.model = model
         self.decoder = _decoder_of(model)
         latent = [KeepLatent(m) for m in self.decoder.modules() if hasattr(m, "expand_kv")]
-        self.forward = Forward(self.decoder, config, boundaries, bool(latent))
+        self.forward = Forward(
+            self.decoder, Planner(self.decoder, config, boundaries, bool(latent))
+        )
         self._overrides: list[Override] = [self.forward, Generate(model, self.decoder), *latent]
         self._overrides += [
             Refuse(model, n) for n in ("generate_batch", "init_continuous_batching")

@@ -1,0 +1,55 @@
+"""A second device for a machine that has one: it computes on the CPU, under another name."""
+
+import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+DEVICE = torch.device("meta")
+
+
+class Elsewhere(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, held):
+        tensor = cls._make_wrapper_subclass(
+            cls, held.shape, held.stride(), held.storage_offset(), dtype=held.dtype, device=DEVICE
+        )
+        tensor.held = held
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        raise AssertionError("used outside SecondDevice")
+
+
+class SecondDevice(TorchDispatchMode):
+    """Like a real one, it refuses every op but a copy that mixes its tensors with the CPU's."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops = set()
+
+    @staticmethod
+    def place(module):
+        for part in module.modules():
+            for name, weight in part._parameters.items():
+                part._parameters[name] = None if weight is None else Elsewhere(weight.detach())
+        hook = AlignDevicesHook(io_same_device=True)
+        add_hook_to_module(module, hook)
+        hook.execution_device = DEVICE
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        tensors = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.dim()]
+        there = any(isinstance(x, Elsewhere) for x in tree_leaves((args, kwargs)))
+        if op is torch.ops.aten.copy_.default:
+            there = isinstance(args[0], Elsewhere)
+        elif there:
+            assert all(isinstance(x, Elsewhere) for x in tensors), f"{op} mixes devices"
+            self.ops.add(op.overloadpacket.__name__)
+        if kwargs.get("device") is not None:
+            there, kwargs["device"] = kwargs["device"] == DEVICE, torch.device("cpu")
+        args, kwargs = tree_map_only(Elsewhere, lambda x: x.held, (args, kwargs))
+        result = op(*args, **kwargs)
+        return tree_map_only(torch.Tensor, Elsewhere, result) if there else result
