@@ -35,7 +35,7 @@ def measure(
 
     # Sink, selection and window together are an eighth of the tokens. Random keys scatter the
     # selection evenly, which is the worst case for a gather.
-    config = Config(budget=tokens // 8 - Config.sink - Config.recent)
+    config = Config(budget=tokens // 8 - Config.sink - Config.recent, scout=0)
     start = lens - config.recent
     scores = ops.scored_decode(q, *cache)[2]
     indices = ops.select_tokens(scores, norms, table, lens, config)

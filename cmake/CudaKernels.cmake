@@ -42,7 +42,8 @@ if(NOT SFI_CUTLASS_INCLUDE)
 endif()
 
 set(SFI_CUDA_SOURCES cache decode/attend_bf16 decode/attend_fp16 decode/attend_fp32
-                     decode/attend_mla decode/decode select/select select/topk)
+                     decode/attend_mla decode/decode scout/scout scout/sketch select/select
+                     select/topk)
 list(TRANSFORM SFI_CUDA_SOURCES REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/cuda/\\1.cu")
 add_library(sfi_cuda OBJECT ${SFI_CUDA_SOURCES})
 target_include_directories(sfi_cuda PRIVATE csrc csrc/include)

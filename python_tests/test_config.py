@@ -11,7 +11,9 @@ def test_paper_is_the_published_method():
         "sink": 4,
         "recent": 256,
         "budget": 2048,
+        "scout": 0,
         "block_size": 1,
+        "min_fast_steps": 0,
         "max_fast_steps": 64,
         "prefill_queries": 16,
         "pack": True,
@@ -37,11 +39,35 @@ def test_every_field_refuses_nonsense(name, value):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"budget": 0}, {"budget": 0.5}, {"budget": True}, {"recent": 0}, {"block_size": 3}]
+    "settings",
+    [
+        {"budget": 0},
+        {"budget": 0.5},
+        {"budget": True},
+        {"recent": 0},
+        {"block_size": 3},
+        {"scout": 2049},
+        {"scout": 3, "block_size": 2},
+    ],
 )
 def test_impossible_settings(settings):
     with pytest.raises((TypeError, ValueError), match=next(iter(settings))):
         Config(**settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "parts"),
+    [
+        ({}, (512, 1536)),
+        ({"budget": 48, "block_size": 16}, (16, 32)),
+        ({"budget": 1}, (1, 0)),
+        ({"scout": 2048}, (0, 2048)),
+        ({"budget": None, "scout": 5}, (0, 0)),
+    ],
+)
+def test_the_budget_is_shared(settings, parts):
+    config = Config(**settings)
+    assert (config.selected, config.scouted) == parts
 
 
 def test_numpy_numbers_become_plain():

@@ -9,6 +9,9 @@ EVIDENCE = 1e-4
 KEY_NORM = 1e-6
 LSE = 2e-5
 SELECTOR = 1e-4
+BF16_ROUNDING = 1.01 * 2**-8
+# How far below a token that the scout misses one that it takes may be, in deviations of the scores.
+SCOUT = 0.4
 # Logits of whole models: absolute in fp32, and as a share of their range in 16 bits.
 LOGITS = 5e-4
 LOGITS_16_BIT = 0.05

@@ -1,4 +1,4 @@
-"""One layer's paged cache, and its selection."""
+"""One layer's paged cache, and its selection and its sketch."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from sfi_cuda._memory import Reservation, lasting
 from sfi_cuda.config import Config
-from sfi_cuda.ops import Packed
+from sfi_cuda.ops import SKETCH_TOKENS, Packed, sketch_words
 
-PAGE_SIZE = 64
+PAGE_SIZE = SKETCH_TOKENS  # so that one table serves the cache and its sketch
 
 
 def block_table(batch: int, tokens: int, device: torch.device) -> Tensor:
@@ -47,6 +47,9 @@ class LayerCache:
         self.token_bytes = self._halves * self.dim * like.element_size()  # for each KV head
         self.selection: Selection | None = None
         self.last_queries: Tensor | None = None
+        self.records: Tensor | None = None
+        """The sketch, while every step keeps it up to date."""
+        self._sketch: Reservation | None = None
         self._expected, self._fixed = expected, fixed
         self._pools: list[Reservation] = []
         self._pages = 0  # for each row
@@ -62,12 +65,24 @@ class LayerCache:
         self.k = kv[0]
         self.v: Tensor | int = self.v_dim or kv[1]
         self._pages = pages
+        if self._sketch is not None:
+            self.keep_sketch(self._sketch)
+
+    def new_sketch(self, count: int | None = None) -> Reservation:
+        item = (self.heads, sketch_words(self.dim))
+        with torch.inference_mode(False):
+            return Reservation(count or len(self._pools[0].array), item, torch.int32, self.device)
+
+    def keep_sketch(self, sketch: Reservation | None) -> None:
+        self._sketch, self.records = sketch, None
+        if sketch is not None:
+            with torch.inference_mode(False):
+                self.records = self._lasting(sketch.first(self._pages * self.batch))
 
     def select_with(self, config: Config) -> Selection:
         """The layer's selection, which starts empty."""
         if self.selection is None:
-            assert config.budget is not None
-            shape = (self.batch, self.heads, config.sink + config.budget)
+            shape = (self.batch, self.heads, config.sink + config.selected)
             with torch.inference_mode(False):
                 indices = lasting(self.k.new_full(shape, -1, dtype=torch.int32))
                 counts, packed = lasting(indices.new_zeros(shape[:2])), None
@@ -87,9 +102,14 @@ class LayerCache:
         rows = rows.to(self.device)
         new = copy.copy(self)
         new.batch, new._pools, new._pages, new.selection = len(rows), [], 0, None
+        new.keep_sketch(None)
         new.reserve(self._pages * PAGE_SIZE)
         for to, source in zip(new._by_row(), self._by_row(), strict=True):
             torch.index_select(source, 1, rows, out=to)
+        if self.records is not None:
+            new.keep_sketch(sketch := new.new_sketch())
+            to = sketch.array[: self._pages * new.batch].unflatten(0, (-1, new.batch))
+            torch.index_select(self.records.unflatten(0, (-1, self.batch)), 1, rows, out=to)
         if self.selection is not None:
             tensors = new.select_with(config).tensors()
             for to, source in zip(tensors, self.selection.tensors(), strict=True):
@@ -110,7 +130,9 @@ class LayerCache:
         return [Reservation(count, item, self.dtype, self.device) for _ in range(self._halves)]
 
     def _view(self, pool: Reservation, count: int) -> Tensor:
-        view = pool.first(count).transpose(1, 2)
+        return self._lasting(pool.first(count).transpose(1, 2))
+
+    def _lasting(self, view: Tensor) -> Tensor:
         return lasting(view.detach()) if self._fixed else view
 
     def _move(self, capacity: int) -> None:
@@ -119,6 +141,10 @@ class LayerCache:
         pools = [*self._kv(count, PAGE_SIZE), norms]
         for new, old in zip(pools, self._pools, strict=False):
             new.first(used).copy_(old.array[:used])
+        if self._sketch is not None:
+            sketch = self.new_sketch(count)
+            sketch.first(used).copy_(self._sketch.array[:used])
+            self._sketch = sketch
         self._pools = pools
 
     def _by_row(self) -> list[Tensor]:

@@ -34,7 +34,7 @@ class Workload:
             return torch.randn(shape, generator=random, dtype=dtype, device=device)
 
         batch, pages = len(lengths), -(-max(lengths) // _PAGE_SIZE)
-        self.config = c = Config(recent=16, budget=min(lengths) // 8)
+        self.config = c = Config(recent=16, budget=min(lengths) // 8, scout=0)
         self.q = 2 * normal(batch, 1, 4 * heads, dim)
         self.k, self.v = normal(2, batch * pages, _PAGE_SIZE, heads, dim)
         self.v_dim = v_dim
@@ -52,6 +52,10 @@ class Workload:
         self.packed = ops.Packed(
             k, None if v_dim else v, torch.full_like(self.indices[..., 0], k.shape[1])
         )
+        groups = -(-pages * _PAGE_SIZE // ops.SKETCH_TOKENS)
+        self.groups = torch.arange(batch * groups, device=device).int().view(batch, groups)
+        self.records = self.groups.new_zeros(batch * groups, heads, ops.sketch_words(dim))
+        ops.sketch_tokens(self.k, self.table, self.lens, ops.Sketch(self.records, self.groups))
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> Workload:
         new = object.__new__(Workload)
@@ -86,6 +90,13 @@ class Workload:
             indices: Tensor = impl.select_tokens(self.scores, self.norms, *rows, c)
             return indices
 
+        sketch = ops.Sketch(self.records, self.groups)
+        fresh = ops.Sketch(torch.zeros_like(self.records), self.groups)
+
+        def build() -> Tensor:
+            impl.sketch_tokens(self.k, *rows, fresh)
+            return fresh.records
+
         return {
             "dense_decode": (lambda: impl.dense_decode(q, *kv), dense),
             "scored_decode": (lambda: impl.scored_decode(q, *kv, c.sink, c.recent), dense),
@@ -104,6 +115,11 @@ class Workload:
                 scores.nbytes,
             ),
             "pack_tokens": (lambda: impl.pack_tokens(*kv, self.indices), kept),
+            "sketch_tokens": (build, int(self.lens.sum()) * self.k[0, 0].nbytes),
+            "scout_tokens": (
+                lambda: impl.scout_tokens(q, self.k, *rows, sketch, start, c.selected),
+                self.records.nbytes,
+            ),
             "append_tokens": (append, 2 * self.new.nbytes),
         }
 
@@ -128,9 +144,12 @@ def _as_tuple(result: Any) -> tuple[Tensor, ...]:
 
 
 def _error(name: str, ours: Tensor, exact: Tensor) -> float:
-    if name == "select_tokens":  # scores that tie within rounding may trade one place
+    if name in ("select_tokens", "scout_tokens"):  # scores that tie within rounding trade places
         lists = zip(ours.flatten(0, 1).tolist(), exact.flatten(0, 1).tolist(), strict=True)
-        return max(len(set(a) ^ set(b)) for a, b in lists) / 2
+        places = 1 if name == "select_tokens" else 2 + ours.shape[2] // 10
+        return max(len(set(a) ^ set(b)) for a, b in lists) / (2 * places)
+    if name == "sketch_tokens":  # a mean that rounds the other way changes a few words
+        return float((ours != exact).float().mean()) / 0.02
     if not ours.is_floating_point():
         return 0.0 if torch.equal(ours, exact) else torch.inf
     allowed = max(2 * torch.finfo(ours.dtype).eps, 2e-5) * float(exact.abs().max())

@@ -12,7 +12,7 @@ from sfi_cuda._memory import lasting
 _CAUSES = {
     1: "a length out of range in seq_lens, recent_start, packed_lens or counts (in a patched "
     "model: an attention_mask that changes the padding of earlier tokens)",
-    2: "a page out of range in block_table",
+    2: "a page out of range in block_table, or a record in sketch_table",
     4: "indices that are out of range or do not ascend",
 }
 

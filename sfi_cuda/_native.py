@@ -23,6 +23,8 @@ OP_NAMES = (
     "topk_blocks",
     "pack_tokens",
     "append_tokens",
+    "sketch_tokens",
+    "scout_tokens",
 )
 
 

@@ -26,16 +26,20 @@ def dense_limit(config: Config) -> int | None:
 
 
 def plan_step(
-    config: Config, seq_lens: Tensor, fast_left: Tensor, boundary: Tensor, live: Tensor
+    config: Config, seq_lens: Tensor, fast_left: Tensor, boundary: Tensor | None, live: Tensor
 ) -> Plan:
-    """`seq_lens` counts the step's tokens. A prefill is a step at a boundary.
+    """`seq_lens` counts the step's tokens. A prefill has no `boundary`, and is always slow.
 
     A row that is not `live` has only padding in this step, and keeps its place in the schedule.
     """
     limit = dense_limit(config)
     assert limit is not None
     long = seq_lens > limit
-    slow = long & live & (boundary | (fast_left == 0))
+    slow = long & live
+    if boundary is not None:
+        slow = slow & (
+            fast_left <= boundary * max(config.max_fast_steps - config.min_fast_steps, 0)
+        )
     sparse = long ^ slow
     fast = sparse & live
     recent_start = (seq_lens - config.recent) * sparse

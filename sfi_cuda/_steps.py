@@ -14,6 +14,8 @@ from sfi_cuda._gradients import without_gradient
 from sfi_cuda._overlap import Overlap
 from sfi_cuda._schedule import Plan, dense_limit, plan_step
 
+_ANCHORS = 32  # keys that the scout reads exactly
+
 
 class Options(NamedTuple):
     """What a layer declares about its attention."""
@@ -49,25 +51,26 @@ class Step:
         new: Tensor,
         boundary: Tensor | None,
     ) -> None:
-        """`new` is the new columns of `mask`. Without `boundary`, every row is at one."""
+        """`new` is the new columns of `mask`. Without `boundary`, every long row is slow."""
         self.controller, self.before, self.tokens = controller, before, new.shape[1]
         self.counts = new.sum(1, dtype=torch.int32)
         self.after = before._replace(mask=mask, seq_lens=before.seq_lens + self.counts)
         self.width = controller.capacity or mask.shape[1]
         self.table = controller.table_for(self.width)
         self.plan: Plan | None = None
-        self.selects = False
-        limit = dense_limit(controller.config)
+        self.selects = self._sketches = self._scouts = False
+        config = controller.config
+        limit = dense_limit(config)
         if limit is not None and self.width > limit:
-            boundary = torch.ones_like(new[:, 0]) if boundary is None else boundary
             live = self.counts > 0
-            self.plan = plan_step(
-                controller.config, self.after.seq_lens, before.fast_left, boundary, live
-            )
+            self.plan = plan_step(config, self.after.seq_lens, before.fast_left, boundary, live)
             self.after = self.after._replace(fast_left=self.plan.fast_left)
             # A step that cannot look leaves it to the kernels to skip the other rows.
             blind = _device.runs_ahead(new) or torch.compiler.is_compiling()
             self.selects = blind or bool(self.plan.slow.any())
+            if config.scouted:
+                self._scouts = not self.prefills and (blind or bool(self.plan.fast.any()))
+                self._sketches = self.prefills or blind or bool(self._newly_sketched().any())
         self.layers: dict[int, LayerCache] = {}
         self._rows: dict[torch.device, _Rows] = {}
 
@@ -121,8 +124,33 @@ class Step:
         layer.reserve(self.width)
         counts = self._on(layer.device).counts
         ops.append_tokens(k, v, *self._cache(layer), counts=counts, key_norms=layer.norms)
+        self._sketch(layer)
         self.layers[number] = layer
         return layer
+
+    def _sketch(self, layer: LayerCache) -> None:
+        config, rows = self.controller.config, self._on(layer.device)
+
+        def build(records: Tensor, last: int | None) -> None:
+            sketch = ops.Sketch(records, rows.table)
+            ops.sketch_tokens(
+                layer.k, rows.table, rows.seq_lens, sketch, last=last, recent=config.recent
+            )
+
+        if rows.plan is None or not config.scouted:
+            if layer.records is not None:
+                layer.keep_sketch(None)
+        elif layer.records is None:
+            sketch = layer.new_sketch()
+            build(sketch.array, None)
+            layer.keep_sketch(sketch)
+        elif self._sketches:
+            build(layer.records, self.tokens)
+
+    def _newly_sketched(self) -> Tensor:
+        """The tokens of each row's last group, if a decode step builds its record."""
+        tokens = (self.after.seq_lens - 1) % PAGE_SIZE + 1
+        return tokens * (tokens > min(self.controller.config.recent, PAGE_SIZE - 1))
 
     def _cache(self, layer: LayerCache) -> tuple[Tensor, Tensor | int, Tensor, Tensor]:
         rows = self._on(layer.device)
@@ -136,7 +164,18 @@ class Step:
         if rows.plan is None:
             return ops.dense_decode(q, *cache, scale, softcap=softcap, sink_logits=sinks)[0]
         indices, counts, packed = layer.select_with(config)
-        args = (q, *cache, None if packed else indices, rows.plan.recent_start)
+        listed = None if packed else indices
+        if self._scouts:
+            assert layer.records is not None
+            sketch = ops.Sketch(layer.records, rows.table)
+            listed = ops.scout_tokens(
+                *(q, layer.k, *cache[2:], sketch, rows.plan.recent_start, config.scouted, scale),
+                selected=indices,
+                keep_selected=not packed,
+                rows=rows.plan.fast,
+                sink_logits=sinks,
+            )
+        args = (q, *cache, listed, rows.plan.recent_start)
         if not self.selects:
             return ops.sparse_decode(
                 *args, scale, packed=packed, softcap=softcap, sink_logits=sinks
@@ -192,4 +231,11 @@ class Decode(Step):
         selecting = (lengths - (config.sink + config.recent)) * norm_bytes + selected * int(
             config.pack
         )
+        if config.scouted:
+            layers = self.layers.values()
+            key_bytes = sum(x.heads * x.dim * x.dtype.itemsize for x in layers)
+            record_bytes = sum(x.heads * ops.sketch_words(x.dim) * 4 for x in layers)
+            scan = (start.long() + PAGE_SIZE - 1) // PAGE_SIZE * record_bytes
+            read = read + (scan + _ANCHORS * key_bytes + config.scouted * token_bytes) * fast
+            read = read + self._newly_sketched() * live * key_bytes
         self.controller.tally.add(live, slow.long(), fast.long(), read + selecting * slow, full)

@@ -11,6 +11,8 @@ _INTEGERS = {
     "sink": (0, _MAX_TOKENS),
     "recent": (1, _MAX_TOKENS),
     "budget": (1, _MAX_TOKENS),
+    "scout": (0, _MAX_TOKENS),
+    "min_fast_steps": (0, _MAX_TOKENS),
     "block_size": (1, _MAX_TOKENS),
     "max_fast_steps": (0, _MAX_TOKENS),
     "prefill_queries": (1, 16),
@@ -41,9 +43,14 @@ class Config:
     recent: int = 256
     """this many last tokens,"""
     budget: int | None = 2048
-    """and this many selected ones. `None` is dense mode: the same kernels, with no selection."""
+    """and this many others. `None` is dense mode: the same kernels, with no selection."""
+    scout: int | None = None
+    """Of those others, each fast step chooses this many anew from the keys' sketch, and the last
+    slow step's selection gives the rest. `None` is three quarters of `budget`, and 0 no scout."""
     block_size: int = 1
-    """Tokens are selected in aligned blocks of this size, which must divide `budget`."""
+    """Tokens are selected in aligned blocks of this size, which divides `budget` and `scout`."""
+    min_fast_steps: int = 32
+    """A sentence boundary makes a step slow only after this many fast steps."""
     max_fast_steps: int = 64
     """After this many fast steps the next is slow, even in mid-sentence."""
     prefill_queries: int = 16
@@ -67,7 +74,7 @@ class Config:
     def __post_init__(self) -> None:
         for name, (low, high) in (_INTEGERS | _REALS).items():
             value = getattr(self, name)
-            if name == "budget" and value is None:
+            if name in ("budget", "scout") and value is None:
                 continue
             whole = name in _INTEGERS
             if isinstance(value, bool) or not isinstance(value, Integral if whole else Real):
@@ -79,12 +86,30 @@ class Config:
             object.__setattr__(self, name, number)
         if not isinstance(self.pack, bool):
             raise TypeError(f"pack is {self.pack!r}, but must be True or False")
-        if self.budget is not None and self.budget % self.block_size:
-            raise ValueError(
-                f"budget is {self.budget}, which is no multiple of block_size, {self.block_size}"
-            )
+        if self.budget is None:
+            return
+        for name, size in (("budget", self.budget), ("scout", self.scout or 0)):
+            if size % self.block_size:
+                raise ValueError(
+                    f"{name} is {size}, which is no multiple of block_size, {self.block_size}"
+                )
+        if self.scouted > self.budget:
+            raise ValueError(f"scout is {self.scout}, which is more than budget, {self.budget}")
+
+    @property
+    def scouted(self) -> int:
+        """The tokens of `budget` that the scout chooses,"""
+        if self.budget is None:
+            return 0
+        share = self.budget // self.block_size * 3 // 4 * self.block_size
+        return share if self.scout is None else self.scout
+
+    @property
+    def selected(self) -> int:
+        """and those that a slow step chooses."""
+        return (self.budget or 0) - self.scouted
 
     @classmethod
     def paper(cls) -> Config:
         """The published method, whatever the defaults become. A test pins every value."""
-        return cls()
+        return cls(scout=0, min_fast_steps=0)

@@ -16,7 +16,9 @@ from sfi_cuda._native import kernels
 from sfi_cuda.config import Config
 
 __all__ = [
+    "SKETCH_TOKENS",
     "Packed",
+    "Sketch",
     "append_tokens",
     "check_faults",
     "dense_decode",
@@ -26,10 +28,16 @@ __all__ = [
     "mla_sparse_decode",
     "pack_tokens",
     "scored_decode",
+    "scout_tokens",
     "select_tokens",
+    "sketch_tokens",
+    "sketch_words",
     "sparse_decode",
     "topk_blocks",
 ]
+
+
+SKETCH_TOKENS = 128
 
 
 class Packed(NamedTuple):
@@ -41,6 +49,19 @@ class Packed(NamedTuple):
     """None for MLA"""
     lens: Tensor
     """[batch, kv_heads] int32: how many of the n slots hold a token"""
+
+
+class Sketch(NamedTuple):
+    """The keys at about a bit a channel: a record for each SKETCH_TOKENS tokens and KV head."""
+
+    records: Tensor
+    """[records, kv_heads, sketch_words(head_dim)] int32"""
+    table: Tensor
+    """[batch, max_groups] int32. With pages of SKETCH_TOKENS tokens, the block table serves."""
+
+
+def sketch_words(head_dim: int) -> int:
+    return 5 * head_dim + 32
 
 
 def dense_decode(
@@ -227,7 +248,7 @@ def select_tokens(
     out: Tensor | None = None,
     counts: Tensor | None = None,
 ) -> Tensor:
-    """The Selector: from evidence to `indices`, the sink and at most `budget` positions of J.
+    """The Selector: from evidence to `indices`, the sink and at most `config.selected` of J.
 
     With `rows`, the other rows of `out` stay as they are. `counts` receives each list's length.
     """
@@ -235,9 +256,11 @@ def select_tokens(
         raise ValueError("config.budget is None, so there is nothing to select")
     if out is None:
         batch, kv_heads, _ = _shape("scores", scores, 3)
-        out = scores.new_full((batch, kv_heads, config.sink + config.budget), -1, dtype=torch.int32)
+        out = scores.new_full(
+            (batch, kv_heads, config.sink + config.selected), -1, dtype=torch.int32
+        )
     c = config
-    sizes = (c.sink, c.recent, c.budget, c.block_size, c.radius)
+    sizes = (c.sink, c.recent, c.selected, c.block_size, c.radius)
     prior = (c.gamma, c.beta, c.power, c.eta, c.lambda_clip)
     spread = (c.alpha_soft, c.alpha_cross, c.temperature, c.eps)
     kernels.select_tokens(
@@ -317,6 +340,56 @@ def append_tokens(
     kernels.append_tokens(
         k, v, k_cache, _values(v_cache), block_table, seq_lens, counts, key_norms, fault_flag(k)
     )
+
+
+def sketch_tokens(
+    k_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    sketch: Sketch,
+    *,
+    last: int | None = None,
+    recent: int = 0,
+) -> None:
+    """Builds the records of the groups that hold each row's `last` tokens, or of all groups.
+
+    An incomplete group of at most `recent` tokens is left out: the recent window covers it.
+    """
+    _refuse_gradients(k_cache=k_cache)
+    sizes = (2**30 if last is None else last, recent)
+    kernels.sketch_tokens(k_cache, block_table, seq_lens, *sketch, *sizes, fault_flag(k_cache))
+
+
+def scout_tokens(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    sketch: Sketch,
+    recent_start: Tensor,
+    k: int,
+    scale: float | None = None,
+    *,
+    selected: Tensor | None = None,
+    keep_selected: bool = False,
+    rows: Tensor | None = None,
+    sink_logits: Tensor | None = None,
+) -> Tensor:
+    """The `k` tokens below `recent_start`, and not `selected`, that the sketch finds best for `q`.
+
+    Returns `indices` for the decode ops. With `keep_selected` they hold the selected tokens too.
+    With `rows`, the other rows get empty lists.
+    """
+    _refuse_gradients(q=q, k_cache=k_cache, sink_logits=sink_logits)
+    if k < 0:
+        raise ValueError(f"k is {k}, but must not be negative")
+    batch, _, _, head_dim = _shape("q", q, 4)
+    kept = _shape("selected", selected, 3)[2] if keep_selected and selected is not None else 0
+    out = q.new_empty((batch, _shape("k_cache", k_cache, 4)[2], k + kept), dtype=torch.int32)
+    scale = max(head_dim, 1) ** -0.5 if scale is None else scale
+    own = (recent_start, scale, sink_logits, rows, selected, keep_selected, out)
+    kernels.scout_tokens(q, k_cache, block_table, seq_lens, *sketch, *own, fault_flag(q))
+    return out
 
 
 def _prepare(

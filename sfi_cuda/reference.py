@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfi_cuda._reference_scout import scout_tokens as scout_tokens
+from sfi_cuda._reference_scout import sketch_tokens as sketch_tokens
 from sfi_cuda.config import Config
 from sfi_cuda.ops import Packed
 
@@ -191,9 +193,8 @@ def topk_blocks(scores: Tensor, seq_lens: Tensor, k: int, block_size: int = 1) -
 def select_tokens(
     scores: Tensor, key_norms: Tensor, block_table: Tensor, seq_lens: Tensor, config: Config
 ) -> Tensor:
-    assert config.budget is not None
     sink, size = config.sink, config.block_size
-    out = scores.new_full((*scores.shape[:2], sink + config.budget), -1, dtype=torch.int32)
+    out = scores.new_full((*scores.shape[:2], sink + config.selected), -1, dtype=torch.int32)
     for b, length in enumerate(seq_lens.tolist()):
         out[b, :, : min(sink, length)] = torch.arange(min(sink, length))
         end = length - config.recent
@@ -201,7 +202,7 @@ def select_tokens(
             continue
         norms = _tokens(key_norms, block_table[b], end)[:, sink:]
         z = selector_scores(scores[b, :, sink:end], norms, config)
-        best = _top_blocks(F.pad(z.exp(), (sink % size, 0)), config.budget // size, size)
+        best = _top_blocks(F.pad(z.exp(), (sink % size, 0)), config.selected // size, size)
         j = torch.arange(sink, end, device=scores.device)
         for h, blocks in enumerate(best + sink // size):
             chosen = j[torch.isin(j // size, blocks)]

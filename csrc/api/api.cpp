@@ -87,12 +87,19 @@ sfi_status sfi_select_workspace(const sfi_context* c, const sfi_select_params* p
 sfi_status sfi_topk_workspace(const sfi_context* c, const sfi_topk_params* p, size_t* bytes) {
   return sfi::query(c, p, bytes);
 }
+sfi_status sfi_scout_workspace(const sfi_context* c, const sfi_scout_params* p, size_t* bytes) {
+  return sfi::query(c, p, bytes);
+}
 
 sfi_status sfi_decode(const sfi_context* c, const sfi_decode_params* p) { return sfi::run(c, p); }
 sfi_status sfi_select(const sfi_context* c, const sfi_select_params* p) { return sfi::run(c, p); }
 sfi_status sfi_topk(const sfi_context* c, const sfi_topk_params* p) { return sfi::run(c, p); }
 sfi_status sfi_pack(const sfi_context* c, const sfi_pack_params* p) { return sfi::run(c, p); }
 sfi_status sfi_append(const sfi_context* c, const sfi_append_params* p) { return sfi::run(c, p); }
+sfi_status sfi_sketch_keys(const sfi_context* c, const sfi_sketch_params* p) {
+  return sfi::run(c, p);
+}
+sfi_status sfi_scout(const sfi_context* c, const sfi_scout_params* p) { return sfi::run(c, p); }
 
 const char* sfi_cpu_available_isa(int32_t index) { return sfi::cpu::available_isa(index); }
 

@@ -25,6 +25,11 @@ SFI_ANYWHERE const sfi_tensor& values_of(const sfi_tensor& k, const sfi_tensor& 
   return present(v) ? v : k;
 }
 
+// The most tokens that a row can have.
+SFI_ANYWHERE int64_t capacity(const sfi_cache& cache) {
+  return cache.block_table.shape[1] * cache.k.shape[1];
+}
+
 SFI_ANYWHERE int64_t item_bytes(const sfi_tensor& t) {
   return t.dtype == SFI_BOOL ? 1 : t.dtype == SFI_FLOAT16 || t.dtype == SFI_BFLOAT16 ? 2 : 4;
 }

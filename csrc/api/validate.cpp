@@ -124,6 +124,23 @@ struct Paging {
     expect_table(cache.block_table, cache.seq_lens);
   }
 
+  void expect_sketch(const sfi_sketch& sketch, int flags) {
+    Dim records{"records"}, words{"5 * head_dim + 32", SFI_SKETCH_WORDS(head_dim.size)};
+    Dim groups{"max_groups"};
+    expect("sketch", sketch.records, SFI_INT32, {&records, &kv_heads, &words}, flags);
+    expect("sketch_table", sketch.table, SFI_INT32, {&batch, &groups});
+    require(groups.size * SFI_SKETCH_TOKENS >= tokens.size, "sketch_table has room for ",
+            groups.size * SFI_SKETCH_TOKENS, " tokens, but block_table for ", tokens.size);
+  }
+
+  void expect_queries(const sfi_tensor& q, int32_t dtype, Dim& q_len, Dim& q_heads, float scale) {
+    expect("q", q, dtype, {&batch, &q_len, &q_heads, &head_dim});
+    expect_count("q's q_len", q_len.size, 1, SFI_MAX_QUERIES);
+    require(q_heads.size > 0 && q_heads.size % kv_heads.size == 0, "q has ", q_heads.size,
+            " heads, which is no multiple of k_cache's ", kv_heads.size);
+    require(std::isfinite(scale), "scale is ", scale, ", but must be finite");
+  }
+
   template <class Params>
   void expect_packed(const Params& p, Dim& slots, int flags) {
     const Shape shape = {&batch, &slots, &kv_heads, &head_dim};
@@ -140,17 +157,13 @@ void validate(const sfi_decode_params& p) {
   Paging d;
   Dim q_len{"q_len"}, q_heads{"q_heads"}, n{"n"}, m{"m"};
   d.expect_cache(p.cache, kInput);
-  expect("q", p.q, p.cache.k.dtype, {&d.batch, &q_len, &q_heads, &d.head_dim});
-  expect_count("q's q_len", q_len.size, 1, SFI_MAX_QUERIES);
-  require(q_heads.size > 0 && q_heads.size % d.kv_heads.size == 0, "q has ", q_heads.size,
-          " heads, which is no multiple of k_cache's ", d.kv_heads.size);
+  d.expect_queries(p.q, p.cache.k.dtype, q_len, q_heads, p.scale);
   Dim v_dim{"v_dim"};
   expect("out", p.out, p.q.dtype, {&d.batch, &q_len, &q_heads, d.mla ? &v_dim : &d.head_dim},
          kOutput);
   if (d.mla)
     expect_channels("v_dim is ", v_dim.size, std::min<int64_t>(d.head_dim.size, SFI_MAX_MLA_V_DIM));
   expect("lse", p.lse, SFI_FLOAT32, {&d.batch, &q_heads, &q_len}, kOutput);
-  require(std::isfinite(p.scale), "scale is ", p.scale, ", but must be finite");
   require(p.softcap == 0 || (std::isnormal(p.softcap) && p.softcap > 0), "softcap is ", p.softcap,
           ", but must be positive and finite");
   expect("sink_logits", p.sink_logits, SFI_FLOAT32, {&q_heads}, kOptional);
@@ -174,7 +187,7 @@ void validate(const sfi_decode_params& p) {
 void validate(const sfi_select_params& p) {
   expect_count("sink", p.sink, 0);
   expect_count("recent", p.recent, 0);
-  expect_count("budget", p.budget, 1);
+  expect_count("budget", p.budget, 0);
   expect_count("block_size", p.block_size, 1);
   expect_count("radius", p.radius, 0);
   require(p.budget % p.block_size == 0, "budget is ", p.budget,
@@ -227,6 +240,30 @@ void validate(const sfi_append_params& p) {
   expect("counts", p.counts, SFI_INT32, {&d.batch}, kOptional);
   expect("key_norms", p.key_norms, SFI_FLOAT32, {&d.pages, &d.page_size, &d.kv_heads},
          kOutput | kOptional | kAnyStride);
+}
+
+void validate(const sfi_sketch_params& p) {
+  Paging d;
+  d.expect_cache(p.cache, kInput);
+  d.expect_sketch(p.sketch, kOutput);
+  expect_count("last", p.last, 1);
+  expect_count("recent", p.recent, 0);
+}
+
+void validate(const sfi_scout_params& p) {
+  Paging d;
+  Dim q_len{"q_len", 1}, q_heads{"q_heads"}, n{"n"}, m{"m"};
+  d.expect_cache(p.cache, kInput);
+  d.expect_sketch(p.sketch, kInput);
+  d.expect_queries(p.q, p.cache.k.dtype, q_len, q_heads, p.scale);
+  expect("sink_logits", p.sink_logits, SFI_FLOAT32, {&q_heads}, kOptional);
+  expect("recent_start", p.recent_start, SFI_INT32, {&d.batch});
+  expect("rows", p.rows, SFI_BOOL, {&d.batch}, kOptional);
+  expect("selected", p.selected, SFI_INT32, {&d.batch, &d.kv_heads, &m},
+         p.keep_selected ? kInput : kOptional);
+  expect("indices", p.indices, SFI_INT32, {&d.batch, &d.kv_heads, &n}, kOutput);
+  require(!p.keep_selected || n.size >= m.size, "indices has ", n.size,
+          " places, too few to keep the ", m.size, " of selected");
 }
 
 }  // namespace sfi

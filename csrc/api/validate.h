@@ -10,5 +10,7 @@ void validate(const sfi_select_params&);
 void validate(const sfi_topk_params&);
 void validate(const sfi_pack_params&);
 void validate(const sfi_append_params&);
+void validate(const sfi_sketch_params&);
+void validate(const sfi_scout_params&);
 
 }  // namespace sfi

@@ -31,7 +31,7 @@ class Decode {
     shape_.scale = p_.scale;
     shape_.softcap = p_.softcap;
 
-    const int64_t tokens = p_.cache.block_table.shape[1] * p_.cache.k.shape[1];
+    const int64_t tokens = capacity(p_.cache);
     slots_ = ceil_div(tokens, kChunkTokens);
     if (present(p_.indices)) slots_ += ceil_div(p_.indices.shape[2], kChunkTokens);
     if (present(p_.k_packed)) slots_ += ceil_div(p_.k_packed.shape[1], kChunkTokens);

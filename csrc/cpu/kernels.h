@@ -70,6 +70,17 @@ struct Merge {
   int64_t lse_head_stride;
 };
 
+// Scores groups [begin, end) of one KV head of one row from their records.
+struct Scan {
+  const char* records;
+  int64_t record_stride;
+  const int32_t* table;
+  int32_t begin, end, head_dim, queries;
+  const float* q;        // [queries, head_dim], scaled
+  const float* anchors;  // [queries]
+  float* scores;         // out, by position
+};
+
 // Arrays in the Selector's steps start at the first position of J and have `n` entries.
 struct Kernels {
   const char* name;
@@ -90,6 +101,12 @@ struct Kernels {
   void (*topk)(const float* scores, int32_t n, int32_t k, int32_t* places, int32_t* scratch);
   void (*gather)(const Rows&, const Tokens&, int32_t row_bytes, char* out, int64_t out_stride);
   float (*norm)(int32_t dtype, const char* row, int32_t head_dim);
+  void (*widen)(int32_t dtype, const char* row, int32_t head_dim, float* out);
+  // Of one query's logits with at most kSlack keys, and of `extra`.
+  float (*lse)(int32_t dtype, const char* q, const char* const* keys, int32_t count,
+               int32_t head_dim, float scale, float extra);
+  // `scratch` is aligned, and holds the queries with head_dim rounded up to 64.
+  void (*scan)(const Scan&, float* scratch);
 };
 
 }  // namespace sfi::cpu

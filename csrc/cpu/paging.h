@@ -38,6 +38,14 @@ inline void check_pages(const sfi_tensor& pool, const sfi_tensor& block_table, i
   }
 }
 
+inline void check_records(const sfi_sketch& sketch, int64_t b, int64_t begin, int64_t end) {
+  const int32_t* records = at<int32_t>(sketch.table, b);
+  for (int64_t i = begin; i < end; ++i) {
+    require(records[i] >= 0 && records[i] < sketch.records.shape[0], "sketch_table[", b, ", ", i,
+            "] is ", records[i], ", but the sketch has ", sketch.records.shape[0], " records");
+  }
+}
+
 inline void check_indices(const sfi_tensor& indices, int64_t b, int32_t seq_len) {
   const int64_t n = indices.shape[2];
   for (int64_t h = 0; h < indices.shape[1] && n > 0; ++h) {
@@ -62,6 +70,12 @@ inline int32_t count_below(const sfi_tensor& indices, int64_t b, int64_t h, int3
   const uint32_t* list = at<uint32_t>(indices, b, h);
   const uint32_t* end = list + indices.shape[2];
   return static_cast<int32_t>(std::lower_bound(list, end, static_cast<uint32_t>(limit)) - list);
+}
+
+inline const char* key_at(const sfi_cache& cache, int64_t b, int64_t h, int32_t position) {
+  const auto page_size = static_cast<int32_t>(cache.k.shape[1]);
+  return at(cache.k, *at<int32_t>(cache.block_table, b, position / page_size), position % page_size,
+            h);
 }
 
 inline Rows rows_of(const sfi_tensor& t, int64_t page, int64_t head) {

@@ -17,9 +17,7 @@ struct CopyParams : Base {
     return static_cast<int>(this->cache.k.shape[3] * item_bytes(this->cache.k) / 16);
   }
   SFI_DEVICE int32_t page_size() const { return static_cast<int32_t>(this->cache.k.shape[1]); }
-  SFI_DEVICE bool fits(int32_t length) const {
-    return within(length, this->cache.block_table.shape[1] * page_size());
-  }
+  SFI_DEVICE bool fits(int32_t length) const { return within(length, capacity(this->cache)); }
   // The page of a position, or -1 after a report.
   SFI_DEVICE int32_t page(int64_t b, int32_t position) const {
     const int32_t page = read<int32_t>(this->cache.block_table, b, position / page_size());

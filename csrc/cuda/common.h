@@ -46,6 +46,13 @@ SFI_DEVICE bool index_is_good(int32_t index, int32_t previous, bool first, int32
   return index >= 0 && index < seq_len && (first || (previous >= 0 && previous < index));
 }
 
+// The key at a position of a row, or null if its page is bad.
+SFI_DEVICE const char* checked_key(const sfi_cache& cache, int b, int h, int32_t position) {
+  const auto page_size = static_cast<int32_t>(cache.k.shape[1]);
+  const int32_t page = read<int32_t>(cache.block_table, b, position / page_size);
+  return within(page, cache.k.shape[0] - 1) ? at(cache.k, page, position % page_size, h) : nullptr;
+}
+
 // e^x on the special function unit.
 SFI_DEVICE float fast_exp(float x) { return exp2f(x * 1.44269504f); }
 
@@ -128,6 +135,25 @@ SFI_DEVICE uint32_t narrow_pair(int32_t dtype, float a, float b) {
 SFI_DEVICE float2 widen_pair(int32_t dtype, uint32_t pair) {
   return dtype == SFI_FLOAT16 ? __half22float2(bit_cast<__half2>(pair))
                               : __bfloat1622float2(bit_cast<__nv_bfloat162>(pair));
+}
+
+SFI_DEVICE float load_channel(int32_t dtype, const char* row, int channel) {
+  if (dtype == SFI_FLOAT32) return hw::load(reinterpret_cast<const float*>(row) + channel);
+  return widen_pair(dtype, hw::load(reinterpret_cast<const uint16_t*>(row) + channel)).x;
+}
+
+// `channel` is a multiple of 8.
+SFI_DEVICE void load_eight(int32_t dtype, const char* row, int channel, float (&to)[8]) {
+  const auto put = [&](int pair, float2 x) { to[2 * pair] = x.x, to[2 * pair + 1] = x.y; };
+  if (dtype == SFI_FLOAT32) {
+    const float4* from = reinterpret_cast<const float4*>(row) + channel / 4;
+    const float4 a = hw::load(from), b = hw::load(from + 1);
+    put(0, {a.x, a.y}), put(1, {a.z, a.w}), put(2, {b.x, b.y}), put(3, {b.z, b.w});
+    return;
+  }
+  const uint4 x = hw::load(reinterpret_cast<const uint4*>(row) + channel / 8);
+  put(0, widen_pair(dtype, x.x)), put(1, widen_pair(dtype, x.y));
+  put(2, widen_pair(dtype, x.z)), put(3, widen_pair(dtype, x.w));
 }
 
 SFI_DEVICE void store_pair(int32_t dtype, char* row, int channel, float a, float b) {

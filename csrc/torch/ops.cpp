@@ -135,6 +135,36 @@ void append_tokens(Tensor k, OptionalTensor v, Tensor k_cache, OptionalTensor v_
   call.run(sfi_append);
 }
 
+void sketch_tokens(Tensor k_cache, Tensor block_table, Tensor seq_lens, Tensor sketch,
+                   Tensor sketch_table, int64_t last, int64_t recent, OptionalTensor fault) {
+  Call<sfi_sketch_params> call(fault);
+  auto& p = call.params;
+  p.cache = call.cache(k_cache, std::nullopt, block_table, seq_lens);
+  p.sketch = {call.view("sketch", sketch), call.view("sketch_table", sketch_table)};
+  p.last = narrow("last", last);
+  p.recent = narrow("recent", recent);
+  call.run(sfi_sketch_keys);
+}
+
+void scout_tokens(Tensor q, Tensor k_cache, Tensor block_table, Tensor seq_lens, Tensor sketch,
+                  Tensor sketch_table, Tensor recent_start, double scale,
+                  OptionalTensor sink_logits, OptionalTensor rows, OptionalTensor selected,
+                  bool keep_selected, Tensor indices, OptionalTensor fault) {
+  Call<sfi_scout_params> call(fault);
+  auto& p = call.params;
+  p.q = call.view("q", q);
+  p.cache = call.cache(k_cache, std::nullopt, block_table, seq_lens);
+  p.sketch = {call.view("sketch", sketch), call.view("sketch_table", sketch_table)};
+  p.recent_start = call.view("recent_start", recent_start);
+  p.scale = static_cast<float>(scale);
+  p.sink_logits = call.view("sink_logits", sink_logits);
+  p.rows = call.view("rows", rows);
+  p.selected = call.view("selected", selected);
+  p.keep_selected = keep_selected;
+  p.indices = call.view("indices", indices);
+  call.run(sfi_scout, sfi_scout_workspace);
+}
+
 }  // namespace
 
 #define SFI_SCORED_SCHEMA "Tensor(c!)? scores, int sink, int recent, float alpha"
@@ -166,6 +196,13 @@ SFI_LIBRARY(SFI_OPS_NAMESPACE, m) {
   m.def(
       "append_tokens(Tensor k, Tensor? v, Tensor(a!) k_cache, Tensor(b!)? v_cache, "
       "Tensor block_table, Tensor seq_lens, Tensor? counts, Tensor(c!)? key_norms" SFI_END);
+  m.def(
+      "sketch_tokens(Tensor k_cache, Tensor block_table, Tensor seq_lens, Tensor(a!) sketch, "
+      "Tensor sketch_table, int last, int recent" SFI_END);
+  m.def(
+      "scout_tokens(Tensor q, Tensor k_cache, Tensor block_table, Tensor seq_lens, Tensor sketch, "
+      "Tensor sketch_table, Tensor recent_start, float scale, Tensor? sink_logits, Tensor? rows, "
+      "Tensor? selected, bool keep_selected, Tensor(a!) indices" SFI_END);
 }
 
 // One registration serves every device, so that a wrong one gets an error that names the argument.
@@ -178,6 +215,8 @@ STABLE_TORCH_LIBRARY_IMPL(SFI_OPS_NAMESPACE, CompositeExplicitAutograd, m) {
   m.impl("topk_blocks", TORCH_BOX(&topk_blocks));
   m.impl("pack_tokens", TORCH_BOX(&pack_tokens));
   m.impl("append_tokens", TORCH_BOX(&append_tokens));
+  m.impl("sketch_tokens", TORCH_BOX(&sketch_tokens));
+  m.impl("scout_tokens", TORCH_BOX(&scout_tokens));
 }
 
 }  // namespace sfi::binding

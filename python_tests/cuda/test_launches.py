@@ -11,7 +11,7 @@ from sfi_cuda import Config, ops, reference
 
 
 def test_one_graph_replays_steps_of_any_lengths_and_slow_rows(cuda):
-    case, config = Case([900, 900, 900], dim=128), Config(sink=2, recent=16, budget=62)
+    case, config = Case([900, 900, 900], dim=128), Config(sink=2, recent=16, budget=62, scout=0)
     q, k, v, table, lens, norms = (x.to(cuda.device) for x in (*case.args, case.norms))
     start, slow = lens - 16, torch.ones(3, dtype=torch.bool, device=cuda.device)
     new, out = torch.zeros_like(q[:, :, :2]), torch.empty_like(q)
@@ -19,10 +19,17 @@ def test_one_graph_replays_steps_of_any_lengths_and_slow_rows(cuda):
     indices = case.indices(64).to(cuda.device)
     packed = ops.pack_tokens(k, v, table, lens, indices)
 
+    sketch = ops.Sketch(*(x.to(cuda.device) for x in case.sketch()))
+    fast, scouted = ~slow, []
+
     def step():
         cache = (k, v, table, lens)
         ops.append_tokens(new, new, *cache, key_norms=norms)
-        ops.mixed_decode(q, *cache, None, start, slow, scores, 2, 16, packed=packed, out=out)
+        ops.sketch_tokens(k, table, lens, sketch, last=1, recent=16)
+        scouted[:] = [
+            ops.scout_tokens(q, k, table, lens, sketch, start, 8, selected=indices, rows=fast)
+        ]
+        ops.mixed_decode(q, *cache, scouted[0], start, slow, scores, 2, 16, packed=packed, out=out)
         ops.select_tokens(scores, norms, table, lens, config, rows=slow, out=indices)
         ops.pack_tokens(*cache, indices, rows=slow, out=packed)
 
@@ -36,10 +43,12 @@ def test_one_graph_replays_steps_of_any_lengths_and_slow_rows(cuda):
         ([900, 703, 91], [0, 0, 0]),
     ]:
         lens.copy_(ints(lengths)), start.copy_(lens - 16), slow.copy_(ints(rows))
-        q.normal_(), new.normal_(), out.fill_(torch.nan)
+        fast.copy_(~slow), q.normal_(), new.normal_(), out.fill_(torch.nan)
         before = indices.clone()
         replay()
-        args = [x.cpu() for x in (q, k, v, table, lens, before, start, slow, scores.clone())]
+        assert torch.equal((scouted[0] >= 0).flatten(1).all(1), fast)
+        both = torch.cat([before, scouted[0]], 2)
+        args = [x.cpu() for x in (q, k, v, table, lens, both, start, slow, scores.clone())]
         exact = exactly("mixed_decode", *args, 2, 16)[0]
         assert_as_accurate(out.cpu(), exact, reference.mixed_decode(*args, 2, 16)[0])
         assert torch.equal((indices != before).flatten(1).any(1), slow)

@@ -19,12 +19,18 @@ def arguments(op):
     values |= {"indices": indices, "recent_start": ints([30, 60]), "sink": 2, "recent": 2}
     values |= {"packed": case.packed(indices + 1), "slow": torch.tensor([False, True])}
     values |= {"scores": case.empty_scores().uniform_(), "key_norms": case.norms}
-    values |= {"config": Config(sink=2, recent=2, budget=8), "rows": torch.tensor([True, True])}
+    values |= {
+        "config": Config(sink=2, recent=2, budget=8, scout=0),
+        "rows": torch.tensor([True, True]),
+    }
+    values |= {"sketch": case.sketch(), "selected": indices + 1}
     values |= {"k": new, "v": -new, "sink_logits": torch.zeros(8)}
     values |= {"out": torch.zeros_like(case.q), "counts": ints([3, 1])}
     values |= {
         "select_tokens": {"out": indices.clone(), "counts": ints([[0, 0], [0, 0]])},
         "topk_blocks": {"k": 10, "out": indices.clone()},
+        "scout_tokens": {"k": 5},
+        "sketch_tokens": {"sketch": case.empty_sketch()},
         "pack_tokens": {"out": case.packed(indices + 1)},
     }.get(op, {})
     return {k: v for k, v in values.items() if k in inspect.signature(getattr(ops, op)).parameters}
@@ -43,7 +49,9 @@ def assert_refused(backend, op, values, message):
     torch.testing.assert_close(real, before, atol=0, rtol=0, equal_nan=True)
 
 
-OPS = [name for name in ops.__all__ if not name.startswith(("Packed", "check", "mla"))]
+OPS = [
+    name for name in ops.__all__ if not name.startswith(("Packed", "check", "mla", "S", "sketch_w"))
+]
 DAMAGE = {
     "dtype": lambda x: x.double() if x.is_floating_point() else x.long(),
     "rank": lambda x: x[None],
@@ -63,6 +71,8 @@ def test_each_damaged_tensor_is_named(backend, op, damage):
             damage == "stride" or (op, damage) == ("select_tokens", "batch")
         ):
             continue  # legal
+        if (name, damage) == ("k_cache", "batch") and "v_cache" not in good:
+            continue  # one more page
         # Two tensors that disagree on an extent are equally to blame.
         blamed = (
             "has shape" if damage == "batch" else "out|indices|blocks" if name == "out" else name
@@ -71,6 +81,7 @@ def test_each_damaged_tensor_is_named(backend, op, damage):
 
 
 PAGED = [op for op in OPS if op != "topk_blocks"]
+SKETCHED = ["sketch_tokens", "scout_tokens"]
 LISTS = ["sparse_decode", "mixed_decode", "pack_tokens"]
 
 
@@ -96,6 +107,17 @@ LISTS = ["sparse_decode", "mixed_decode", "pack_tokens"]
             (LISTS[:2], "recent_start", 0, 41, "recent_start[0] is 41"),
             (LISTS[:2], "recent_start", 0, -1, "recent_start[0] is -1"),
             (LISTS[:2], "packed", (0, 1), 11, "packed_lens[0, 1] is 11"),
+            (
+                SKETCHED,
+                "sketch",
+                (1, 0),
+                2,
+                "sketch_table[1, 0] is 2, but the sketch has 2 records",
+            ),
+            (SKETCHED, "sketch", (1, 0), -1, "sketch_table[1, 0] is -1"),
+            (["scout_tokens"], "recent_start", 0, 41, "recent_start[0] is 41"),
+            (["scout_tokens"], "selected", (0, 1, 9), 40, "[0, 1, 9] is 40"),
+            (["scout_tokens"], "selected", (0, 0, 3), 2, "must ascend without repeats"),
             (["append_tokens"], "counts", 1, 4, "counts[1] is 4"),
         ]
         for op in names
@@ -103,18 +125,20 @@ LISTS = ["sparse_decode", "mixed_decode", "pack_tokens"]
 )
 def test_values_out_of_range(backend, op, name, place, value, message):
     values = arguments(op)
-    (values[name].lens if name == "packed" else values[name])[place] = value
+    (values[name][-1] if name in ("packed", "sketch") else values[name])[place] = value
     if not backend.defers_errors:
         assert_refused(backend, op, values, re.escape(message))
         return
     result = getattr(backend.ops, op)(**values)
-    with pytest.raises(ValueError, match=f"a kernel on .* met .*{name}"):
+    with pytest.raises(
+        ValueError, match=f"a kernel on .* met .*{name.replace('selected', 'indices')}"
+    ):
         ops.check_faults()
     if op.endswith("decode") or op == "pack_tokens":
         row = place if isinstance(place, int) else place[0]
         assert result[0][row].isnan().any()
         assert result[0][1 - row].isfinite().all()
-    elif op == "select_tokens":
+    elif op in ("select_tokens", "scout_tokens"):
         assert (result == -2).any()
 
 
@@ -135,6 +159,16 @@ def test_values_out_of_range(backend, op, name, place, value, message):
         ("topk_blocks", {"k": -1}, "k is -1"),
         ("topk_blocks", {"k": 3}, "k is 3"),
         ("topk_blocks", {"block_size": 0}, "block_size is 0"),
+        ("scout_tokens", {"k": -1}, "k is -1"),
+        ("scout_tokens", {"q": torch.zeros(2, 2, 8, 64).bfloat16()}, "q_len=1"),
+        ("scout_tokens", {"selected": None, "keep_selected": True}, "selected is missing"),
+        ("sketch_tokens", {"last": 0}, "last is 0"),
+        ("sketch_tokens", {"sketch": Case([40, 70], dim=32).empty_sketch()}, "sketch has shape"),
+        (
+            "sketch_tokens",
+            {"block_table": torch.zeros(2, 9).int()},
+            "sketch_table has room for 128",
+        ),
         ("select_tokens", {"config": Config(budget=None)}, "budget is None"),
     ],
 )

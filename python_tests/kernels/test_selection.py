@@ -31,6 +31,8 @@ def hard_scores(kind, n=32768):
         return torch.zeros(n).index_fill_(0, somewhere[:100], 1)
     if kind == "signed zeros":
         return scores * 0
+    if kind == "high where sampled":
+        scores[torch.arange(0, n, 16) + torch.arange(n // 16) * 7 % 16] += 100
     if kind == "mostly -inf":
         return scores.index_fill_(0, somewhere[100:], -torch.inf)
     if kind == "mostly nan":
@@ -42,7 +44,16 @@ def hard_scores(kind, n=32768):
 @pytest.mark.parametrize("k", [1, 100, 2048, 16384])
 @pytest.mark.parametrize(
     "kind",
-    ["normal", "narrow", "equal", "few winners", "signed zeros", "mostly -inf", "mostly nan"],
+    [
+        "normal",
+        "narrow",
+        "equal",
+        "few winners",
+        "signed zeros",
+        "mostly -inf",
+        "mostly nan",
+        "high where sampled",
+    ],
 )
 def test_topk_is_exact_on_hard_rows(backend, kind, k):
     scores = hard_scores(kind)
@@ -106,7 +117,7 @@ def check_selection(backend, config, scores, norms, table, lens):
 @pytest.mark.parametrize("block_size", [1, 4, 16])
 @pytest.mark.parametrize("heads", [1, 3, 8])
 def test_selector(backend, block_size, heads):
-    config = Config(budget=256, recent=30, block_size=block_size)
+    config = Config(scout=0, budget=256, recent=30, block_size=block_size)
     lengths = [4500, 0, 2, 34, 35, 36, 290, 291, 1000]
     check_selection(backend, config, *selector_inputs(lengths, config, heads))
 
@@ -131,28 +142,30 @@ def test_selector(backend, block_size, heads):
 )
 def test_every_selector_setting_takes_effect(backend, change):
     base = {"budget": 200, "recent": 8, "lambda_clip": 1.0}
-    inputs = selector_inputs([900], Config(**base))
-    before = check_selection(backend, Config(**base), *inputs)
-    assert not torch.equal(check_selection(backend, Config(**base | change), *inputs), before)
+    inputs = selector_inputs([900], Config(scout=0, **base))
+    before = check_selection(backend, Config(scout=0, **base), *inputs)
+    assert not torch.equal(
+        check_selection(backend, Config(scout=0, **base | change), *inputs), before
+    )
 
 
 @pytest.mark.parametrize("sharpness", [0.0, 30.0])
 def test_selector_on_flat_and_on_peaked_evidence(backend, sharpness):
-    config = Config(sink=0, budget=64, recent=1)
+    config = Config(scout=0, sink=0, budget=64, recent=1)
     scores, norms, table, lens = selector_inputs([700], config, sharpness=sharpness)
     norms[table[0, 3], 5] = 0
     check_selection(backend, config, scores, norms, table, lens)
 
 
 def test_selector_gives_valid_indices_for_nan_evidence(backend):
-    config = Config(budget=32, recent=8)
+    config = Config(scout=0, budget=32, recent=8)
     scores, *rest = selector_inputs([200], config)
     indices = backend.ops.select_tokens(scores.fill_(torch.nan), *rest, config)
     assert (indices == torch.arange(36)).all()
 
 
 def test_selector_leaves_other_rows(backend):
-    config = Config(budget=32, recent=8)
+    config = Config(scout=0, budget=32, recent=8)
     inputs = selector_inputs([200, 300, 400], config)
     rows, out = torch.tensor([True, False, True]), torch.full((3, 3, 36), 77, dtype=torch.int32)
     backend.ops.select_tokens(*inputs, config, rows=rows, out=out)

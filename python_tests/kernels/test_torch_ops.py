@@ -35,8 +35,12 @@ def slow_then_fast(q, k, v, table, lens, norms):
     out, _, scores = ops.scored_decode(q, k, v, table, lens, 4, 16)
     indices = ops.select_tokens(scores, norms, table, lens, CONFIG)
     packed = ops.pack_tokens(k, v, table, lens, indices)
-    fast, _ = ops.sparse_decode(q, k, v, table, lens, None, lens - 16, packed=packed)
-    return out, scores, indices, fast
+    records = table.new_empty(len(k), k.shape[2], ops.sketch_words(k.shape[3]))
+    sketch = ops.Sketch(records, table)
+    ops.sketch_tokens(k, table, lens, sketch)
+    scouted = ops.scout_tokens(q, k, table, lens, sketch, lens - 16, 48, selected=indices)
+    fast, _ = ops.sparse_decode(q, k, v, table, lens, scouted, lens - 16, packed=packed)
+    return out, scores, indices, scouted, fast
 
 
 CONFIG = Config(recent=16, budget=64)

@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import torch
+from tolerances import SCOUT
 from transformers import AttentionInterface, DynamicCache
 
 
@@ -39,9 +40,40 @@ def choose(c, logits, norms):
     keep[:, : c.sink] = True
     for h in range(heads):
         worth = np.bincount(j // c.block_size, np.exp(z[h]))
-        best = np.argsort(-worth, kind="stable")[: c.budget // c.block_size]
+        best = np.argsort(-worth, kind="stable")[: c.selected // c.block_size]
         keep[h, j] = np.isin(j // c.block_size, best)
     return torch.from_numpy(keep)
+
+
+def guessed(keys):
+    """[n, channels], as the sketch has them."""
+    parts = []
+    for group in keys.split(128):
+        mean = group.mean(0).bfloat16()
+        rest = group - mean
+        shape = rest.sign() * rest.abs().mean(0)
+        gain = rest.square().sum(1) / (rest * shape).sum(1)
+        parts.append(mean + gain.nan_to_num(0)[:, None] * shape)
+    return torch.cat(parts)
+
+
+def scout(c, q, keys, scale, sinks, in_view, picks):
+    """One KV head. Kernels round their guesses, so this takes the library's choice, if it is right.
+
+    `picks` holds every choice that the library made, each beside its queries.
+    """
+    matches = [x for queries, x in picks if (queries - q).abs().max() <= 1e-3 * q.std()]
+    chosen = torch.zeros_like(in_view)
+    chosen[matches[0][matches[0] >= 0]] = True
+    assert c.pack != bool((chosen & in_view).any()) or not c.sink + c.selected
+    chosen &= ~in_view
+    assert chosen.sum() == c.scouted
+    anchors = torch.cat([q @ torch.cat([keys[:4], keys[-28:]]).T * scale, sinks], 1)
+    scores = (q @ guessed(keys).T * scale - anchors.logsumexp(1, keepdim=True)).amax(0)
+    # One token on each side is excused: a key that is almost the mean may get the other sign.
+    missed, taken = scores[~chosen & ~in_view].sort().values, scores[chosen].sort().values
+    assert len(missed) < 2 or missed[-2] - taken[1] <= SCOUT * scores.std()
+    return chosen
 
 
 class Oracle:
@@ -58,7 +90,11 @@ class Oracle:
         c = self.c
         if self.cache.get_seq_length() + len(tokens) <= c.sink + c.budget + c.recent:
             self.kind = "dense"
-        elif prefill or tokens[0] in self.boundaries or not self.kept:
+        elif (
+            prefill
+            or not self.kept
+            or (tokens[0] in self.boundaries and self.fast_run >= c.min_fast_steps)
+        ):
             self.kind = "slow"
         else:
             self.kind = "slow" if self.fast_run == c.max_fast_steps else "fast"
@@ -105,12 +141,26 @@ class Oracle:
             kept = self.kept[module.layer_idx]
             visible = (torch.arange(n) >= n - c.recent).repeat(heads, 1)
             visible[:, : kept.shape[1]] |= kept
+            if c.scouted:
+                visible |= self.scouted(module, q[0, :, 0], k[0], scaling, declared, visible)
             visible = visible[:, None, None]
         logits = logits.masked_fill(~visible, -torch.inf)
         weights = logits.softmax(-1)
         if (sinks := declared.get("s_aux")) is not None:
             weights *= (logits.logsumexp(-1, keepdim=True) - sinks.view(heads, -1, 1, 1)).sigmoid()
         return (weights @ v[0, :, None]).flatten(0, 1).transpose(0, 1)[None], None
+
+    def scouted(self, module, q, keys, scale, declared, in_view):
+        sinks = declared.get("s_aux")
+        sinks = q[:, :0] if sinks is None else sinks[:, None]
+        if hasattr(module, "kv_b_proj"):
+            layer = self.cache.layers[module.layer_idx]
+            plain = q.shape[1] - layer.values.shape[3]
+            weight = module.kv_b_proj.weight.unflatten(0, (len(q), -1))[:, :plain]
+            q = torch.cat([(q[:, None, :plain] @ weight)[:, 0], q[:, plain:]], 1)
+            keys = torch.cat([layer.keys, layer.values], 3)[0]
+        heads = zip(q.chunk(len(keys)), keys, sinks.chunk(len(keys)), in_view, strict=False)
+        return torch.stack([scout(self.c, x, k, scale, s, v, self.picks) for x, k, s, v in heads])
 
 
 def cache_name():

@@ -18,9 +18,9 @@ def test_the_cache_grows_in_place():
     feed(model, cache, [prompt(60)] * 2)
     layer = cache.layers[0].controller.layers[0]
     address, pages = layer.k.data_ptr(), len(layer.k)
-    for token in prompt(140):
+    for token in prompt(200):
         feed(model, cache, [[token]] * 2)
-    assert (layer.k.data_ptr(), len(layer.k)) == (address, 4 * pages)
+    assert (layer.k.data_ptr(), len(layer.k)) == (address, 3 * pages)
 
 
 def test_the_cache_outgrows_the_context_that_the_model_declares():

@@ -123,7 +123,7 @@ def test_a_real_model_in_bf16_matches_the_cpu_back_end(where):
 
     def run(model, device="cpu"):
         model, cache, there = copy.deepcopy(model).to(device), DynamicCache(), ids.to(device)
-        sfi_cuda.patch(model, budget=64, recent=32)
+        sfi_cuda.patch(model, budget=64, recent=32, min_fast_steps=8)
         parts = [there[:, :160], *there[:, 160:].split(1, dim=1)]
         logits = torch.cat([feed(model, cache, part) for part in parts])
         return logits.float().cpu(), sfi_cuda.stats(model)

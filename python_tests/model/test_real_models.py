@@ -32,7 +32,7 @@ def test_a_covering_budget_gives_the_stock_tokens(real):
 
 def test_a_small_budget_gives_the_tokens_of_the_method(real):
     model, tokenizer, ids = real
-    config = sfi_cuda.Config(budget=64, recent=32)
+    config = sfi_cuda.Config(budget=64, recent=32, scout=0, min_fast_steps=0)
     ends = boundary_table(tokenizer, model.config.vocab_size).nonzero().flatten().tolist()
     oracle = Oracle(model, config, set(ends))
     expected = oracle.generate(ids, 48)[0]

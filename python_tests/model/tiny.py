@@ -1,15 +1,20 @@
 """Small random models of real transformers classes, and ways to run them."""
 
+import contextlib
+from unittest import mock
+
 import torch
 import transformers
 from oracle import Oracle, cache_name
 from tolerances import assert_logits
 
 import sfi_cuda
+from sfi_cuda import ops
 
 VOCABULARY = 128
 BOUNDARIES = set(range(5, VOCABULARY, 10))
-SMALL = sfi_cuda.Config(sink=2, recent=20, budget=24, max_fast_steps=6)
+SMALL = sfi_cuda.Config(sink=2, recent=20, budget=24, max_fast_steps=6, min_fast_steps=0, scout=0)
+SCOUTING = sfi_cuda.Config(sink=2, recent=20, budget=24, max_fast_steps=6, min_fast_steps=2)
 LIMIT = 2 + 20 + 24
 
 MIXED = {
@@ -104,13 +109,13 @@ def generate(model, prompts, count, cache=None, **options):
     if cache is not None:
         options[cache_name()] = cache
     output = model.generate(
-        **left_padded(prompts),
+        **{name: x.to(model.device) for name, x in left_padded(prompts).items()},
         **{"do_sample": False} | options,
         max_new_tokens=count,
         output_logits=True,
         return_dict_in_generate=True,
     )
-    return output.sequences[:, -count:].tolist(), torch.stack(output.logits, 1)
+    return output.sequences[:, -count:].tolist(), torch.stack(output.logits, 1).cpu()
 
 
 @torch.no_grad()
@@ -118,13 +123,36 @@ def feed(model, cache, rows, **options):
     return model(torch.tensor(rows), **{cache_name(): cache}, **options).logits[:, -1]
 
 
-def assert_follows_the_method(model, prompts, count, config=SMALL, **options):
+@contextlib.contextmanager
+def watching():
+    """Checks that each scout reads a sketch of the cache as it is. Collects (queries, choice)."""
+    scout, picks = ops.scout_tokens, []
+
+    def watched(q, k, table, lens, sketch, start, *args, rows, **options):
+        fresh = ops.Sketch(torch.empty_like(sketch.records), sketch.table)
+        ops.sketch_tokens(k, table, lens, fresh)
+        indices = scout(q, k, table, lens, sketch, start, *args, rows=rows, **options)
+        for b in rows.nonzero().flatten().tolist():
+            used = sketch.table[b, : -(-int(start[b]) // 128)]
+            assert torch.equal(sketch.records[used], fresh.records[used])
+            picks.extend(zip(q[b, 0].cpu().chunk(k.shape[2]), indices[b].cpu(), strict=True))
+        return indices
+
+    with mock.patch.object(ops, "scout_tokens", watched):
+        yield picks
+
+
+def assert_follows_the_method(model, prompts, count, config=SMALL, device="cpu", **options):
     """Each row equals the oracle's solo run, and so do the counts of steps."""
     oracles = [Oracle(model, config, BOUNDARIES) for _ in prompts]
-    with patch(model, config):
+    with (
+        patch(model.to(device), config),
+        watching() if config.scouted else contextlib.nullcontext() as picks,
+    ):
         tokens, logits = generate(model, prompts, count, **options)
         stats = sfi_cuda.stats(model)
     for oracle, start, row, row_logits in zip(oracles, prompts, tokens, logits, strict=True):
+        oracle.picks = picks
         expected = [oracle.feed(start, prefill=True), *(oracle.feed([t]) for t in row[:-1])]
         assert_logits(row_logits, torch.stack(expected))
         if not options.get("do_sample"):

@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from sfi_cuda._cli import check, generate
+from sfi_cuda._cli import check, evaluate, generate
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -14,6 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     generate.add_parser(commands)
     check.add_parser(commands)
+    evaluate.add_parser(commands)
     args = parser.parse_args(arguments)
     try:
         status: int = args.run(args)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 import sfi_cuda
 from sfi_cuda import _device
+from sfi_cuda._cli import options
 from sfi_cuda._cli.document import read_document
 from sfi_cuda._extras import require_transformers
 from sfi_cuda._schedule import dense_limit
@@ -22,26 +23,21 @@ from sfi_cuda._schedule import dense_limit
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("generate", help="answer a question about a document")
     parser.set_defaults(run=run)
+    options.add_model(parser)
     add = parser.add_argument
-    add("model", help="a name on the Hugging Face hub, or a folder")
     add("document", help="a text file in UTF-8 or UTF-16, or - for standard input")
     add("question")
     add("--compare", action="store_true", help="also run the stock model, with dense attention")
     add("--max-new-tokens", type=int, default=128, metavar="N", help="default: %(default)s")
-    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
-    dtypes = ["float32", "bfloat16", "float16"]
-    add("--dtype", choices=dtypes, help="default: float32 on the CPU, bfloat16 on CUDA")
-    for name, meaning in {"budget": "selected", "recent": "last", "sink": "first"}.items():
+    for name, meaning in {"budget": "chosen", "recent": "last", "sink": "first"}.items():
         text = f"{meaning} tokens that a fast step reads (default: %(default)s)"
         add(f"--{name}", type=int, default=getattr(sfi_cuda.Config, name), metavar="N", help=text)
 
 
 def run(args: argparse.Namespace) -> int:
-    config = sfi_cuda.Config(budget=args.budget, recent=args.recent, sink=args.sink)
-    if args.max_new_tokens < 1:
-        raise ValueError(f"--max-new-tokens is {args.max_new_tokens}, but must be at least 1")
-    device = _device.choose(args.device)
-    dtype = getattr(torch, args.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
+    config = options.config(args, budget=args.budget, recent=args.recent, sink=args.sink)
+    options.at_least(args, max_new_tokens=1)
+    device, dtype = options.placement(args)
     document = read_document(args.document)
     require_transformers()
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, logging

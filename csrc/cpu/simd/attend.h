@@ -15,16 +15,6 @@ constexpr int kTokensPerVec = kLanes / kQuad;
 constexpr int kValueRun = 2;  // tokens; on AVX2, two 16-bit steps make a line
 constexpr int kTileVecs = kTile / kTokensPerVec;
 
-// Keeps a value in a register. Left alone, the compiler loads it again for each use, and the loop
-// runs out of load ports.
-template <class V>
-SFI_INLINE V held(V v) {
-#if defined(__AVX2__)
-  asm volatile("" : "+v"(v));
-#endif
-  return v;
-}
-
 // Queries are kept as [step, query of the quad], in the form in which they meet the keys.
 template <class Format>
 struct Dot {

@@ -5,12 +5,14 @@
 #include "cpu/simd/evidence.h"
 #include "cpu/simd/merge.h"
 #include "cpu/simd/rows.h"
+#include "cpu/simd/scan.h"
 #include "cpu/simd/selector.h"
 #include "cpu/simd/topk.h"
 
 namespace sfi::cpu {
 
 extern const Kernels SFI_ISA_TABLE = {SFI_ISA_NAME, attend,  merge, evidence, position_prior,
-                                      fuse,         exclude, topk,  gather,   norm};
+                                      fuse,         exclude, topk,  gather,   norm,
+                                      widen,        lse,     scan};
 
 }  // namespace sfi::cpu

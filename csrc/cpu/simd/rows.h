@@ -1,7 +1,8 @@
-// Whole rows of the cache: gathering them, and their norms.
+// Whole rows of the cache: gathering them, their norms, and a few logits.
 #pragma once
 
 #include "cpu/simd/formats.h"
+#include "cpu/simd/math.h"
 #include "cpu/simd/tile.h"
 
 namespace sfi::cpu {
@@ -36,6 +37,41 @@ float norm(int32_t dtype, const char* row, int32_t head_dim) {
     });
     return __builtin_sqrtf(lane_sum(sum)[0]);
   });
+}
+
+void widen(int32_t dtype, const char* row, int32_t head_dim, float* out) {
+  with_format(dtype, [&](auto format) {
+    using Format = decltype(format);
+    for_steps(head_dim, [&](int channel, auto half) {
+      float step[kStep];
+      store(step, read_step<Format>(row, channel, half));
+      for (int i = 0; i < kStep >> half.value; ++i) out[channel + i] = step[Format::place(i)];
+    });
+  });
+}
+
+float lse(int32_t dtype, const char* q, const char* const* keys, int32_t count, int32_t head_dim,
+          float scale, float extra) {
+  Vec logits[kSlack / kLanes], top = splat(extra), sum{};
+  with_format(dtype, [&](auto format) {
+    using Format = decltype(format);
+    for (int first = 0; first < count; first += kLanes) {
+      Vec sums[kLanes] = {};
+      for_steps(head_dim, [&](int channel, auto half) {
+        const Step x = read_step<Format>(q, channel, half);
+        SFI_UNROLL
+        for (int i = 0; i < kLanes; ++i) {
+          const Step y = read_step<Format>(keys[min(first + i, count - 1)], channel, half);
+          sums[i] += x.first * y.first + x.second * y.second;
+        }
+      });
+      logits[first / kLanes] = iota() + first < count ? sum_each(sums) * scale : splat(-kInf);
+      top = max(logits[first / kLanes], top);
+    }
+  });
+  top = lane_max(top);
+  for (int first = 0; first < count; first += kLanes) sum += exp(logits[first / kLanes] - top);
+  return (top + log(lane_sum(sum) + exp(extra - top)))[0];
 }
 
 }  // namespace

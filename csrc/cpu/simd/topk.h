@@ -1,5 +1,5 @@
-// Exact top-k by bisection on the threshold. Counting is so cheap on vectors that twenty passes
-// beat one scalar histogram, and there is no candidate buffer to overflow.
+// Exact top-k by bisection on the threshold: counting is so cheap on vectors that twenty passes
+// beat one scalar histogram. When few scores win, a sample first rules most of them out.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -28,13 +28,13 @@ SFI_INLINE int32_t count_above(const int32_t* keys, int32_t n, int32_t threshold
   return count;
 }
 
-void topk(const float* scores, int32_t n, int32_t k, int32_t* places, int32_t* keys) {
+// For 0 < k <= n. `keys` may be the scores' own memory.
+void bisect(const float* scores, int32_t n, int32_t k, int32_t* places, int32_t* keys) {
   static_assert(4 * kLanes <= kSlack);
-  k = min(k, n);
-  if (k == 0) return;
+  const float any = scores[0];
   Ints lowest = Ints{} + INT32_MAX, highest = Ints{} + kNanKey;
   for (int32_t i = 0; i < n; i += kLanes) {
-    const Ints key = ordered(load_within(scores, i, n, scores[0]));
+    const Ints key = ordered(load_within(scores, i, n, any));
     lowest = min(key, lowest), highest = max(key, highest);
     store(keys + i, key);
   }
@@ -66,6 +66,51 @@ void topk(const float* scores, int32_t n, int32_t k, int32_t* places, int32_t* k
     places[taken] = i;
     taken += keys[i] > high;
   }
+}
+
+// A score that a few more than k of the n reach, most likely. It is NaN if too many are.
+float likely_floor(const float* scores, int32_t n, int32_t k, int32_t* scratch) {
+  constexpr int32_t kEvery = 16;
+  const auto place = [](int32_t i) { return i * kEvery + i * 7 % kEvery; };
+  const int32_t size = n / kEvery, expected = k / kEvery + 1;
+  const int32_t rank = min(size, expected + static_cast<int32_t>(3.5f * __builtin_sqrtf(expected)));
+  auto* sample = reinterpret_cast<float*>(scratch);
+  for (int32_t i = 0; i < size; ++i) sample[i] = scores[place(i)];
+  int32_t* best = scratch + size + kSlack;
+  bisect(sample, size, rank, best, scratch);
+  float floor = kInf;
+  for (int32_t i = 0; i < rank && floor == floor; ++i) floor = min(floor, scores[place(best[i])]);
+  return floor;
+}
+
+// Returns false if the sample has misled it, and fewer than k or too many scores are left.
+bool topk_of_few(const float* scores, int32_t n, int32_t k, int32_t* places, int32_t* scratch) {
+  constexpr int kRun = 64;
+  const float floor = likely_floor(scores, n, k, scratch);
+  const int32_t room = n / 2 - kSlack - kRun;
+  int32_t *origins = scratch + n / 2, count = 0, i = 0;
+  for (; i + kRun <= n && count <= room; i += kRun) {
+    uint64_t bits = 0;
+    SFI_UNROLL
+    for (int j = 0; j < kRun; j += kLanes) {
+      bits |= uint64_t{lane_bits(load(scores + i + j) >= floor)} << j;
+    }
+    for (; bits; bits &= bits - 1) origins[count++] = i + __builtin_ctzll(bits);
+  }
+  if (count > room) return false;
+  for (; i < n; ++i) origins[count] = i, count += scores[i] >= floor;
+  if (count < k) return false;
+  auto* left = reinterpret_cast<float*>(scratch);
+  for (int32_t j = 0; j < count; ++j) left[j] = scores[origins[j]];
+  bisect(left, count, k, places, scratch);
+  for (int32_t j = 0; j < k; ++j) places[j] = origins[places[j]];
+  return true;
+}
+
+void topk(const float* scores, int32_t n, int32_t k, int32_t* places, int32_t* scratch) {
+  k = min(k, n);
+  if (k == 0 || (n >= 2048 && k < n / 4 && topk_of_few(scores, n, k, places, scratch))) return;
+  bisect(scores, n, k, places, scratch);
 }
 
 }  // namespace

@@ -35,6 +35,16 @@ SFI_INLINE void store(void* to, V v) {
   __builtin_memcpy(to, &v, sizeof v);
 }
 
+// Keeps a value in a register. Left alone, the compiler loads it again for each use, and the loop
+// runs out of load ports.
+template <class V>
+SFI_INLINE V held(V v) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(v));
+#endif
+  return v;
+}
+
 SFI_INLINE Vec splat(float x) { return x - Vec{}; }
 
 template <class T>
@@ -53,6 +63,19 @@ SFI_INLINE Ints lane_numbers(std::integer_sequence<int, I...>) {
   return Ints{I...};
 }
 SFI_INLINE Ints iota() { return lane_numbers(Lanes{}); }
+
+// Bit i says whether lane i of a comparison's result is set.
+SFI_INLINE uint32_t lane_bits(Ints flags) {
+#if defined(__AVX512DQ__)
+  return _mm512_movepi32_mask((__m512i)flags);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)flags);
+#else
+  uint32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= flags[lane] & 1 << lane;
+  return bits;
+#endif
+}
 
 // Lane i of the result is lane Pattern::source(i) of a and b, set end to end.
 template <class Pattern, int... I>

@@ -181,6 +181,59 @@ typedef struct sfi_append_params {
 
 SFI_API sfi_status sfi_append(const sfi_context*, const sfi_append_params*);
 
+/* The sketch of the keys: one record for each group of SFI_SKETCH_TOKENS tokens and KV head.
+ *
+ * A record guesses key t as mean + gain[t] * sign[t] * deviation. It holds, in this order:
+ *   uint32 [head_dim]           the mean as bf16 in the high half, the deviation in the low
+ *   uint8  [head_dim / 8][128]  bit i of row r: whether channel 8 r + i is above its mean
+ *   uint8  [128]                the gains, in sixteenths
+ */
+#define SFI_SKETCH_TOKENS 128
+#define SFI_SKETCH_WORDS(head_dim) (5 * (head_dim) + 32)
+
+typedef struct sfi_sketch {
+  sfi_tensor records; /* [records, kv_heads, SFI_SKETCH_WORDS(head_dim)] int32 */
+  /* [batch, max_groups] int32: each group's record, for max_pages * page_size tokens at least.
+   * With pages of SFI_SKETCH_TOKENS tokens, the block table serves. */
+  sfi_tensor table;
+} sfi_sketch;
+
+/* Builds the records of the groups that hold each row's `last` tokens. Call it after sfi_append.
+ * Needs no workspace, and reads no V. */
+typedef struct sfi_sketch_params {
+  size_t struct_size;
+  sfi_cache cache;
+  sfi_sketch sketch; /* its records are written */
+  int32_t last;      /* from 1; SFI_MAX_TOKENS builds whole rows */
+  int32_t recent;    /* an incomplete group of at most this many tokens is left out */
+} sfi_sketch_params;
+
+SFI_API sfi_status sfi_sketch_keys(const sfi_context*, const sfi_sketch_params*);
+
+/* The scout: the tokens below recent_start that the sketch finds best for one query token.
+ *
+ * A token's score is its largest `guessed logit - anchor` among the KV head's queries. An anchor is
+ * the query's exact log-sum-exp over the row's first 4 and last 28 tokens. Each back end rounds its
+ * guesses in its own way, so near-ties may fall differently. Reads no V. */
+typedef struct sfi_scout_params {
+  size_t struct_size;
+  sfi_tensor q; /* [batch, 1, q_heads, head_dim], in the cache's dtype */
+  sfi_cache cache;
+  sfi_sketch sketch;
+  float scale;
+  sfi_tensor sink_logits;  /* optional [q_heads] fp32: one more term in each anchor */
+  sfi_tensor recent_start; /* [batch] int32 */
+  sfi_tensor rows;         /* optional [batch] bool: the other rows get empty lists */
+  sfi_tensor selected;     /* optional [batch, kv_heads, m] int32, ascending, then -1: in view */
+  /* Zero: `indices` gets the best n tokens that are not selected. Otherwise it gets the selected
+   * ones below recent_start and the best n - m others, for a cache that is not packed. */
+  int32_t keep_selected;
+  sfi_tensor indices; /* out [batch, kv_heads, n] int32: ascending, then -1 */
+} sfi_scout_params;
+
+SFI_API sfi_status sfi_scout_workspace(const sfi_context*, const sfi_scout_params*, size_t*);
+SFI_API sfi_status sfi_scout(const sfi_context*, const sfi_scout_params*);
+
 /* The CPU kernels' instruction sets that this machine has, fastest first; NULL past the last. */
 SFI_API const char* sfi_cpu_available_isa(int32_t index);
 /* The one in use: the fastest, or the one that the environment's SFI_CPU_ISA names. */

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -46,6 +48,16 @@ def rereads(decoder: nn.Module, tokens: int) -> bool:
 
 def is_generating() -> bool:
     return _generation.get() is not None
+
+
+@contextmanager
+def only_decoding(decoder: nn.Module) -> Iterator[None]:
+    """Inside, each token of a pass takes a decode step of its own, as a draft's tokens do."""
+    token = _generation.set(Generation(decoder, 0))
+    try:
+        yield
+    finally:
+        _generation.reset(token)
 
 
 class Generate(Override):

@@ -71,12 +71,17 @@ class _Scope:
 
 
 def patch(model: Any, tokenizer: Tokenizer | None, config: Config) -> _Scope:
-    given, model = model, _unwrapped(model)
-    _check(model)
-    boundaries = None
+    inner, boundaries = _unwrapped(model), None
+    _check(inner)
     if config.budget is not None:
-        tokenizer = _find_tokenizer(model) if tokenizer is None else tokenizer
-        boundaries = boundary_table(tokenizer, model.get_input_embeddings().weight.shape[0])
+        tokenizer = _find_tokenizer(inner) if tokenizer is None else tokenizer
+        boundaries = boundary_table(tokenizer, inner.get_input_embeddings().weight.shape[0])
+    return install(model, boundaries, config)
+
+
+def install(given: Any, boundaries: torch.Tensor | None, config: Config) -> _Scope:
+    """For a model that `patch` has accepted."""
+    model = _unwrapped(given)
     scope = _Scope(given, vars(model).get(_ATTRIBUTE))
     try:
         unpatch(model)

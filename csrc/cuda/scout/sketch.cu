@@ -1,0 +1,92 @@
+// sfi_sketch_keys. One block builds one record: first a thread for each channel, then for each
+// token.
+#include <algorithm>
+
+#include "api/scout.h"
+#include "cuda/backend.h"
+#include "cuda/common.h"
+#include "cuda/launch.h"
+
+namespace sfi::cuda {
+
+struct SketchParams : sfi_sketch_params {
+  int32_t* fault;
+  int32_t groups;  // the most that a row can have to build
+};
+
+struct BuildSketch {
+  using Params = SketchParams;
+  static constexpr const char* kName = "sketch";
+  static constexpr int kThreads = kGroup, kResident = 4;
+
+  struct Storage {
+    const char* keys[kGroup];
+    float2 statistics[SFI_MAX_MLA_DIM];  // mean and deviation
+    int32_t scratch[kThreads / kWarp];
+  };
+
+  SFI_DEVICE static void run(const Params& p) {
+    const auto heads = static_cast<int>(p.cache.k.shape[2]),
+               dim = static_cast<int>(p.cache.k.shape[3]);
+    const int h = hw::block() % heads, b = hw::block() / heads / p.groups, t = hw::thread();
+    const int32_t length = read<int32_t>(p.cache.seq_lens, b), dtype = p.cache.k.dtype;
+    if (!within(length, capacity(p.cache))) return report(p.fault, SFI_FAULT_LENGTH);
+    const Groups groups = groups_to_build(p, length);
+    const int32_t group = groups.begin + hw::block() / heads % p.groups;
+    if (group >= groups.end) return;
+
+    auto& storage = *hw::shared<Storage>();
+    const int32_t count = lesser(length - group * kGroup, kGroup);
+    const char* key = checked_key(p.cache, b, h, group * kGroup + lesser(t, count - 1));
+    const int32_t record = read<int32_t>(p.sketch.table, b, group);
+    const int32_t bad = !key || !within(record, p.sketch.records.shape[0] - 1);
+    hw::store(storage.keys + t, key);
+    if (block_sum<kThreads>(bad, storage.scratch)) return report(p.fault, SFI_FAULT_PAGE);
+
+    uint32_t* words = at<uint32_t>(p.sketch.records, record, h);
+    for (int c = t; c < dim; c += kThreads) {
+      const auto average = [&](auto term) {
+        float sum = 0;
+        SFI_UNROLL_BY(8)
+        for (int i = 0; i < count; ++i)
+          sum += term(load_channel(dtype, hw::load(storage.keys + i), c));
+        return __bfloat162float(__float2bfloat16_rn(sum / count));
+      };
+      const float mean = average([](float x) { return x; });
+      const float deviation = average([&](float x) { return fabsf(x - mean); });
+      hw::store(storage.statistics + c, {mean, deviation});
+      hw::store(words + c, narrow_pair(SFI_BFLOAT16, deviation, mean));
+    }
+    hw::sync_block();  // the statistics are there
+
+    auto* bytes = reinterpret_cast<uint8_t*>(words + dim) + t;
+    float square = 0, overlap = 0;
+    for (int c = 0; c < dim; c += 8, bytes += kGroup) {
+      float x[8];
+      load_eight(dtype, key, c, x);
+      uint32_t signs = 0;
+      SFI_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const float2 channel = hw::load(storage.statistics + c + i);
+        const float rest = x[i] - channel.x;
+        signs |= uint32_t{rest > 0} << i;
+        square += rest * rest, overlap += fabsf(rest) * channel.y;
+      }
+      hw::store(bytes, static_cast<uint8_t>(t < count ? signs : 0));
+    }
+    const float gain = square / (overlap * kGainUnit);  // NaN for a key that is the mean
+    hw::store(bytes, static_cast<uint8_t>(t < count && gain > 0 ? fminf(gain, 255) + 0.5f : 0));
+  }
+};
+
+void run(const sfi_context& context, const sfi_sketch_params& p) {
+  require_aligned("k_cache", p.cache.k);
+  const Scope scope(context, "sfi_cuda::sketch_tokens");
+  const int64_t groups =
+      std::clamp<int64_t>(ceil_div(capacity(p.cache), kGroup), 1, ceil_div(p.last - 1, kGroup) + 1);
+  launch<BuildSketch>(context, p.cache.seq_lens.shape[0] * p.cache.k.shape[2] * groups,
+                      sizeof(BuildSketch::Storage),
+                      {p, context.fault, static_cast<int32_t>(groups)});
+}
+
+}  // namespace sfi::cuda

@@ -1,0 +1,53 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+from dataclasses import fields
+from typing import Any
+
+import torch
+
+from sfi_cuda import _device
+from sfi_cuda.config import Config
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a name on the Hugging Face hub, or a folder")
+    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+    dtypes = ["float32", "bfloat16", "float16"]
+    add("--dtype", choices=dtypes, help="default: float32 on the CPU, bfloat16 on CUDA")
+    text = "any other field of Config, such as scout=0; may be repeated"
+    add("--set", action="append", default=[], metavar="NAME=VALUE", help=text)
+
+
+def placement(args: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
+    device = _device.choose(args.device)
+    return device, getattr(torch, args.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
+
+
+def config(args: argparse.Namespace, **own: Any) -> Config:
+    """`own` is the fields that the command has options for."""
+    names, settings = [f.name for f in fields(Config) if f.name not in own], {}
+    for pair in args.set:
+        name, _, value = pair.partition("=")
+        if name not in names:
+            raise ValueError(f"--set names {name!r}, but takes only: {', '.join(names)}")
+        try:
+            settings[name] = ast.literal_eval(value)
+        except (SyntaxError, ValueError) as error:
+            raise ValueError(
+                f"--set {name} is {value!r}, which is no number, True or False"
+            ) from error
+    try:
+        return Config(**settings, **own)
+    except TypeError as error:
+        raise ValueError(error) from error
+
+
+def at_least(args: argparse.Namespace, **lowest: int) -> None:
+    for name, low in lowest.items():
+        if (value := getattr(args, name)) is not None and value < low:
+            raise ValueError(f"--{name.replace('_', '-')} is {value}, but must be at least {low}")
