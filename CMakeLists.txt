@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.24)
-project(sfi LANGUAGES CXX)
+file(STRINGS csrc/include/sfi/sfi.h version REGEX "^#define SFI_VERSION_")
+list(TRANSFORM version REPLACE ".* " "")
+list(JOIN version . version)
+project(sfi VERSION ${version} LANGUAGES CXX)
 
 option(SFI_TORCH_EXTENSION "Build the Python extension sfi_cuda._C" OFF)
 set(SFI_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for wherever nvcc is")
@@ -17,11 +20,13 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${SFI_WERROR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
 
-# The kernel library: no torch, no Python.
-add_library(sfi STATIC csrc/api/api.cpp csrc/api/validate.cpp)
-target_include_directories(sfi PUBLIC csrc/include PRIVATE csrc)
+# The kernel library: no torch, no Python. Each back end adds to SFI_OBJECTS.
+add_library(sfi_api OBJECT csrc/api/api.cpp csrc/api/boundary.cpp csrc/api/validate.cpp)
+target_include_directories(sfi_api PRIVATE csrc csrc/include)
 include(cmake/CpuKernels.cmake)
+set(SFI_OBJECTS $<TARGET_OBJECTS:sfi_api> ${SFI_CPU_OBJECTS})
 include(cmake/CudaKernels.cmake)
+include(cmake/Package.cmake)
 
 if(SFI_TORCH_EXTENSION)
   include(cmake/TorchExtension.cmake)

@@ -40,6 +40,7 @@ class CMakeBuild(build_ext):
             "pybind11_DIR": pybind11.get_cmake_dir(),
             "TORCH_ROOT": Path(torch.origin).parent,
             "SFI_TORCH_EXTENSION": "ON",
+            "CMAKE_INSTALL_LIBDIR": "lib",
         }
         cutlass = importlib.util.find_spec("cutlass_library")
         if cutlass and cutlass.origin and "CUTLASS_DIR" not in os.environ:
@@ -53,6 +54,23 @@ class CMakeBuild(build_ext):
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(folder / target.name, target)
+        install_c_package(
+            folder, (ROOT / "sfi_cuda" if self.in_source else target.parent) / "_prefix"
+        )
+
+    def run(self) -> None:
+        self.in_source = bool(self.inplace)  # setuptools hides it while it builds
+        super().run()
+
+
+def install_c_package(folder: Path, prefix: Path) -> None:
+    shutil.rmtree(prefix, ignore_errors=True)
+    subprocess.run([tool("cmake"), "--install", folder, "--prefix", prefix], check=True)
+    # A wheel holds no symbolic link. The linker follows a script instead.
+    if (link := prefix / "lib/libsfi.so").is_symlink():
+        name = link.readlink()
+        link.unlink()
+        link.write_text(f"INPUT({name})\n")
 
 
 setup(ext_modules=[Extension("sfi_cuda._C", sources=[])], cmdclass={"build_ext": CMakeBuild})

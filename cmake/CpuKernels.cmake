@@ -1,6 +1,7 @@
 # The CPU back end. One source is compiled for each instruction set, and csrc/cpu/isa.cpp picks.
 add_library(sfi_cpu OBJECT csrc/cpu/cache.cpp csrc/cpu/decode.cpp csrc/cpu/isa.cpp
-                           csrc/cpu/scout.cpp csrc/cpu/select.cpp csrc/cpu/sketch.cpp)
+                           csrc/cpu/schedule.cpp csrc/cpu/scout.cpp csrc/cpu/select.cpp
+                           csrc/cpu/sketch.cpp)
 target_include_directories(sfi_cpu PRIVATE csrc csrc/include)
 set(SFI_CPU_OBJECTS $<TARGET_OBJECTS:sfi_cpu>)
 
@@ -22,4 +23,3 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   sfi_add_isa(avx512 16 ${avx512})
   sfi_add_isa(avx512_bf16 16 ${avx512} -mavx512bf16)
 endif()
-target_sources(sfi PRIVATE ${SFI_CPU_OBJECTS})

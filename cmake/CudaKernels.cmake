@@ -8,7 +8,7 @@ if(SFI_CUDA STREQUAL "AUTO")
 elseif(SFI_CUDA)
   set(SFI_WITH_CUDA ON)
 endif()
-target_compile_definitions(sfi PRIVATE SFI_WITH_CUDA=$<BOOL:${SFI_WITH_CUDA}>)
+target_compile_definitions(sfi_api PRIVATE SFI_WITH_CUDA=$<BOOL:${SFI_WITH_CUDA}>)
 if(NOT SFI_WITH_CUDA)
   message(NOTICE "sfi: building for the CPU only (SFI_CUDA=${SFI_CUDA}; AUTO needs nvcc)")
   return()
@@ -42,8 +42,8 @@ if(NOT SFI_CUTLASS_INCLUDE)
 endif()
 
 set(SFI_CUDA_SOURCES cache decode/attend_bf16 decode/attend_fp16 decode/attend_fp32
-                     decode/attend_mla decode/decode scout/scout scout/sketch select/select
-                     select/topk)
+                     decode/attend_mla decode/decode schedule scout/scout scout/sketch
+                     select/select select/topk)
 list(TRANSFORM SFI_CUDA_SOURCES REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/cuda/\\1.cu")
 add_library(sfi_cuda OBJECT ${SFI_CUDA_SOURCES})
 target_include_directories(sfi_cuda PRIVATE csrc csrc/include)
@@ -52,6 +52,4 @@ target_compile_options(sfi_cuda PRIVATE -lineinfo -Xptxas=--warn-on-spills
                                         -Xcompiler=-Wall,-Wextra)
 set_target_properties(sfi_cuda PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_STANDARD 17
                                           CUDA_VISIBILITY_PRESET hidden)
-target_sources(sfi PRIVATE $<TARGET_OBJECTS:sfi_cuda>)
-# A static runtime loads on a machine without a driver.
-target_link_libraries(sfi PUBLIC CUDA::cudart_static)
+list(APPEND SFI_OBJECTS $<TARGET_OBJECTS:sfi_cuda>)

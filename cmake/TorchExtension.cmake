@@ -18,4 +18,4 @@ function(sfi_add_extension target ops_namespace)
 endfunction()
 
 sfi_add_extension(_C sfi_cuda csrc/torch/module.cpp)
-target_link_libraries(_C PRIVATE sfi)
+target_link_libraries(_C PRIVATE sfi_static)

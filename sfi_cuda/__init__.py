@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sfi_cuda import ops
@@ -16,7 +17,10 @@ if TYPE_CHECKING:
 
     from sfi_cuda._boundaries import Tokenizer
 
-__all__ = ["Config", "Stats", "ops", "patch", "stats", "unpatch"]
+__all__ = ["Config", "Stats", "cmake_prefix_path", "ops", "patch", "stats", "unpatch"]
+
+cmake_prefix_path = str(Path(__file__).with_name("_prefix"))
+"""The C package, for CMAKE_PREFIX_PATH: `include/sfi/sfi.h`, and the libraries in `lib`."""
 
 
 def patch(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from typing import Protocol
 
 import torch
 from torch import Tensor
+
+from sfi_cuda._native import extension
 
 
 class Tokenizer(Protocol):
@@ -14,17 +15,13 @@ class Tokenizer(Protocol):
     def decode(self, ids: list[int], /) -> str: ...
 
 
-# A newline anywhere, or a closing mark that only quotes, brackets, emphasis and spaces follow.
-# So `."` and `.\n\n` count, and `.com` does not.
-_BOUNDARY = re.compile(r"""\n|[.?!;。？！]["'”’»)\]}）」』*\s]*$""")  # noqa: RUF001
-
-
 def boundary_table(tokenizer: Tokenizer, vocab_size: int) -> Tensor:
     """One bool for each token id of the model."""
     if not (hasattr(tokenizer, "get_vocab") and hasattr(tokenizer, "decode")):
         kind = type(tokenizer).__name__
         raise TypeError(f"tokenizer is a {kind}, which lacks get_vocab() or decode()")
-    ids = [i for i in tokenizer.get_vocab().values() if _BOUNDARY.search(tokenizer.decode([i]))]
+    texts = ((i, tokenizer.decode([i])) for i in tokenizer.get_vocab().values())
+    ids = [i for i, text in texts if extension.is_boundary(text.encode(errors="replace"))]
     if not ids:
         raise ValueError("tokenizer has no token that ends a sentence (. ? ! ; or a newline)")
     if max(ids) >= vocab_size:

@@ -44,7 +44,6 @@ class LayerCache:
         self.batch, _, self.heads, self.dim = like.shape
         self.dtype, self.device, self.v_dim = like.dtype, like.device, v_dim
         self._halves = 1 if v_dim else 2
-        self.token_bytes = self._halves * self.dim * like.element_size()  # for each KV head
         self.selection: Selection | None = None
         self.last_queries: Tensor | None = None
         self.records: Tensor | None = None

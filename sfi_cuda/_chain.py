@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from sfi_cuda._controller import Undo
-from sfi_cuda._steps import Decode, Options, Step
+from sfi_cuda._method import Options
+from sfi_cuda._steps import Decode, Step
 
 
 class Chain:
@@ -31,7 +32,7 @@ class Chain:
         for step in self._steps:
             part = slice(end, end := end + step.tokens)
             layer = step.layer(number)
-            if step in self._replaced and step.selects and layer is not None:
+            if step in self._replaced and step.rows.selects and layer is not None:
                 indices, counts, _ = layer.select_with(self.controller.config)
                 self._replaced[step][number] = (indices.clone(), counts.clone())
             outs.append(

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfi_cuda._steps import Options
+from sfi_cuda._method import Options
 
 # Where a mask is needed, it is built for this many queries at a time.
 _QUERY_CHUNK = 512

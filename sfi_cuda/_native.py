@@ -15,6 +15,7 @@ extension = _C
 kernels = torch.ops.sfi_cuda
 
 OP_NAMES = (
+    "schedule_step",
     "dense_decode",
     "scored_decode",
     "sparse_decode",

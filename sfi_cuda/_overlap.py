@@ -61,5 +61,10 @@ class Overlap:
         if self._side is not None:
             self._main().wait_stream(self._side)
 
+    def finish(self) -> None:
+        """Joins, and gives the buffers back."""
+        self.join()
+        self._buffers.clear()
+
     def _main(self) -> Any:
         return _device.streams.current_stream(self._side.device)

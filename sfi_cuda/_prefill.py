@@ -9,7 +9,8 @@ from sfi_cuda._cache import LayerCache
 from sfi_cuda._controller import Controller, State
 from sfi_cuda._dense import staircase
 from sfi_cuda._gradients import without_gradient
-from sfi_cuda._steps import Options, Step
+from sfi_cuda._method import Options
+from sfi_cuda._steps import Step
 
 
 class Prefill(Step):
@@ -28,8 +29,8 @@ class Prefill(Step):
 
         # A row with too few queries of its own would be judged by padding: its next step is slow.
         self._window = min(controller.config.prefill_queries, controller.config.recent)
-        prefilled = before.prefilled + self.counts
-        usable = (prefilled >= self._window) | (self.counts == 0)
+        prefilled = before.prefilled + self.rows.counts
+        usable = (prefilled >= self._window) | (self.rows.counts == 0)
         self.after = self.after._replace(
             prefilled=prefilled, fast_left=self.after.fast_left * usable
         )
@@ -73,8 +74,8 @@ class Prefill(Step):
             real = torch.cat([places <= self.before.prefilled.to(q.device)[:, None], real], 1)
             q = torch.cat([layer.last_queries, q], 1)
         queries = self._last_queries[number] = _right_aligned(q, real, self._window)
-        if self.selects:
-            self._decode(layer, queries, options)
+        if self.rows.selects:
+            self._rows_at(layer).attend(layer, queries, options)
         return layer
 
     def store(self, number: int, k: Tensor, v: Tensor | None, v_dim: int | None) -> LayerCache:
@@ -82,7 +83,7 @@ class Prefill(Step):
             return x.detach() if self._plain else _right_aligned(x.detach(), self._new.to(x.device))
 
         layer = self._append(number, compact(k), v if v is None else compact(v), v_dim)
-        if self.plan is not None:
+        if self.rows.plan is not None:
             layer.select_with(self.controller.config)  # a compiled step could not allocate it
         return layer
 

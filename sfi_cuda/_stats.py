@@ -19,7 +19,7 @@ class Stats:
     dense_steps: int = 0
     """Steps of rows so short that the budget covers them, and all steps of dense mode."""
     kv_read_fraction: float = 1.0
-    """Cache bytes read, by packing, the Selector and the scout too, over what dense decoding reads."""
+    """Cache bytes read, packing, Selector and scout included, over what dense decoding reads."""
 
 
 class Tally:

@@ -18,6 +18,7 @@ from sfi_cuda.config import Config
 __all__ = [
     "SKETCH_TOKENS",
     "Packed",
+    "Plan",
     "Sketch",
     "append_tokens",
     "check_faults",
@@ -27,6 +28,7 @@ __all__ = [
     "mla_scored_decode",
     "mla_sparse_decode",
     "pack_tokens",
+    "schedule_step",
     "scored_decode",
     "scout_tokens",
     "select_tokens",
@@ -60,8 +62,41 @@ class Sketch(NamedTuple):
     """[batch, max_groups] int32. With pages of SKETCH_TOKENS tokens, the block table serves."""
 
 
+class Plan(NamedTuple):
+    """One step; each has an entry for each row. A row that is neither slow nor fast is dense."""
+
+    slow: Tensor
+    fast: Tensor
+    recent_start: Tensor
+    fast_left: Tensor
+    """The fast steps that the row's selection can serve after this step; 0 without one."""
+
+
 def sketch_words(head_dim: int) -> int:
     return 5 * head_dim + 32
+
+
+def schedule_step(
+    seq_lens: Tensor,
+    fast_left: Tensor,
+    config: Config,
+    *,
+    tokens: Tensor | None = None,
+    boundaries: Tensor | None = None,
+    counts: Tensor | None = None,
+) -> Plan:
+    """Which rows are slow when they consume `tokens`; without those, as after a prompt, all are.
+
+    `boundaries` has a bool for each token id. A row whose `counts` is 0 takes no step.
+    """
+    if config.budget is None:
+        raise ValueError("config.budget is None, so there is nothing to schedule")
+    shape, c = _shape("seq_lens", seq_lens, 1), config
+    dtypes = (torch.bool, torch.bool, torch.int32, torch.int32)
+    plan = Plan(*(seq_lens.new_empty(shape, dtype=dtype) for dtype in dtypes))
+    sizes = (c.sink, c.recent, c.budget, c.min_fast_steps, c.max_fast_steps)
+    kernels.schedule_step(seq_lens, fast_left, tokens, boundaries, counts, *plan, *sizes)
+    return plan
 
 
 def dense_decode(

@@ -13,7 +13,27 @@ from torch import Tensor
 from sfi_cuda._reference_scout import scout_tokens as scout_tokens
 from sfi_cuda._reference_scout import sketch_tokens as sketch_tokens
 from sfi_cuda.config import Config
-from sfi_cuda.ops import Packed
+from sfi_cuda.ops import Packed, Plan
+
+
+def schedule_step(
+    seq_lens: Tensor,
+    fast_left: Tensor,
+    config: Config,
+    *,
+    tokens: Tensor | None = None,
+    boundaries: Tensor | None = None,
+    counts: Tensor | None = None,
+) -> Plan:
+    c, live = config, True if counts is None else counts > 0
+    long = seq_lens > c.sink + c.selected + c.scouted + c.recent
+    slow = long & live
+    if tokens is not None and boundaries is not None:
+        at_boundary = torch.isin(tokens, boundaries.nonzero())
+        slow &= (fast_left == 0) | at_boundary & (c.max_fast_steps - fast_left >= c.min_fast_steps)
+    fast = long & live & ~slow
+    start = (seq_lens - c.recent) * (long & ~slow)
+    return Plan(slow, fast, start, (fast_left - fast.int()).masked_fill(slow, c.max_fast_steps))
 
 
 def _tokens(cache: Tensor, pages: Tensor, length: int) -> Tensor:

@@ -153,6 +153,25 @@ struct Paging {
 
 }  // namespace
 
+void validate(const sfi_schedule_params& p) {
+  Dim batch{"batch"}, vocabulary{"vocabulary"};
+  expect("seq_lens", p.seq_lens, SFI_INT32, {&batch});
+  expect("fast_left", p.fast_left, SFI_INT32, {&batch});
+  expect("tokens", p.tokens, SFI_INT32, {&batch}, kOptional | kAnyStride);
+  expect("boundaries", p.boundaries, SFI_BOOL, {&vocabulary},
+         present(p.tokens) ? kInput : kOptional);
+  expect("counts", p.counts, SFI_INT32, {&batch}, kOptional);
+  expect("slow", p.slow, SFI_BOOL, {&batch}, kOutput);
+  expect("fast", p.fast, SFI_BOOL, {&batch}, kOutput);
+  expect("recent_start", p.recent_start, SFI_INT32, {&batch}, kOutput);
+  expect("next_fast_left", p.next_fast_left, SFI_INT32, {&batch}, kOutput);
+  expect_count("sink", p.sink, 0);
+  expect_count("recent", p.recent, 1);
+  expect_count("budget", p.budget, 1);
+  expect_count("min_fast_steps", p.min_fast_steps, 0);
+  expect_count("max_fast_steps", p.max_fast_steps, 0);
+}
+
 void validate(const sfi_decode_params& p) {
   Paging d;
   Dim q_len{"q_len"}, q_heads{"q_heads"}, n{"n"}, m{"m"};

@@ -5,6 +5,7 @@
 
 namespace sfi {
 
+void validate(const sfi_schedule_params&);
 void validate(const sfi_decode_params&);
 void validate(const sfi_select_params&);
 void validate(const sfi_topk_params&);

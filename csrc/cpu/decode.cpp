@@ -86,7 +86,7 @@ class Decode {
     int32_t start = 0;
     if (!reads_all(b)) {
       start = checked_length("recent_start", p_.recent_start, b, "the row's length", length);
-      if (present(p_.indices)) {
+      if (present(p_.indices) && start > 0) {
         check_indices(p_.indices, b, length);
         start = 0;
       }
@@ -141,7 +141,7 @@ class Decode {
         add(p_.k_packed, p_.v_packed, b, h, 1,
             {nullptr, 0, *at<int32_t>(p_.packed_lens, b, h), nullptr, SFI_MAX_TOKENS});
       }
-      if (present(p_.indices)) {
+      if (present(p_.indices) && start > 0) {
         add(p_.cache.k, p_.cache.v, 0, h, 1,
             tokens_of(p_.cache, b, at<int32_t>(p_.indices, b, h), 0,
                       count_below(p_.indices, b, h, start)));

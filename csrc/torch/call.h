@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
+#include <chrono>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -33,6 +34,9 @@ inline int32_t narrow(const char* name, int64_t value) {
   if (value != static_cast<int32_t>(value)) refuse(name, " is beyond the int32 range");
   return static_cast<int32_t>(value);
 }
+
+// This thread's time inside the ops of the C API. Benchmarks take it from the time around them.
+inline thread_local std::chrono::duration<double> kernel_time{};
 
 template <class Params>
 class Call {
@@ -91,7 +95,9 @@ class Call {
       workspace = allocate(context.workspace_bytes);
       context.workspace = address_of(*workspace);
     }
+    const auto start = std::chrono::steady_clock::now();
     check(op(&context, &params));
+    kernel_time += std::chrono::steady_clock::now() - start;
   }
 
  private:

@@ -66,6 +66,30 @@ void mixed(DecodeCall& call, const Tensor& slow, const Tensor& recent_start,
   scored(call, scores, sink, recent, alpha);
 }
 
+void schedule_step(Tensor seq_lens, Tensor fast_left, OptionalTensor tokens,
+                   OptionalTensor boundaries, OptionalTensor counts, Tensor slow, Tensor fast,
+                   Tensor recent_start, Tensor next_fast_left, int64_t sink, int64_t recent,
+                   int64_t budget, int64_t min_fast_steps, int64_t max_fast_steps) {
+  const OptionalTensor no_fault;
+  Call<sfi_schedule_params> call(no_fault);
+  auto& p = call.params;
+  p.seq_lens = call.view("seq_lens", seq_lens);
+  p.fast_left = call.view("fast_left", fast_left);
+  p.tokens = call.view("tokens", tokens);
+  p.boundaries = call.view("boundaries", boundaries);
+  p.counts = call.view("counts", counts);
+  p.slow = call.view("slow", slow);
+  p.fast = call.view("fast", fast);
+  p.recent_start = call.view("recent_start", recent_start);
+  p.next_fast_left = call.view("next_fast_left", next_fast_left);
+  p.sink = narrow("sink", sink);
+  p.recent = narrow("recent", recent);
+  p.budget = narrow("budget", budget);
+  p.min_fast_steps = narrow("min_fast_steps", min_fast_steps);
+  p.max_fast_steps = narrow("max_fast_steps", max_fast_steps);
+  call.run(sfi_schedule);
+}
+
 void select_tokens(Tensor scores, Tensor key_norms, Tensor block_table, Tensor seq_lens,
                    OptionalTensor rows, Tensor indices, OptionalTensor counts, int64_t sink,
                    int64_t recent, int64_t budget, int64_t block_size, int64_t radius, double gamma,
@@ -177,6 +201,11 @@ void scout_tokens(Tensor q, Tensor k_cache, Tensor block_table, Tensor seq_lens,
 #define SFI_LIBRARY(name, m) STABLE_TORCH_LIBRARY(name, m)
 
 SFI_LIBRARY(SFI_OPS_NAMESPACE, m) {
+  m.def(
+      "schedule_step(Tensor seq_lens, Tensor fast_left, Tensor? tokens, Tensor? boundaries, "
+      "Tensor? counts, Tensor(a!) slow, Tensor(b!) fast, Tensor(c!) recent_start, "
+      "Tensor(d!) next_fast_left, int sink, int recent, int budget, int min_fast_steps, "
+      "int max_fast_steps) -> ()");
   m.def("dense_decode(" SFI_DECODE_SCHEMA SFI_END);
   m.def("scored_decode(" SFI_DECODE_SCHEMA ", " SFI_SCORED_SCHEMA SFI_END);
   m.def("sparse_decode(" SFI_DECODE_SCHEMA ", " SFI_SPARSE_SCHEMA SFI_END);
@@ -207,6 +236,7 @@ SFI_LIBRARY(SFI_OPS_NAMESPACE, m) {
 
 // One registration serves every device, so that a wrong one gets an error that names the argument.
 STABLE_TORCH_LIBRARY_IMPL(SFI_OPS_NAMESPACE, CompositeExplicitAutograd, m) {
+  m.impl("schedule_step", TORCH_BOX(&schedule_step));
   m.impl("dense_decode", TORCH_BOX(&Decode<dense>::op));
   m.impl("scored_decode", TORCH_BOX(&Decode<scored>::op));
   m.impl("sparse_decode", TORCH_BOX(&Decode<sparse>::op));

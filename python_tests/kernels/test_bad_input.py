@@ -24,6 +24,7 @@ def arguments(op):
         "rows": torch.tensor([True, True]),
     }
     values |= {"sketch": case.sketch(), "selected": indices + 1}
+    values |= {"fast_left": ints([0, 3]), "tokens": ints([1, 0]), "boundaries": values["slow"]}
     values |= {"k": new, "v": -new, "sink_logits": torch.zeros(8)}
     values |= {"out": torch.zeros_like(case.q), "counts": ints([3, 1])}
     values |= {
@@ -50,7 +51,9 @@ def assert_refused(backend, op, values, message):
 
 
 OPS = [
-    name for name in ops.__all__ if not name.startswith(("Packed", "check", "mla", "S", "sketch_w"))
+    name
+    for name in ops.__all__
+    if not name.startswith(("P", "S", "check", "mla", "sketch_words", "schedule"))
 ]
 DAMAGE = {
     "dtype": lambda x: x.double() if x.is_floating_point() else x.long(),
@@ -159,6 +162,10 @@ def test_values_out_of_range(backend, op, name, place, value, message):
         ("topk_blocks", {"k": -1}, "k is -1"),
         ("topk_blocks", {"k": 3}, "k is 3"),
         ("topk_blocks", {"block_size": 0}, "block_size is 0"),
+        ("schedule_step", {"tokens": torch.tensor([1, 0])}, "tokens is int64"),
+        ("schedule_step", {"boundaries": None}, "boundaries is missing"),
+        ("schedule_step", {"fast_left": ints([0])}, "fast_left has shape"),
+        ("schedule_step", {"config": Config(budget=None)}, "budget is None"),
         ("scout_tokens", {"k": -1}, "k is -1"),
         ("scout_tokens", {"q": torch.zeros(2, 2, 8, 64).bfloat16()}, "q_len=1"),
         ("scout_tokens", {"selected": None, "keep_selected": True}, "selected is missing"),

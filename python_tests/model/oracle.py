@@ -60,11 +60,11 @@ def guessed(keys):
 def scout(c, q, keys, scale, sinks, in_view, picks):
     """One KV head. Kernels round their guesses, so this takes the library's choice, if it is right.
 
-    `picks` holds every choice that the library made, each beside its queries.
+    `picks` holds the library's choices that are still to be checked, each beside its queries.
     """
-    matches = [x for queries, x in picks if (queries - q).abs().max() <= 1e-3 * q.std()]
-    chosen = torch.zeros_like(in_view)
-    chosen[matches[0][matches[0] >= 0]] = True
+    place = next(i for i, (x, _) in enumerate(picks) if (x - q).abs().max() <= 1e-3 * q.std())
+    indices, chosen = picks.pop(place)[1], torch.zeros_like(in_view)
+    chosen[indices[indices >= 0]] = True
     assert c.pack != bool((chosen & in_view).any()) or not c.sink + c.selected
     chosen &= ~in_view
     assert chosen.sum() == c.scouted

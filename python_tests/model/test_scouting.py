@@ -106,7 +106,7 @@ def test_a_step_is_one_graph(family, backend):
     options = CompileConfig(fullgraph=True, backend=backend, mode=None)
     options._compile_all_devices = True
     model, prompts = build(family, first_k_dense_replace=2), [prompt(120), prompt(40)]
-    # With room for all but a few tokens, no difference in rounding can change a choice that matters.
+    # The compiler rounds differently, so few tokens are left out, and no choice is close.
     patch(model, SCOUTING, budget=112, scout=96, recent=4)
     eager, stats = generate(model, prompts, 14), sfi_cuda.stats(model)
     ours = generate(model, prompts, 14, cache_implementation="static", compile_config=options)

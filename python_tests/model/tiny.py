@@ -83,9 +83,11 @@ def build(family="llama", **changes):
     settings |= FAMILIES.get(family, {}) | changes
     attention = settings.pop("attn_implementation", None)
     config = transformers.AutoConfig.for_model(family.split()[0], **settings)
-    return transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation=attention
-    ).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    # The padding token's embedding starts as zeros, and a query of zeros makes all tokens tie.
+    embeddings = model.get_input_embeddings().weight.data
+    embeddings[0] = embeddings[1].flip(0)
+    return model.eval()
 
 
 def patch(model, config=SMALL, **settings):

@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from sfi_cuda._cli import check, evaluate, generate
+from sfi_cuda._cli import bench, check, evaluate, generate
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,6 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     generate.add_parser(commands)
     check.add_parser(commands)
     evaluate.add_parser(commands)
+    bench.add_parser(commands)
     args = parser.parse_args(arguments)
     try:
         status: int = args.run(args)

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from sfi_cuda import _check, _device, ops
-from sfi_cuda._timing import timer
+from sfi_cuda._bench.timing import timer
+from sfi_cuda._cli import options
+from sfi_cuda._workload import Heads, Workload
 
 _HEADS = {64: None, 96: None, 128: None, 256: None, 288: 256, 576: 512}  # with v_dim, for MLA
 _TOKENS = 16384
@@ -18,7 +20,7 @@ _TOKENS = 16384
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("check", help="test every kernel against the reference")
     parser.set_defaults(run=run)
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+    options.add_device(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -35,8 +37,8 @@ def run(args: argparse.Namespace) -> int:
         dtype = getattr(torch, name)
         lengths = [1500, 333, 130]
         errors = [_check.errors(device, dtype, d, lengths, v_dim) for d, v_dim in _HEADS.items()]
-        large = _check.Workload(dtype, 128, [_TOKENS] * batch, 8, device)
-        for op, (call, size) in large.calls(ops).items():
+        large = Workload(Heads(32, 8, 128), dtype, [_TOKENS] * batch, device)
+        for op, (call, size, _) in large.calls(ops).items():
             error, once = max(by_op[op] for by_op in errors), timer(call, device)
             seconds = statistics.median(once() for _ in range(5))
             failures += error > 1

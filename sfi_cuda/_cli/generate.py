@@ -17,7 +17,7 @@ from sfi_cuda import _device
 from sfi_cuda._cli import options
 from sfi_cuda._cli.document import read_document
 from sfi_cuda._extras import require_transformers
-from sfi_cuda._schedule import dense_limit
+from sfi_cuda._method import dense_limit
 
 
 def add_parser(commands: Any) -> None:

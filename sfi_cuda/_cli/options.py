@@ -12,15 +12,24 @@ import torch
 from sfi_cuda import _device
 from sfi_cuda.config import Config
 
+DTYPES = ("float32", "bfloat16", "float16")
+
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a name on the Hugging Face hub, or a folder")
-    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
-    dtypes = ["float32", "bfloat16", "float16"]
-    add("--dtype", choices=dtypes, help="default: float32 on the CPU, bfloat16 on CUDA")
+    add("--dtype", choices=DTYPES, help="default: float32 on the CPU, bfloat16 on CUDA")
+    add_device(parser)
+    add_settings(parser)
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
     text = "any other field of Config, such as scout=0; may be repeated"
-    add("--set", action="append", default=[], metavar="NAME=VALUE", help=text)
+    parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help=text)
 
 
 def placement(args: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
@@ -49,5 +58,8 @@ def config(args: argparse.Namespace, **own: Any) -> Config:
 
 def at_least(args: argparse.Namespace, **lowest: int) -> None:
     for name, low in lowest.items():
-        if (value := getattr(args, name)) is not None and value < low:
-            raise ValueError(f"--{name.replace('_', '-')} is {value}, but must be at least {low}")
+        given = getattr(args, name)
+        for value in given if isinstance(given, list) else [given]:
+            if value is not None and value < low:
+                option = "--" + name.replace("_", "-")
+                raise ValueError(f"{option} is {value}, but must be at least {low}")

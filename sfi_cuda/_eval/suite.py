@@ -11,7 +11,7 @@ from sfi_cuda._eval.measure import DENSE, Examiner, divergence, sampled
 from sfi_cuda._eval.runner import Runner
 from sfi_cuda._eval.store import Store
 from sfi_cuda._eval.tasks import Document, opening
-from sfi_cuda._schedule import dense_limit
+from sfi_cuda._method import dense_limit
 from sfi_cuda.config import Config
 
 REASONING = "reasoning"

@@ -28,7 +28,7 @@ struct Row {
     // Even an empty row has a tile, so that some block writes its result.
     tiles = indices_end = window_end = greater(tiles_of(length - start), 1);
     if (reads_all || bad) return;
-    if (present(p.indices)) tiles = indices_end += tiles_of(p.indices.shape[2]);
+    if (present(p.indices) && start > 0) tiles = indices_end += tiles_of(p.indices.shape[2]);
     if (present(p.k_packed)) tiles += tiles_of(p.k_packed.shape[1]);
   }
 };

@@ -5,6 +5,13 @@
  * allocates, and one that fails has written nothing but workspace. Calls may run on several
  * threads at once if each has its own workspace.
  *
+ * A decode step is sfi_schedule once, then for each layer: sfi_append, sfi_sketch_keys, sfi_scout,
+ * sfi_decode, and for the slow rows sfi_select and sfi_pack.
+ *
+ * A struct that has a `struct_size` may gain fields at its end, where zero keeps the old behaviour;
+ * the others never change. So a program runs with every later library, and with an earlier one as
+ * long as it leaves at zero the fields which that one lacks.
+ *
  * On CUDA a call only enqueues kernels: it never synchronises, and can be captured in a graph that
  * stays valid as lengths, tables and flags change. Rows of q, out, K and V must be aligned to 16
  * bytes there. A bad length, page or index is never followed. On the CPU it fails the call; on CUDA
@@ -18,6 +25,11 @@
 
 #define SFI_API __attribute__((visibility("default")))
 
+#define SFI_VERSION_MAJOR 0
+#define SFI_VERSION_MINOR 1
+#define SFI_VERSION_PATCH 0
+#define SFI_VERSION (SFI_VERSION_MAJOR * 10000 + SFI_VERSION_MINOR * 100 + SFI_VERSION_PATCH)
+
 #define SFI_MAX_QUERIES 16       /* q_len */
 #define SFI_MAX_HEAD_DIM 256     /* head_dim, a multiple of 16 */
 #define SFI_MAX_MLA_DIM 576      /* head_dim for MLA: latent + rope */
@@ -27,6 +39,9 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+
+/* The library's SFI_VERSION. */
+SFI_API int32_t sfi_version(void);
 
 typedef enum sfi_status {
   SFI_OK = 0,
@@ -94,11 +109,46 @@ typedef struct sfi_cache {
   sfi_tensor seq_lens;    /* [batch] int32 */
 } sfi_cache;
 
+/* Whether a token with this text ends a sentence: it holds a newline, or ends in one of . ? ! ; or
+ * their full-width forms, with only closing quotes, brackets, asterisks and spaces after it. */
+SFI_API int sfi_is_boundary(const char* utf8, size_t bytes);
+
+/* Which rows take a slow step and which a fast one. The others read all their tokens, of which
+ * they have at most sink + budget + recent. Needs no workspace. */
+typedef struct sfi_schedule_params {
+  size_t struct_size;
+  sfi_tensor seq_lens; /* [batch] int32, with this step's tokens */
+  /* [batch] int32: the fast steps that each row's selection can still serve. Give 0 for a new row,
+   * and whenever its selection is lost. */
+  sfi_tensor fast_left;
+  /* Optional [batch] int32: the token that each row consumes. Leave it out at a prompt's end, where
+   * every long row is slow. */
+  sfi_tensor tokens;
+  sfi_tensor boundaries; /* with it: [vocabulary] bool; a token outside is no boundary */
+  sfi_tensor counts;     /* optional [batch] int32: a row with 0 has no token, and takes no step */
+
+  sfi_tensor slow, fast;     /* out [batch] bool */
+  sfi_tensor recent_start;   /* out [batch] int32; 0 for a row that reads all its tokens */
+  sfi_tensor next_fast_left; /* out [batch] int32; may be `fast_left` */
+
+  int32_t sink, recent, budget; /* `budget` counts the selected and the scouted tokens */
+  /* A step is slow at a boundary after the first number of fast steps, and always after the second.
+   */
+  int32_t min_fast_steps, max_fast_steps;
+} sfi_schedule_params;
+
+/* Writes the default settings, and leaves the rest. */
+SFI_API sfi_status sfi_schedule_defaults(sfi_schedule_params*);
+SFI_API sfi_status sfi_schedule(const sfi_context*, const sfi_schedule_params*);
+
+#define SFI_DEFAULT_ALPHA 0.5f
+
 /* Attention of each row's last q_len tokens, causal among themselves.
  *
  * A row reads all its tokens if `recent_start` is absent or its `slow` flag is set. Otherwise it
  * reads three lists, which must not share tokens: the packed ones, `indices` below recent_start,
- * and [recent_start, seq_len). A query that sees no token gives out = 0 and lse = -inf.
+ * and [recent_start, seq_len). With a recent_start of 0 its indices are not read. A query that sees
+ * no token gives out = 0 and lse = -inf.
  */
 typedef struct sfi_decode_params {
   size_t struct_size;
@@ -140,6 +190,9 @@ typedef struct sfi_select_params {
   float gamma, beta, power, eta, lambda_clip, alpha_soft, alpha_cross, temperature, eps;
 } sfi_select_params;
 
+/* Writes the default settings, and leaves the rest. Its `budget` is a quarter of the schedule's:
+ * give the scout the other three. */
+SFI_API sfi_status sfi_select_defaults(sfi_select_params*);
 SFI_API sfi_status sfi_select_workspace(const sfi_context*, const sfi_select_params*, size_t*);
 SFI_API sfi_status sfi_select(const sfi_context*, const sfi_select_params*);
 

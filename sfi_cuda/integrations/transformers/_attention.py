@@ -12,7 +12,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from sfi_cuda._chain import Chain
-from sfi_cuda._steps import Options, Step
+from sfi_cuda._method import Options
+from sfi_cuda._steps import Step
 from sfi_cuda.integrations.transformers._masks import MORE_THAN_CAUSAL, LazyMask, make_mask
 from sfi_cuda.integrations.transformers._mla import KeepLatent
 

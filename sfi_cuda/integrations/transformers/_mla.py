@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from sfi_cuda._chain import Chain
+from sfi_cuda._method import Options
 from sfi_cuda._prefill import Prefill
-from sfi_cuda._steps import Options, Step
+from sfi_cuda._steps import Step
 from sfi_cuda.integrations.transformers._override import Override
 
 

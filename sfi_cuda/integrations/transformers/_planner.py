@@ -10,6 +10,7 @@ from torch import Tensor
 from sfi_cuda import _device, ops
 from sfi_cuda._chain import Chain
 from sfi_cuda._controller import Controller
+from sfi_cuda._method import Tokens
 from sfi_cuda._prefill import Prefill
 from sfi_cuda._steps import Decode, Step
 from sfi_cuda.config import Config
@@ -49,7 +50,7 @@ class Planner:
         given = inputs.kwargs.get("attention_mask")
         mask = _masks.static_padding(given, c.position, c.batch, c.capacity)
         new = mask.index_select(1, c.position[None])
-        step = Decode(c, c.state, mask, new, self._at_boundary(inputs.ids, 0))
+        step = Decode(c, c.state, mask, new, self._tokens(inputs.ids, 0))
         step.spoil((mask != c.state.mask.index_copy(1, c.position[None], new)).any(1))
         return step
 
@@ -98,27 +99,25 @@ class Planner:
                 raise ValueError(
                     "attention_mask marks other padding than the cache was filled with"
                 )
-        boundaries = [self._at_boundary(ids, j - width) for j in range(prompt_end, end)]
+        columns = [self._tokens(ids, j - width) for j in range(prompt_end, end)]
 
         c.configure(self._config)
         steps: list[Step] = []
         if prompt_end > width:
             steps.append(Prefill(c, c.current(), mask[:, :prompt_end]))
             c.tally.reset()
-        for j, boundary in enumerate(boundaries, prompt_end):
+        for j, tokens in enumerate(columns, prompt_end):
             before = steps[-1].after if steps else c.current()
-            steps.append(step := Decode(c, before, mask[:, : j + 1], mask[:, j : j + 1], boundary))
+            steps.append(step := Decode(c, before, mask[:, : j + 1], mask[:, j : j + 1], tokens))
             if blind:
                 step.spoil(changed)
         return steps[0] if len(steps) == 1 else Chain(steps)
 
-    def _at_boundary(self, ids: Tensor | None, column: int) -> Tensor | None:
+    def _tokens(self, ids: Tensor | None, column: int) -> Tokens | None:
         if self._boundaries is None:
             return None
         if ids is None:
             raise ValueError("a decode step needs input_ids: inputs_embeds show no sentence ends")
         if self._boundaries.device != ids.device:
             self._boundaries = self._boundaries.to(ids.device)
-        # An id beyond the table is for the embedding to refuse, or was added after the patch.
-        known = ids[:, column].clamp(0, len(self._boundaries) - 1)
-        return self._boundaries[known] & (known == ids[:, column])
+        return Tokens(ids[:, column].int(), self._boundaries)

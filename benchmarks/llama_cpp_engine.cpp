@@ -1,0 +1,106 @@
+// Steps llama.cpp over a cache of random numbers. llama_cpp_engine.py builds and starts it.
+// Arguments: model, ggml type, flash attention, prompt, context, batch, threads.
+#include <llama.h>
+
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <iostream>
+#include <random>
+#include <vector>
+
+namespace {
+
+void require(bool holds, const char* what) {
+  if (!holds) std::fprintf(stderr, "llama.cpp: %s\n", what), std::exit(1);
+}
+
+void decode(llama_context* context, const std::vector<llama_token>& tokens, llama_pos position) {
+  llama_batch batch = llama_batch_init(tokens.size(), 0, 1);
+  for (int& i = batch.n_tokens; i < static_cast<int>(tokens.size()); ++i) {
+    batch.token[i] = tokens[i], batch.pos[i] = position, batch.logits[i] = true;
+    batch.n_seq_id[i] = 1, batch.seq_id[i][0] = i;
+  }
+  require(llama_decode(context, batch) == 0, "a step failed");
+  llama_synchronize(context);
+  llama_batch_free(batch);
+}
+
+// Reading a long prompt takes too long, so this stretches the saved state of one token. That is:
+// a head, the cells' count, 12 bytes for each cell, 8 bytes, then each layer's K and each layer's
+// V behind 12 bytes of their own, and a zero count for each other row.
+void fill(llama_context* context, ggml_type type, uint32_t tokens, int rows) {
+  const llama_model* model = llama_get_model(context);
+  const size_t channels =
+      llama_model_n_embd(model) / llama_model_n_head(model) * llama_model_n_head_kv(model);
+  const size_t row = ggml_row_size(type, channels), tensors = 2 * llama_model_n_layer(model);
+  decode(context, {0}, 0);
+  std::vector<uint8_t> one(llama_state_seq_get_size(context, 0)), state, data(row * tokens);
+  llama_state_seq_get_data(context, one.data(), one.size(), 0);
+
+  std::mt19937 random;
+  std::normal_distribution<float> normal;
+  std::vector<float> numbers(channels * tokens);
+  for (float& x : numbers) x = normal(random);
+  ggml_quantize_chunk(type, numbers.data(), data.data(), 0, tokens, channels, nullptr);
+
+  const auto put = [&](const void* from, size_t bytes) {
+    const auto* begin = static_cast<const uint8_t*>(from);
+    state.insert(state.end(), begin, begin + bytes);
+  };
+  const size_t tail = 4 * (rows - 1), body = one.size() - tail - tensors * (12 + row);
+  put(one.data(), body - 24), put(&tokens, 4);
+  for (uint32_t position = 0; position < tokens; ++position)
+    put(&position, 4), put(&one[body - 16], 8);
+  put(&one[body - 8], 8);
+  for (size_t i = 0; i < tensors; ++i)
+    put(&one[body + i * (12 + row)], 12), put(data.data(), data.size());
+  put(one.data() + one.size() - tail, tail);
+
+  const llama_memory_t memory = llama_get_memory(context);
+  for (int i = 0; i < rows; ++i) {
+    llama_state_seq_set_data(context, state.data(), state.size(), i);
+    require(llama_memory_seq_pos_max(memory, i) + 1 == static_cast<llama_pos>(tokens),
+            "this version saves its state in another form");
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  require(argc == 8, "seven arguments are needed");
+  const auto number = [&](int i) { return std::atoi(argv[i]); };
+  const int rows = number(6);
+  llama_log_set(
+      [](ggml_log_level level, const char* text, void*) {
+        if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
+      },
+      nullptr);
+  llama_backend_init();
+  llama_model_params on_cpu = llama_model_default_params();
+  on_cpu.n_gpu_layers = 0;
+  llama_model* model = llama_model_load_from_file(argv[1], on_cpu);
+  require(model, "the model does not load");
+
+  llama_context_params options = llama_context_default_params();
+  options.type_k = options.type_v = static_cast<ggml_type>(number(2));
+  options.flash_attn_type = static_cast<llama_flash_attn_type>(number(3));
+  options.n_ctx = number(5) * rows, options.n_seq_max = rows, options.kv_unified = false;
+  options.n_threads = options.n_threads_batch = number(7);
+  llama_context* context = llama_init_from_model(model, options);
+  require(context, "the context does not fit");
+  fill(context, options.type_k, number(4), rows);
+  std::fprintf(stderr, "llama.cpp: %s\n", llama_print_system_info());
+
+  std::cout << R"({"dense": true})" << std::endl;
+  std::vector<llama_token> tokens(rows);
+  for (llama_pos position = number(4);; ++position) {
+    for (llama_token& token : tokens) {
+      if (!(std::cin >> token)) return 0;
+    }
+    const auto start = std::chrono::steady_clock::now();
+    decode(context, tokens, position);
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    std::cout << taken.count() << std::endl;
+  }
+}

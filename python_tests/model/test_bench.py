@@ -1,0 +1,136 @@
+"""What `sfi-cuda bench` reports, and what it refuses. No test here judges a speed."""
+
+import json
+import sys
+
+import pytest
+import torch
+import transformers
+from tiny import build
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import sfi_cuda
+from sfi_cuda._bench import kernels, peers
+from sfi_cuda._bench.models import Prompt
+from sfi_cuda._cli import main
+
+SMALL = ["--device", "cpu", "--batch", "2", "--context", "512"]
+SETTINGS = ["--set=budget=32", "--set=recent=16", "--set=min_fast_steps=2"]
+
+
+def bench(capsys, *arguments):
+    assert main(["bench", *map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    build().save_pretrained(tmp_path)
+    tokenizer = Tokenizer(models.WordLevel({"word": 0, ".": 1}, unk_token="word"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    (tmp_path / "text").write_text("a b c d e f g . " * 100)
+    return tmp_path
+
+
+def test_kernels_sweeps_every_op(capsys):
+    shapes = ["smollm2-135m", "16,1,288,256"]
+    options = ["--shape", *shapes, "--dtype", "float32", "--keep", 0.125, 0.5, "--rounds", 1]
+    result = bench(capsys, "kernels", *SMALL, *options)
+    assert "threads" in result["hardware"]
+    assert result["commit"]
+    rows = {(x["shape"], x["op"], x["kept"]): x for x in result["rows"]}
+    assert {op.split(":")[0] for _, op, _ in rows} == set(sfi_cuda._native.OP_NAMES)
+    dense, half = (
+        rows[shapes[0], "dense_decode", None],
+        rows[shapes[0], "sparse_decode:packed", 0.5],
+    )
+    assert dense["us"] * dense["gb_s"] * 1e3 == pytest.approx(2 * 512 * 2 * 3 * 64 * 4)
+    assert half["us"] * half["gb_s"] == pytest.approx(dense["us"] * dense["gb_s"] / 2)
+    assert "SDPA flash, folded" in dense["over_peers"]
+    assert list(rows[shapes[1], "dense_decode", None]["over_peers"]) == ["torch.matmul"]
+
+
+def test_a_peer_with_another_result_is_left_out(capsys, monkeypatch):
+    monkeypatch.setattr(peers, "_sdpa", lambda backend, q, k, v: lambda: q)
+    assert main(["bench", "kernels", *SMALL, "--ops=dense_decode", "--rounds=1"]) == 0
+    table, errors = capsys.readouterr()
+    assert "| dense_decode |" in table
+    assert "SDPA" not in table
+    assert "its result differs" in errors
+
+
+@pytest.mark.parametrize("op", kernels.OPS)
+def test_profile_records_one_op(capsys, op):
+    assert main(["bench", "profile", op, *SMALL]) == 0
+    (line,) = [x.split() for x in capsys.readouterr().out.splitlines() if "sfi_cuda::" in x]
+    assert (line[0], line[-1]) == (f"sfi_cuda::{op.split(':')[0]}", "1")
+
+
+def test_layer_follows_the_text(capsys, folder):
+    options = ["--tokenizer", folder, "--text", folder / "text", "--steps", 16]
+    _, paper = bench(capsys, "layer", *SMALL, *SETTINGS, *options)["rows"]
+    assert (paper["mode"], paper["slow"]) == ("paper", 1 / 8)
+    assert paper["fewer_bytes"] == pytest.approx(504 / (504 / 8 + 292 * 7 / 8), rel=0.02)
+
+
+@pytest.mark.parametrize("synthetic", [[], ["--synthetic"]])
+def test_decode(capsys, folder, synthetic):
+    options = ["--text", folder / "text", "--steps", 14, "--modes", "stock", "dense", "paper"]
+    result = bench(capsys, "decode", folder, *SMALL, *SETTINGS, *options, *synthetic)
+    assert result["cache"] == ("synthetic" if synthetic else "prefilled")
+    stock, dense, paper = result["rows"]
+    assert paper["over_stock"] == pytest.approx(stock["ms"] / paper["ms"])
+    assert paper["over_dense"] == pytest.approx(min(stock["ms"], dense["ms"]) / paper["ms"])
+    assert paper["slow"] == 1 / 8
+    assert 0 < paper["controller"] < 1
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v2"])
+def test_a_synthetic_prompt_has_its_length(family):
+    model = build(family)
+    cache = Prompt(model, torch.arange(1, 17), 300, synthetic=True).stepper(model, 3).cache
+    assert [layer.get_seq_length() for layer in cache.layers] == [300, 300]
+    assert len(cache.layers[1].keys) == 3
+
+
+def test_another_engine_takes_turns(capsys, folder):
+    (folder / "engine.py").write_text(
+        "import json, sys\n"
+        "job = json.loads(input())\n"
+        "print(json.dumps({'dense': True}), flush=True)\n"
+        "for line in sys.stdin: print(job['prompt'] * len(line.split()), flush=True)\n"
+    )
+    options = ["decode", folder, *SMALL, "--steps", 2, "--modes", "sfi", "--synthetic", "--engine"]
+    ours, theirs = bench(capsys, *options, f"x={sys.executable} {folder}/engine.py")["rows"]
+    assert theirs["ms"] == 508 * 2 * 1000
+    assert ours["over_dense"] == pytest.approx(theirs["ms"] / ours["ms"])
+    assert main(["bench", *map(str, options), "x=false"]) == 2
+    assert "`false` ended with status 1" in capsys.readouterr().err
+
+
+def test_memory_is_the_cache(capsys, folder):
+    options = ["--device=cpu", "--batch=8", "--context=32768", "--modes=dense"]
+    (row,) = bench(capsys, "memory", folder, *options)["rows"]
+    assert 128 <= row["mib"] < 160  # 2 layers, 2 heads, K and V of 16 floats
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("kernels --shape llama", "--shape is 'llama'"),
+        ("kernels --shape 8,0,64", "--shape is"),
+        ("profile dense_decode --shape 8,2,24 --context 512", "multiple of 16"),
+        ("kernels --keep 2", "--keep is 2"),
+        ("kernels --context 64", "must keep from 32"),
+        ("kernels --batch 1 0", "--batch is 0"),
+        ("decode {} --context 100", "--context is 100"),
+        ("decode {} --engine x", "NAME=COMMAND"),
+        ("decode {} --engine x=y", "needs --synthetic"),
+        ("decode {0} --text {0}/text", "has 800 tokens"),
+        ("layer --set budget=None", "budget"),
+    ],
+)
+def test_bad_input(capsys, folder, arguments, message):
+    assert main(["bench", *arguments.format(folder).split()]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,94 @@
+/* What the header promises to C callers. Prints the defaults, and aborts on a broken promise. */
+#include <assert.h>
+#include <pthread.h>
+#include <sfi/sfi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { N = 50000, K = 100, THREADS = 4 };
+
+static sfi_tensor view(void* data, int32_t dtype, int32_t ndim, int64_t last) {
+  sfi_tensor t = {data, dtype, ndim, {1, 1, 1, 1}, {1, 1, 1, 1}};
+  t.shape[ndim - 1] = last;
+  return t;
+}
+
+/* Each thread has its own results and its own error message. */
+static void* work(void* arg) {
+  const int id = *(int*)arg;
+  float* scores = calloc(N, sizeof(float));
+  int32_t length = N, best[K];
+  for (int i = 0; i < K; ++i) scores[i * 400 + id] = 1;
+  sfi_context context = {.struct_size = sizeof context};
+  const sfi_topk_params p = {sizeof p, view(scores, SFI_FLOAT32, 3, N),
+                             view(&length, SFI_INT32, 1, 1), view(best, SFI_INT32, 3, K), 1};
+  assert(sfi_topk_workspace(&context, &p, &context.workspace_bytes) == SFI_OK);
+  context.workspace = malloc(context.workspace_bytes);
+  char own[32];
+  sprintf(own, "is %d,", -1 - id);
+  for (int round = 0; round < 200; ++round) {
+    length = -1 - id;
+    assert(sfi_topk(&context, &p) == SFI_INVALID_ARGUMENT);
+    length = N;
+    assert(sfi_topk(&context, &p) == SFI_OK);
+    assert(strstr(sfi_last_error(), own));
+    for (int i = 0; i < K; ++i) assert(best[i] == i * 400 + id);
+  }
+  free(context.workspace), free(scores);
+  return NULL;
+}
+
+int main(void) {
+  assert(sfi_version() == SFI_VERSION);
+
+  /* Sizes as first released, on 64 bits. Callers that were built then still pass these. */
+  assert(sizeof(sfi_tensor) == 80 && sizeof(sfi_cache) == 320 && sizeof(sfi_sketch) == 160);
+  const sfi_context first = {.struct_size = 72};
+  size_t bytes;
+#define ACCEPTS(op, type, size)                                                 \
+  assert(op(&first, &(type){.struct_size = size}) == SFI_INVALID_ARGUMENT);     \
+  assert(!strstr(sfi_last_error(), "struct_size"));                             \
+  assert(op(&first, &(type){.struct_size = size - 8}) == SFI_INVALID_ARGUMENT); \
+  assert(strstr(sfi_last_error(), "struct_size"))
+  ACCEPTS(sfi_decode, sfi_decode_params, 1232);
+  ACCEPTS(sfi_select, sfi_select_params, 624);
+  ACCEPTS(sfi_topk, sfi_topk_params, 256);
+  ACCEPTS(sfi_pack, sfi_pack_params, 728);
+  ACCEPTS(sfi_append, sfi_append_params, 648);
+  ACCEPTS(sfi_sketch_keys, sfi_sketch_params, 496);
+  ACCEPTS(sfi_scout, sfi_scout_params, 984);
+  ACCEPTS(sfi_schedule, sfi_schedule_params, 752);
+
+  /* A caller from the future is served until it uses a field that this library lacks. */
+  struct {
+    sfi_select_params known;
+    int64_t unknown;
+  } later = {.known.struct_size = sizeof later};
+  assert(sfi_select_defaults(&later.known) == SFI_OK && later.known.struct_size == sizeof later);
+  assert(sfi_select_workspace(&first, &later.known, &bytes) == SFI_INVALID_ARGUMENT);
+  assert(strstr(sfi_last_error(), "key_norms is missing"));
+  later.unknown = 1;
+  assert(sfi_select_workspace(&first, &later.known, &bytes) == SFI_UNSUPPORTED);
+  assert(sfi_decode(NULL, NULL) == SFI_INVALID_ARGUMENT &&
+         sfi_select_defaults(NULL) == SFI_INVALID_ARGUMENT);
+
+  pthread_t threads[THREADS];
+  int ids[THREADS];
+  for (int i = 0; i < THREADS; ++i)
+    ids[i] = i, assert(!pthread_create(threads + i, NULL, work, ids + i));
+  for (int i = 0; i < THREADS; ++i) pthread_join(threads[i], NULL);
+
+  sfi_schedule_params schedule = {.struct_size = sizeof schedule};
+  assert(sfi_schedule_defaults(&schedule) == SFI_OK);
+  const sfi_select_params select = later.known;
+#define SHOW(of, field) printf(#field " %g\n", (double)of.field)
+  SHOW(schedule, sink), SHOW(schedule, recent), SHOW(schedule, budget);
+  SHOW(schedule, min_fast_steps), SHOW(schedule, max_fast_steps);
+  SHOW(select, sink), SHOW(select, recent), SHOW(select, block_size), SHOW(select, radius);
+  SHOW(select, gamma), SHOW(select, beta), SHOW(select, power), SHOW(select, eta);
+  SHOW(select, lambda_clip), SHOW(select, alpha_soft), SHOW(select, alpha_cross);
+  SHOW(select, temperature), SHOW(select, eps);
+  printf("selected %d\nalpha %g\n", select.budget, SFI_DEFAULT_ALPHA);
+  return 0;
+}

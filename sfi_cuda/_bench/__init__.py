@@ -1,0 +1,1 @@
+"""What `sfi-cuda bench` measures."""

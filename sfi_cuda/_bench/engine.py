@@ -1,0 +1,49 @@
+"""Another engine, in a process of its own.
+
+It gets its job as a line of JSON on standard input, and answers with one that holds `dense`. Then
+for each line of token ids, one for each row, it decodes a step and prints the seconds.
+"""
+
+from __future__ import annotations
+
+import json
+import shlex
+import subprocess
+import time
+from typing import Any
+
+from torch import Tensor
+
+_SPIN = 0.03  # seconds for which a pool's idle threads may still hold the cores
+
+
+class Engine:
+    def __init__(self, command: str, job: dict[str, Any]) -> None:
+        self._command = command
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(shlex.split(command), stdin=pipe, stdout=pipe, text=True)
+        self.dense: bool = json.loads(self._ask(json.dumps(job)))["dense"]
+
+    def step(self, ids: Tensor) -> float:
+        time.sleep(_SPIN)
+        seconds = float(self._ask(" ".join(map(str, ids.flatten().tolist()))))
+        time.sleep(_SPIN)
+        return seconds
+
+    def close(self) -> None:
+        try:
+            self._process.communicate(timeout=30)
+        except (subprocess.TimeoutExpired, BrokenPipeError):
+            self._process.kill()
+
+    def _ask(self, line: str) -> str:
+        assert self._process.stdin
+        assert self._process.stdout
+        try:
+            print(line, file=self._process.stdin, flush=True)
+            answer: str = self._process.stdout.readline()
+        except BrokenPipeError:
+            answer = ""
+        if not answer:
+            raise OSError(f"`{self._command}` ended with status {self._process.wait()}")
+        return answer

@@ -1,0 +1,77 @@
+"""One layer's attention over a real text's schedule, against the dense kernel on the same cache."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from sfi_cuda import ops
+from sfi_cuda._bench.report import Row
+from sfi_cuda._bench.timing import Machine, wall_time
+from sfi_cuda._controller import Controller
+from sfi_cuda._method import Options, Tokens
+from sfi_cuda._prefill import Prefill
+from sfi_cuda._steps import Decode
+from sfi_cuda._workload import Heads, noise
+from sfi_cuda.config import Config
+
+COLUMNS = {
+    "context": ("Context", "{}"),
+    "mode": ("Mode", "{}"),
+    "us": ("µs", "{:.0f}"),
+    "slow": ("Slow steps", "{:.1%}"),
+    "over_dense": ("Over dense", "{:.2f}x"),
+    "fewer_bytes": ("Fewer bytes", "{:.2f}x"),
+    "of_bytes": ("Of that", "{:.0%}"),
+}
+
+
+def measure(
+    config: Config,
+    heads: Heads,
+    dtype: torch.dtype,
+    context: int,
+    text: Tokens,
+    machine: Machine,
+) -> Row:
+    """`text.ids` is [batch, steps]. Times all that a layer does: appending, sketching, scouting,
+    attention, selection and packing. Planning is left out, since a model's layers share it."""
+    device, options = machine.device, Options(v_dim=heads.v_dim)
+    random, (batch, steps) = torch.Generator(device).manual_seed(0), text.ids.shape
+
+    def tokens(count: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        q = 2 * noise((batch, 1, heads.q, heads.dim), dtype, random)
+        k = noise((batch, count, heads.kv, heads.dim), dtype, random)
+        return q.expand(-1, count, -1, -1), k, None if heads.v_dim else k.flip(3)
+
+    c = Controller(config, batch, device, context)
+    mask = torch.ones(batch, context, dtype=torch.bool, device=device)
+    prefill = Prefill(c, c.current(), mask[:, : context - steps])
+    layer = prefill.observe(0, *tokens(context - steps), options)
+    prefill.commit()
+
+    def attend(step: Decode, qkv: tuple[Tensor, Tensor, Tensor | None]) -> None:
+        step.attend(0, *qkv, options)
+        step.join()
+
+    ours = dense = 0.0
+    for ids in text.ids.unbind(1):
+        step = Decode(c, c.state, mask[:, : c.width + 1], mask[:, :1], text._replace(ids=ids))
+        qkv, rows = tokens(1), step.rows
+        machine.evict()
+        ours += wall_time(partial(attend, step, qkv), device)
+        step.commit()
+        machine.evict()
+        cache = (layer.k, layer.v, rows.table, rows.seq_lens)
+        dense += wall_time(partial(ops.dense_decode, qkv[0], *cache), device)
+    stats = c.tally.stats()
+    return {
+        "context": context,
+        "us": ours / steps * 1e6,
+        "slow": stats.slow_steps / (batch * steps),
+        "over_dense": dense / ours,
+        "fewer_bytes": 1 / stats.kv_read_fraction,
+        "of_bytes": dense / ours * stats.kv_read_fraction,
+    }
