@@ -1,6 +1,6 @@
 // The attention loop. For each tile of tokens and each quad of queries: logits, online softmax,
 // weighted values. Each row that is loaded serves the whole quad from registers, and both products
-// prefetch the next tile as they go, so that memory never idles during the arithmetic.
+// prefetch the next tiles as they go, so that memory never idles during the arithmetic.
 #pragma once
 
 #include "cpu/simd/formats.h"
@@ -208,19 +208,32 @@ void attend_as(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
       attend_quad<Format, 1>, attend_quad<Format, 2>, attend_quad<Format, 3>,
       attend_quad<Format, 4>};
   const int64_t row_bytes = shape.head_dim * sizeof(typename Format::Scalar);
-  // Three tiles are under way: one being read, one being prefetched, one being located.
-  Tile tiles[3];
+  const int64_t key_bytes = (chunk.heads - 1) * chunk.k.head_stride + row_bytes;
+  const int64_t value_bytes = (chunk.heads - 1) * chunk.v.head_stride + row_bytes;
+  // Three bands are under way: one being read, one being prefetched, one being located.
+  Tile bands[3][kBand];
   const int count = (chunk.tokens.end - chunk.tokens.begin + kTile - 1) / kTile;
-  for (int i = -2; i < count; ++i) {
-    if (i + 2 < count) tiles[(i + 2) % 3].fill(chunk, chunk.tokens.begin + (i + 2) * kTile);
-    if (i < 0) continue;
-    const Tile *tile = tiles + i % 3, *next = tiles + min(i + 1, count - 1) % 3;
-    Prefetcher next_keys(next->k, (chunk.heads - 1) * chunk.k.head_stride + row_bytes);
-    Prefetcher next_values(next->v, (chunk.heads - 1) * chunk.v.head_stride + row_bytes);
-    for (int head = 0; head < chunk.heads; ++head) {
-      for (int quad = 0; quad < shape.quads; ++quad) {
-        kBySize[min(queries - quad * kQuad, kQuad) - 1](
-            shape, chunk, *tile, head, quad, quad_queries(head, quad), next_keys, next_values);
+  const auto locate = [&](int i) {
+    // The last band is filled up with repeats of the last tile, for the prefetchers alone.
+    if (i / kBand * kBand < count)
+      bands[i / kBand % 3][i % kBand].fill(chunk, chunk.tokens.begin + min(i, count - 1) * kTile);
+  };
+  for (int i = 0; i < 2 * kBand; ++i) locate(i);
+  Prefetcher keys(bands[0]->k, key_bytes), values(bands[0]->v, value_bytes);
+  for (int64_t n = 0; n < kBand * kTile * key_bytes; n += 2 * kLine)
+    keys.advance<2 * kLine>(), values.advance<2 * kLine>();
+  for (int first = 0; first < count; first += kBand) {
+    const Tile* next = bands[min(first + kBand, count - 1) / kBand % 3];
+    Prefetcher next_keys(next->k, key_bytes), next_values(next->v, value_bytes);
+
+    for (int i = first; i < min(first + kBand, count); ++i) {
+      locate(i + 2 * kBand);
+      const Tile& tile = bands[i / kBand % 3][i % kBand];
+      for (int head = 0; head < chunk.heads; ++head) {
+        for (int quad = 0; quad < shape.quads; ++quad) {
+          kBySize[min(queries - quad * kQuad, kQuad) - 1](
+              shape, chunk, tile, head, quad, quad_queries(head, quad), next_keys, next_values);
+        }
       }
     }
   }

@@ -7,8 +7,9 @@
 namespace sfi::cpu {
 namespace {
 
-constexpr int kTile = 16;  // tokens
-constexpr int kLine = 64;  // bytes
+constexpr int kTile = 16;                    // tokens
+constexpr int kBand = kLanes == 16 ? 4 : 1;  // tiles
+constexpr int kLine = 64;                    // bytes
 
 SFI_INLINE void prefetch(const char* address) { __builtin_prefetch(address); }
 
@@ -72,8 +73,9 @@ struct Tile {
   }
 };
 
-// Prefetches a tile's K or V a line at a time, in the order of their addresses. In the order in
-// which the loops read them, a column at a time, memory delivers a third less.
+// Prefetches the K or V of a band of tiles, a row from each in turn. Intel's processors fetch ahead
+// within each memory page, so they deliver more from several at once. Each row goes in the order
+// of its addresses: in that of the loops, a column at a time, memory delivers a third less.
 class Prefetcher {
  public:
   Prefetcher(const char* const* rows, int64_t row_bytes) : rows_(rows), row_bytes_(row_bytes) {}
@@ -83,7 +85,10 @@ class Prefetcher {
   SFI_INLINE void advance() {
     SFI_UNROLL
     for (int i = 0; i < Bytes; i += kLine) {
-      if (line_ >= end_) line_ = rows_[row_++ % kTile], end_ = line_ + row_bytes_;
+      if (line_ >= end_) {
+        line_ = rows_[row_ % kBand * (sizeof(Tile) / sizeof *rows_) + row_ / kBand % kTile];
+        end_ = line_ + row_bytes_, ++row_;
+      }
       prefetch(line_);
       line_ += kLine;
     }

@@ -28,9 +28,32 @@ SFI_INLINE int32_t count_above(const int32_t* keys, int32_t n, int32_t threshold
   return count;
 }
 
+constexpr int kRun = 64;
+
+// Writes the places i in [first, first + kRun) at which test(i), a vector, holds. Counts them.
+template <class Test>
+SFI_INLINE int32_t collect(int32_t first, int32_t* places, Test test) {
+  int32_t count = 0;
+#if defined(__AVX512F__)
+  SFI_UNROLL
+  for (int j = 0; j < kRun; j += kLanes) {
+    const uint32_t bits = lane_bits(test(first + j)), found = __builtin_popcount(bits);
+    const __m512i packed = _mm512_maskz_compress_epi32(bits, (__m512i)(iota() + (first + j)));
+    _mm512_mask_storeu_epi32(places + count, (1 << found) - 1, packed);
+    count += found;
+  }
+#else
+  uint64_t bits = 0;
+  SFI_UNROLL
+  for (int j = 0; j < kRun; j += kLanes) bits |= uint64_t{lane_bits(test(first + j))} << j;
+  for (; bits; bits &= bits - 1) places[count++] = first + __builtin_ctzll(bits);
+#endif
+  return count;
+}
+
 // For 0 < k <= n. `keys` may be the scores' own memory.
 void bisect(const float* scores, int32_t n, int32_t k, int32_t* places, int32_t* keys) {
-  static_assert(4 * kLanes <= kSlack);
+  static_assert(kRun <= kSlack);
   const float any = scores[0];
   Ints lowest = Ints{} + INT32_MAX, highest = Ints{} + kNanKey;
   for (int32_t i = 0; i < n; i += kLanes) {
@@ -38,7 +61,7 @@ void bisect(const float* scores, int32_t n, int32_t k, int32_t* places, int32_t*
     lowest = min(key, lowest), highest = max(key, highest);
     store(keys + i, key);
   }
-  for (int j = 0; j < 4; ++j) store(keys + n + j * kLanes, Ints{} + kPaddingKey);
+  for (int j = 0; j < kRun; j += kLanes) store(keys + n + j, Ints{} + kPaddingKey);
 
   // At most k keys lie above `high`, and at least k from `low` up.
   int64_t low = INT32_MAX, high = kNanKey;
@@ -62,10 +85,8 @@ void bisect(const float* scores, int32_t n, int32_t k, int32_t* places, int32_t*
     places[taken] = i;
     taken += keys[i] >= high, ties -= keys[i] == high;
   }
-  for (; taken < k; ++i) {
-    places[taken] = i;
-    taken += keys[i] > high;
-  }
+  const auto wins = [&](int32_t j) { return load<Ints>(keys + j) > static_cast<int32_t>(high); };
+  for (; taken < k; i += kRun) taken += collect(i, places + taken, wins);
 }
 
 // A score that a few more than k of the n reach, most likely. It is NaN if too many are.
@@ -85,18 +106,11 @@ float likely_floor(const float* scores, int32_t n, int32_t k, int32_t* scratch) 
 
 // Returns false if the sample has misled it, and fewer than k or too many scores are left.
 bool topk_of_few(const float* scores, int32_t n, int32_t k, int32_t* places, int32_t* scratch) {
-  constexpr int kRun = 64;
   const float floor = likely_floor(scores, n, k, scratch);
   const int32_t room = n / 2 - kSlack - kRun;
   int32_t *origins = scratch + n / 2, count = 0, i = 0;
-  for (; i + kRun <= n && count <= room; i += kRun) {
-    uint64_t bits = 0;
-    SFI_UNROLL
-    for (int j = 0; j < kRun; j += kLanes) {
-      bits |= uint64_t{lane_bits(load(scores + i + j) >= floor)} << j;
-    }
-    for (; bits; bits &= bits - 1) origins[count++] = i + __builtin_ctzll(bits);
-  }
+  const auto reaches = [&](int32_t j) { return load(scores + j) >= floor; };
+  for (; i + kRun <= n && count <= room; i += kRun) count += collect(i, origins + count, reaches);
   if (count > room) return false;
   for (; i < n; ++i) origins[count] = i, count += scores[i] >= floor;
   if (count < k) return false;
