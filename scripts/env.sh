@@ -7,6 +7,13 @@ has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 
 # Without a GPU, only the tests have a use for the CUDA kernels, which take minutes to compile.
 has_gpu || [ "$1" = dev ] || export SFI_CUDA=${SFI_CUDA:-OFF}
+[ "$1" != dev ] || export CMAKE_ARGS="-DSFI_WERROR=ON -DSFI_EMULATOR=ON ${CMAKE_ARGS:-}"
+
+# Into the folder $1. It reuses the objects of the build below.
+build_wheel() {
+  rm -rf "$root"/build/lib.* "$1"/*.whl
+  pip wheel -q --no-build-isolation --no-deps -w "$1" "$root"
+}
 
 install_torch() {
   if has_gpu || [ "$(uname)" != Linux ]; then

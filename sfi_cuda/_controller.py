@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sfi_cuda import ops
 from sfi_cuda._cache import PAGE_SIZE, LayerCache, block_table
-from sfi_cuda._memory import lasting
+from sfi_cuda._memory import lasting, require_room
 from sfi_cuda._stats import Tally
 from sfi_cuda.config import Config
 
@@ -58,7 +58,7 @@ class Controller:
         self.projections: dict[int, Tensor] = {}
         """MLA matrices that a host had to compute, by layer. They belong to this cache."""
         self.broken = False
-        """Whether a failed step has changed state that lies outside the controller."""
+        """Whether a failure has left changes that cannot be taken back."""
         self.tally = Tally(device)
         with torch.inference_mode(False):
             dtypes = (torch.int32, torch.int32, torch.int64, torch.int32)
@@ -124,8 +124,13 @@ class Controller:
         """Keeps these rows, in this order. They may repeat."""
         device = self.state.mask.device
         rows = torch.arange(self.batch, device=device)[rows.to(device)].flatten()
+        size = sum(layer.row_bytes for layer in self.layers.values())
+        require_room(size * (len(rows) - self.batch), device)
+        # Layers are replaced one by one, so that the cache is never there twice.
+        was_broken, self.broken = self.broken, True
         for number, layer in self.layers.items():
             self.layers[number] = layer.take_rows(self.config, rows)
+        self.broken = was_broken
         self.undo = []
         with torch.inference_mode(False):
             self._hold(State(*(x[rows] for x in self.state)), self.width)

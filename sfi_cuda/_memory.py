@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
+import re
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 import torch
@@ -19,6 +21,32 @@ def lasting(tensor: Tensor) -> Tensor:
     """Tells torch.compile that this tensor keeps its address, so a CUDA graph may write to it."""
     torch._dynamo.mark_static_address(tensor)
     return tensor
+
+
+def require_room(size: int, device: torch.device) -> None:
+    """Linux hands out any address space, and kills the process that then writes too much of it."""
+    if device.type == "cpu" and size > 0 and size > (free := _free_bytes()):
+        raise MemoryError(
+            f"the KV cache cannot grow by {size >> 20} MiB: {free >> 20} MiB of memory are free"
+        )
+
+
+def _free_bytes() -> int:
+    """Of the machine, or of the container if it has less."""
+    machine, group = _numbers("/proc/meminfo"), _numbers("/sys/fs/cgroup/memory.stat")
+    swap = machine.get("SwapFree", 0) << 10
+    free = machine.get("MemAvailable", sys.maxsize) << 10
+    if limit := _numbers("/sys/fs/cgroup/memory.max").get(""):
+        free = min(free, limit - group.get("anon", 0))
+    return max(free + swap, 0)
+
+
+def _numbers(path: str) -> dict[str, int]:
+    try:
+        text = Path(path).read_text()
+    except OSError:
+        return {}
+    return {name: int(x) for name, x in re.findall(r"^([A-Za-z]*):? *(\d+)", text, re.MULTILINE)}
 
 
 class Reservation:

@@ -1,5 +1,7 @@
 """Loads the extension, which registers `torch.ops.sfi_cuda.*`, and adds the fake kernels."""
 
+from types import SimpleNamespace
+
 import torch
 
 try:
@@ -12,7 +14,6 @@ except ImportError as error:
     ) from error
 
 extension = _C
-kernels = torch.ops.sfi_cuda
 
 OP_NAMES = (
     "schedule_step",
@@ -27,10 +28,12 @@ OP_NAMES = (
     "sketch_tokens",
     "scout_tokens",
 )
+# Naming the overload saves its look-up at each call.
+kernels = SimpleNamespace(**{name: getattr(torch.ops.sfi_cuda, name).default for name in OP_NAMES})
 
 
 def _register_fake(name: str) -> None:
-    arguments = [argument.name for argument in getattr(kernels, name).default._schema.arguments]
+    arguments = [argument.name for argument in getattr(kernels, name)._schema.arguments]
 
     def fake(*values: object) -> None:
         # The ops only write into their arguments, so there are no results to shape. But one meta

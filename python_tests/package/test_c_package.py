@@ -63,3 +63,10 @@ def test_it_exports_the_header_and_nothing_else(prefix):
         "nm", "-D", "--defined-only", "--format=just-symbols", prefix / "lib/libsfi.so.1"
     )
     assert sorted(exported.split()) == sorted(declared)
+
+
+def test_the_example_on_threads_of_its_own(prefix, tmp_path):
+    flags = [f"-I{prefix}/include", f"-L{prefix}/lib", "-lsfi", "-lm", f"-Wl,-rpath,{prefix}/lib"]
+    source = Path(__file__).with_name("threaded.c")
+    run("cc", *STRICT, "-pthread", source, *flags, "-o", tmp_path / "threaded")
+    assert run(tmp_path / "threaded").endswith(" 0 wrong\n")

@@ -92,7 +92,7 @@ def _facts(rng: random.Random) -> dict[str, Iterator[_Fact]]:
 
 def _sentence(parts: list[str], encode: Encode) -> tuple[list[int], list[int]]:
     """The tokens, and the places of those that hold a piece of an answer."""
-    tokens, answer = encode(" " + "".join(parts) + "."), []
+    tokens, answer = encode(" " + "".join(parts) + "."), list[int]()
     for i in range(1, len(parts), 2):
         before, through = (encode(" " + "".join(parts[:j])) for j in (i, i + 1))
         answer += range(len(before), len(through))

@@ -57,7 +57,7 @@ def _attention(
     sfi_pass = sfi_pass or current_pass.get()
     if sfi_pass is None:
         raise ValueError(f"{name} is not patched, but shares its config with a model that is")
-    mla = getattr(module, "expand_kv", None)
+    mla = vars(module).get("expand_kv")  # a module is slow to say that it lacks an attribute
     mla = mla if isinstance(mla, KeepLatent) else None
     if sfi_pass.step is None or not sfi_pass.arrivals:
         key, value = (key, value) if mla is None else mla.stock(key, value)

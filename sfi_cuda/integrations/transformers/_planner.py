@@ -75,8 +75,8 @@ class Planner:
         width, end, ids = c.width, mask.shape[1], inputs.ids
         if c.broken:
             raise ValueError(
-                "a step failed halfway, and the cache's linear or static sliding-window layers "
-                "cannot take it back: reset the cache"
+                "a reordering of the cache failed halfway, or a step that its linear or static "
+                "sliding-window layers cannot take back: reset the cache"
             )
         if len(mask) != c.batch:
             raise ValueError(f"the input has {len(mask)} rows, but the cache has {c.batch}")

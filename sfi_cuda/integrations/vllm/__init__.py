@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from sfi_cuda._extras import require
+
 OPTION = "sfi_cuda"
 
 
 def register() -> None:
     """vLLM calls this in each of its processes. Without the option, both hooks only pass on."""
+    require("vllm", "vllm")
     from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 

@@ -1,0 +1,88 @@
+"""Past a limit the error is clear, and the model and the cache go on as if nothing had happened."""
+
+import mmap
+from unittest import mock
+
+import pytest
+import torch
+from tiny import BOUNDARIES, SCOUTING, build, feed, patch, prompt
+from tolerances import assert_logits
+from transformers import DynamicCache
+
+from sfi_cuda import _memory, ops
+from sfi_cuda._cache import LayerCache
+
+
+def started(length):
+    model, caches, ids = build(), [DynamicCache(), DynamicCache()], [prompt(length)]
+    patch(model, SCOUTING, min_fast_steps=0)
+    for cache in caches:
+        feed(model, cache, ids)
+    return model, *caches
+
+
+def assert_goes_on(model, cache, untouched):
+    for token in [min(BOUNDARIES), *prompt(5)]:  # a failed step may make the next one slow
+        assert_logits(feed(model, cache, [[token]]), feed(model, untouched, [[token]]))
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_memory_runs_out_as_the_cache_grows(layer):
+    model, cache, untouched = started(128)
+    with (
+        mock.patch.object(_memory, "_free_bytes", side_effect=[2**30] * layer + [100]),
+        pytest.raises(MemoryError, match="cannot grow"),
+    ):
+        feed(model, cache, [[1]])
+    assert_goes_on(model, cache, untouched)
+
+
+@pytest.mark.parametrize("granted", [0, 2, 5])
+def test_address_space_runs_out_as_the_cache_moves(granted):
+    model, cache, untouched = started(100)
+    real, answers = mmap.mmap, iter(range(granted))
+
+    def refusing(*args, **options):
+        if next(answers, None) is None:
+            raise OSError("no room")
+        return real(*args, **options)
+
+    with mock.patch.object(mmap, "mmap", refusing), pytest.raises(MemoryError, match="reserve"):
+        feed(model, cache, [prompt(600)])
+    assert_goes_on(model, cache, untouched)
+
+
+def test_a_batch_beyond_any_machine():
+    model, cache, untouched = started(2000)
+    with pytest.raises(MemoryError, match=r"cannot grow by \d+ MiB"):
+        cache.batch_repeat_interleave(10**7)
+    assert_goes_on(model, cache, untouched)
+
+
+def test_a_reordering_that_fails_halfway_is_not_used():
+    model, cache, _ = started(100)
+    with (
+        mock.patch.object(LayerCache, "take_rows", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        cache.reorder_cache(torch.tensor([0]))
+    with pytest.raises(ValueError, match="reset the cache"):
+        feed(model, cache, [[1]])
+    cache.reset()
+    assert_logits(feed(model, cache, [[1, 2]]), feed(model, DynamicCache(), [[1, 2]]))
+
+
+def test_a_container_has_its_own_limit():
+    files = {"meminfo": "MemAvailable:  900 kB\nSwapFree: 0 kB\n", "memory.max": "5000\n"}
+    files["memory.stat"] = "anon 1000\nfile 3000\nanon_thp 7\n"
+    with mock.patch.object(_memory.Path, "read_text", lambda path: files[path.name]):
+        assert _memory._free_bytes() == 4000
+        files["memory.max"] = "max\n"
+        assert _memory._free_bytes() == 900 << 10
+
+
+def test_a_context_beyond_the_kernels():
+    k = torch.zeros(1, 2**10, 1, 16)
+    table = torch.zeros(1, 2**20 + 1, dtype=torch.int32)
+    with pytest.raises(ValueError, match=str(2**30)):
+        ops.dense_decode(k[:, :1], k, k, table, table[:, 0])

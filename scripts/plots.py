@@ -1,0 +1,89 @@
+"""Draws the pictures of docs/performance.md."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+from unittest import mock
+
+import torch
+from matplotlib.figure import Figure
+from transformers import AutoTokenizer
+
+import sfi_cuda
+from sfi_cuda import ops
+from sfi_cuda._bench.models import Source, Stepper
+
+_DOCS = Path(__file__).resolve().parents[1] / "docs"
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PROMPT, _STEPS, _LAYER, _HEAD = 3000, 240, 20, 0
+
+
+def speed(args: argparse.Namespace) -> Figure:
+    result = json.loads(args.result.read_text())
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    baselines = {"over_stock": "stock transformers", "over_dense": "the fastest dense mode"}
+    for axes, (key, name) in zip(figure.subplots(1, 2), baselines.items(), strict=True):
+        for batch in sorted({row["batch"] for row in result["rows"]}):
+            rows = [x for x in result["rows"] if (x["mode"], x["batch"]) == ("sfi", batch)]
+            contexts = [row["context"] for row in rows]
+            axes.plot(contexts, [row[key] for row in rows], "o-", label=f"batch {batch}")
+        axes.axhline(1, color="grey", linewidth=0.8)
+        axes.set(xlabel="tokens of context", ylabel="speed-up", title=f"Over {name}", ylim=0)
+        axes.legend(frameon=False, loc="lower right")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(f"{result['model']} in {result['dtype']}\n{result['hardware']}", fontsize=9)
+    return figure
+
+
+def selection(args: argparse.Namespace) -> Figure:
+    source = Source(_MODEL, _MODEL, torch.float32, torch.device("cpu"), random_weights=False)
+    ids = torch.tensor(AutoTokenizer.from_pretrained(_MODEL).encode(topics["types"], verbose=False))
+    stepper = Stepper(source.twin(source.load(), sfi_cuda.Config(budget=256)))
+    stepper(ids[None, :_PROMPT])
+    scout, calls = ops.scout_tokens, list[tuple[torch.Tensor, torch.Tensor]]()
+
+    def watched(*arguments: Any, **options: Any) -> torch.Tensor:
+        scouted = scout(*arguments, **options)
+        calls.append((options["selected"][0, _HEAD].clone(), scouted[0, _HEAD]))
+        return scouted
+
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes, marks = figure.subplots(), {}
+    for step in range(_STEPS):
+        calls.clear()
+        with mock.patch.object(ops, "scout_tokens", watched):
+            stepper(ids[None, _PROMPT + step, None])
+        if not calls:
+            marks["slow step"] = axes.axhline(step, color="black", linewidth=1)
+            continue
+        kinds = zip(("selected", "scouted"), calls[_LAYER], ("tab:red", "tab:blue"), strict=True)
+        for name, places, colour in kinds:
+            (marks[name],) = axes.plot(places, [step] * len(places), "s", ms=0.8, mew=0, c=colour)
+        window = [_PROMPT + step + 1 - sfi_cuda.Config.recent, _PROMPT + step]
+        (marks["recent window"],) = axes.plot(window, [step] * 2, c="lightgrey", linewidth=1.2)
+    title = f"What layer {_LAYER}, KV head {_HEAD} of SmolLM2-135M reads at a budget of 256"
+    axes.set(xlabel="position", ylabel="decode step", title=title)
+    axes.set(xlim=(0, _PROMPT + _STEPS), ylim=(_STEPS, -1))
+    figure.legend(
+        marks.values(), marks, loc="outside lower center", ncols=4, markerscale=7, frameon=False
+    )
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    plots = parser.add_subparsers(dest="plot", required=True)
+    text = "the output of `sfi-cuda bench decode --json`"
+    plots.add_parser("speed").add_argument("result", type=Path, help=text)
+    plots.add_parser("selection")
+    args = parser.parse_args()
+    figure = {"speed": speed, "selection": selection}[args.plot](args)
+    figure.savefig(_DOCS / f"{args.plot}.png", dpi=120)
+
+
+if __name__ == "__main__":
+    main()
