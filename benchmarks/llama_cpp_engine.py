@@ -60,6 +60,8 @@ def main() -> None:
     parser.add_argument("prefix", type=Path, help="where include/llama.h and lib/libllama.so are")
     parser.add_argument("--flash", action="store_true", help="use its flash attention")
     args, job = parser.parse_args(), json.loads(input())
+    if job["device"] != "cpu":
+        parser.error("this engine runs on the CPU")
     logging.disable_progress_bar()
     kind, lib = gguf.GGMLQuantizationType[_TYPES[job["dtype"]]], args.prefix / "lib"
     with tempfile.TemporaryDirectory() as folder:

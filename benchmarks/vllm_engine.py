@@ -41,7 +41,7 @@ def start(job: dict[str, Any], args: argparse.Namespace) -> Any:
         enable_prefix_caching=False,
         async_scheduling=False,
         kv_cache_memory_bytes=int(size * 1.4) + 2**28,
-        additional_config={} if args.sfi is None else {"sfi_cuda": json.loads(args.sfi)},
+        additional_config={"sfi_cuda": job["settings"]} if args.sfi else {},
     ).llm_engine
 
 
@@ -80,9 +80,11 @@ def fill(engine: Any, runner: Any, job: dict[str, Any], sfi: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sfi", nargs="?", const="{}", help="turn SFI on, with a Config as JSON")
+    parser.add_argument("--sfi", action="store_true", help="turn SFI on")
     parser.add_argument("--eager", action="store_true", help="do not compile the model")
     args, job = parser.parse_args(), json.loads(input())
+    if job["device"] != "cpu":
+        parser.error("this engine runs on the CPU")
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # vLLM logs to standard output
     torch.set_num_threads(job["threads"])
@@ -92,7 +94,7 @@ def main() -> None:
 
     engine = start(job, args)
     runner = engine.model_executor.driver_worker.model_runner
-    fill(engine, runner, job, args.sfi is not None)
+    fill(engine, runner, job, args.sfi)
     assert torch.get_num_threads() == job["threads"]
     tokens = torch.zeros(job["batch"], 1, dtype=torch.int32)
 
@@ -100,14 +102,14 @@ def main() -> None:
         output.sampled_token_ids.copy_(tokens)
 
     runner.sampler.register_forward_hook(feed)
-    print(json.dumps({"dense": args.sfi is None}), file=answers)
+    print(json.dumps({"dense": not args.sfi}), file=answers)
     for line in sys.stdin:
         tokens[:, 0] = torch.tensor([int(x) for x in line.split()])
         began = time.perf_counter()
         outputs = engine.step()
         print(time.perf_counter() - began, file=answers)
         assert len(outputs) == job["batch"], "a row was preempted"
-    if args.sfi is not None:
+    if args.sfi:
         print(*engine.collective_rpc("sfi_stats"), file=sys.stderr)
 
 

@@ -28,6 +28,9 @@ if(SFI_WITH_CUDA) # a static runtime loads on a machine without a driver
 endif()
 list(TRANSFORM runtime PREPEND -l)
 list(JOIN runtime " " SFI_STATIC_LIBRARIES)
+if(SFI_WITH_CUDA)
+  string(PREPEND SFI_STATIC_LIBRARIES "-L${CUDAToolkit_LIBRARY_DIR} ")
+endif()
 
 set(package "${CMAKE_INSTALL_LIBDIR}/cmake/sfi")
 file(RELATIVE_PATH SFI_LIB_TO_INCLUDE "${CMAKE_INSTALL_FULL_LIBDIR}" "${CMAKE_INSTALL_FULL_INCLUDEDIR}")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sfi_cuda._memory import Reservation, lasting, require_room
+from sfi_cuda._memory import Reservation, lasting
 from sfi_cuda.config import Config
 from sfi_cuda.ops import SKETCH_TOKENS, Packed, sketch_words
 
@@ -58,11 +58,14 @@ class LayerCache:
     def row_bytes(self) -> int:
         return self._pages * self._page_bytes
 
+    def growth(self, tokens: int) -> int:
+        """The bytes of K and V that `reserve` would add."""
+        return (-(-tokens // PAGE_SIZE) - self._pages) * self.batch * self._page_bytes
+
     def reserve(self, tokens: int) -> None:
         pages = -(-tokens // PAGE_SIZE)
         if pages <= self._pages:
             return
-        require_room((pages - self._pages) * self.batch * self._page_bytes, self.device)
         with torch.inference_mode(False):
             if not self._pools or pages * self.batch > len(self._pools[0].array):
                 self._move(self._capacity(pages))

@@ -47,12 +47,20 @@ class Controller:
     _table: Tensor
 
     def __init__(
-        self, config: Config, batch: int, device: torch.device, context: int, capacity: int = 0
+        self,
+        config: Config,
+        batch: int,
+        device: torch.device,
+        context: int,
+        capacity: int = 0,
+        depth: int = 1,
     ) -> None:
         self.config = config
         self.context = context
         """The length that the cache expects at most."""
         self.capacity = capacity
+        self.depth = depth
+        """The number of layers that it will hold."""
         self.layers: dict[int, LayerCache] = {}
         self.undo: list[Undo] = []
         self.projections: dict[int, Tensor] = {}

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfi_cuda import _device
 from sfi_cuda._method import Options
 
 # Where a mask is needed, it is built for this many queries at a time.
-_QUERY_CHUNK = 512
+QUERY_CHUNK = 512
 
 
 def staircase(q: Tensor, k: Tensor, v: Tensor, seen: list[int], options: Options) -> Tensor:
@@ -20,11 +21,11 @@ def staircase(q: Tensor, k: Tensor, v: Tensor, seen: list[int], options: Options
     if attend is _sdpa and blind < len(seen) and seen[blind:] == list(range(1, k.shape[2] + 1)):
         parts.append(_sdpa(q[:, :, blind:], k, v, None, options))
     else:
-        for start in range(blind, len(seen), _QUERY_CHUNK):
-            counts = torch.tensor(seen[start : start + _QUERY_CHUNK], device=q.device)
-            width = seen[start + len(counts) - 1]
+        for start in range(blind, len(seen), QUERY_CHUNK):
+            some = seen[start : start + QUERY_CHUNK]
+            counts, width = _device.ints(some, q), some[-1]
             mask = torch.arange(width, device=q.device) < counts[:, None]
-            queries = q[:, :, start : start + _QUERY_CHUNK]
+            queries = q[:, :, start : start + QUERY_CHUNK]
             parts.append(attend(queries, k[:, :, :width], v[:, :, :width], mask, options))
     return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
 

@@ -15,6 +15,13 @@ def runs_ahead(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
+def ints(numbers: list[int] | list[list[int]], like: Tensor) -> Tensor:
+    """Sends numbers to the device without waiting for it."""
+    pin = like.is_cuda and not torch.compiler.is_compiling()
+    host = torch.tensor(numbers, dtype=torch.int32, device="cpu", pin_memory=pin)
+    return host.to(like.device, non_blocking=True)
+
+
 def capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 

@@ -32,21 +32,30 @@ def require_room(size: int, device: torch.device) -> None:
 
 
 def _free_bytes() -> int:
-    """Of the machine, or of the container if it has less."""
-    machine, group = _numbers("/proc/meminfo"), _numbers("/sys/fs/cgroup/memory.stat")
-    swap = machine.get("SwapFree", 0) << 10
-    free = machine.get("MemAvailable", sys.maxsize) << 10
-    if limit := _numbers("/sys/fs/cgroup/memory.max").get(""):
-        free = min(free, limit - group.get("anon", 0))
-    return max(free + swap, 0)
+    """Of the machine, or of the tightest control group around this process."""
+    machine = _numbers(Path("/proc/meminfo"))
+    free = 1024 * (machine.get("MemAvailable", sys.maxsize) + machine.get("SwapFree", 0))
+    for version_1, name in re.findall(
+        r"^\d+:(memory)?:(.*)", _text(Path("/proc/self/cgroup")), re.M
+    ):
+        for group in (Path(name), *Path(name).parents):
+            folder = Path(f"/sys/fs/cgroup/{version_1}{group}")
+            stat = _numbers(folder / "memory.stat")
+            limit = stat.get("hierarchical_memory_limit") or _numbers(folder / "memory.max").get("")
+            if limit:
+                free = min(free, limit - stat.get("total_rss", stat.get("anon", 0)))
+    return max(free, 0)
 
 
-def _numbers(path: str) -> dict[str, int]:
+def _numbers(path: Path) -> dict[str, int]:
+    return {name: int(x) for name, x in re.findall(r"^([A-Za-z_]*):? *(\d+)", _text(path), re.M)}
+
+
+def _text(path: Path) -> str:
     try:
-        text = Path(path).read_text()
+        return path.read_text()
     except OSError:
-        return {}
-    return {name: int(x) for name, x in re.findall(r"^([A-Za-z]*):? *(\d+)", text, re.MULTILINE)}
+        return ""
 
 
 class Reservation:

@@ -8,6 +8,7 @@ from torch import Tensor
 from sfi_cuda._cache import LayerCache
 from sfi_cuda._controller import Controller, State
 from sfi_cuda._gradients import without_gradient
+from sfi_cuda._memory import require_room
 from sfi_cuda._method import Options, Rows, Tokens
 
 
@@ -74,6 +75,8 @@ class Step:
         c, layer = self.controller, self.layer(number)
         if layer is None:
             layer = LayerCache(k, v_dim, c.context, fixed=c.capacity > 0)
+        if not self.layers:
+            require_room(c.depth * layer.growth(self.width), layer.device)
         layer.reserve(self.width)
         rows = self._rows_at(layer)
         rows.append(layer, k, v)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sfi_cuda import ops
+from sfi_cuda._memory import require_room
 from sfi_cuda.config import Config
 
 _PERIOD = 4_194_301  # a prime, so that repeated numbers never make repeated tokens
@@ -54,6 +55,8 @@ class Workload:
     ) -> None:
         self._random = random = torch.Generator(device).manual_seed(0)
         batch, pages = len(lengths), -(-max(lengths) // page_size)
+
+        require_room(2 * batch * max(lengths) * heads.kv * heads.dim * dtype.itemsize, device)
 
         def pool() -> Tensor:
             x = noise((batch * pages, page_size, heads.kv, heads.dim), dtype, random)

@@ -175,7 +175,7 @@ def sparse_decode(
     """Attends to `packed`, `indices` and `[recent_start, seq_len)`. Returns `out` and `lse`.
 
     Indices from `recent_start` on are ignored. Packed tokens have no position, so the caller keeps
-    them out of the other two lists.
+    them out of the other two lists. A row whose `recent_start` is 0 reads only its window.
     """
     out, lse, values, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
     lists = (recent_start, indices, *_unpack(packed))

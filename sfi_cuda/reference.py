@@ -83,7 +83,7 @@ def sparse_decode(
             read = read | torch.stack([torch.isin(j, head) for head in indices[b]])
         own = torch.arange(length - q.shape[1], length, device=q.device)
         visible = read[:, None] & (j <= own[:, None])  # [kv_heads, q_len, length]
-        if packed is not None:
+        if packed is not None and recent_start[b] > 0:
             held = torch.arange(packed.k.shape[1], device=q.device) < packed.lens[b, :, None]
             k = torch.cat([k, packed.k[b].transpose(0, 1)], 1)
             more = packed.k[..., : v.shape[2]] if packed.v is None else packed.v

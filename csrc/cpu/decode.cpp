@@ -84,9 +84,10 @@ class Decode {
     const sfi_cache& cache = p_.cache;
     const int32_t length = checked_seq_len(cache.k, cache.block_table, cache.seq_lens, b);
     int32_t start = 0;
-    if (!reads_all(b)) {
+    if (!reads_all(b))
       start = checked_length("recent_start", p_.recent_start, b, "the row's length", length);
-      if (present(p_.indices) && start > 0) {
+    if (start > 0) {
+      if (present(p_.indices)) {
         check_indices(p_.indices, b, length);
         start = 0;
       }
@@ -136,12 +137,12 @@ class Decode {
           tokens_of(p_.cache, b, nullptr, start, chunk.seq_len));
     }
     if (is_scored(b)) rows_[scored_++] = b;
-    for (int64_t h = 0; h < heads_ && !reads_all(b); ++h) {
+    for (int64_t h = 0; h < heads_ && start > 0; ++h) {
       if (present(p_.k_packed)) {
         add(p_.k_packed, p_.v_packed, b, h, 1,
             {nullptr, 0, *at<int32_t>(p_.packed_lens, b, h), nullptr, SFI_MAX_TOKENS});
       }
-      if (present(p_.indices) && start > 0) {
+      if (present(p_.indices)) {
         add(p_.cache.k, p_.cache.v, 0, h, 1,
             tokens_of(p_.cache, b, at<int32_t>(p_.indices, b, h), 0,
                       count_below(p_.indices, b, h, start)));

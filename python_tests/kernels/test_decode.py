@@ -142,12 +142,18 @@ def test_rows_that_pad_a_graph_give_zero(backend):
     assert lse[1:].isneginf().all()
 
 
-def test_a_row_whose_window_starts_at_0_may_hold_stale_indices(backend):
+def test_a_row_whose_window_starts_at_0_may_hold_stale_lists(backend):
     case = Case([40, 0, 9], dtype=torch.float32)
     indices = torch.arange(20, dtype=torch.int32).expand(3, case.k.shape[2], -1)
     start = torch.tensor([20, 0, 0], dtype=torch.int32)
     out, _ = backend.ops.sparse_decode(*case.args, indices, start)
-    torch.testing.assert_close(out, backend.ops.dense_decode(*case.args)[0])
+    dense = backend.ops.dense_decode(*case.args)[0]
+    torch.testing.assert_close(out, dense)
+    packed = backend.ops.pack_tokens(
+        *case.cache[:2], case.table[[0] * 3], case.lens[[0] * 3], indices
+    )
+    out, _ = backend.ops.sparse_decode(*case.args, None, start, packed=packed)
+    torch.testing.assert_close(out, dense)
 
 
 def test_empty_batch(backend):

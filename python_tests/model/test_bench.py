@@ -76,7 +76,7 @@ def test_layer_follows_the_text(capsys, folder):
 
 @pytest.mark.parametrize("synthetic", [[], ["--synthetic"]])
 def test_decode(capsys, folder, synthetic):
-    options = ["--text", folder / "text", "--steps", 14, "--modes", "stock", "dense", "paper"]
+    options = ["--text", folder / "text", "--steps", 16, "--modes", "stock", "dense", "paper"]
     result = bench(capsys, "decode", folder, *SMALL, *SETTINGS, *options, *synthetic)
     assert result["cache"] == ("synthetic" if synthetic else "prefilled")
     stock, dense, paper = result["rows"]
@@ -89,7 +89,7 @@ def test_decode(capsys, folder, synthetic):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v2"])
 def test_a_synthetic_prompt_has_its_length(family):
     model = build(family)
-    cache = Prompt(model, torch.arange(1, 17), 300, synthetic=True).stepper(model, 3).cache
+    cache = Prompt(model, torch.arange(1, 17), 300, 0, synthetic=True).stepper(model, 3).cache
     assert [layer.get_seq_length() for layer in cache.layers] == [300, 300]
     assert len(cache.layers[1].keys) == 3
 
@@ -103,7 +103,7 @@ def test_another_engine_takes_turns(capsys, folder):
     )
     options = ["decode", folder, *SMALL, "--steps", 2, "--modes", "sfi", "--synthetic", "--engine"]
     ours, theirs = bench(capsys, *options, f"x={sys.executable} {folder}/engine.py")["rows"]
-    assert theirs["ms"] == 508 * 2 * 1000
+    assert theirs["ms"] == 490 * 2 * 1000
     assert ours["over_dense"] == pytest.approx(theirs["ms"] / ours["ms"])
     assert main(["bench", *map(str, options), "x=false"]) == 2
     assert "`false` ended with status 1" in capsys.readouterr().err
@@ -121,6 +121,7 @@ def test_memory_is_the_cache(capsys, folder):
         ("kernels --shape llama", "--shape is 'llama'"),
         ("kernels --shape 8,0,64", "--shape is"),
         ("profile dense_decode --shape 8,2,24 --context 512", "multiple of 16"),
+        ("profile dense_decode --context 1000000000 --batch 64", "cannot grow"),
         ("kernels --keep 2", "--keep is 2"),
         ("kernels --context 64", "must keep from 32"),
         ("kernels --batch 1 0", "--batch is 0"),

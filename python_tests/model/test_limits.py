@@ -7,10 +7,12 @@ import pytest
 import torch
 from tiny import BOUNDARIES, SCOUTING, build, feed, patch, prompt
 from tolerances import assert_logits
-from transformers import DynamicCache
+from transformers import DynamicCache, StaticCache
 
 from sfi_cuda import _memory, ops
 from sfi_cuda._cache import LayerCache
+
+PAGE = 128 * 2 * 2 * 16 * 4  # bytes, in each of the two layers
 
 
 def started(length):
@@ -26,15 +28,23 @@ def assert_goes_on(model, cache, untouched):
         assert_logits(feed(model, cache, [[token]]), feed(model, untouched, [[token]]))
 
 
-@pytest.mark.parametrize("layer", [0, 1])
-def test_memory_runs_out_as_the_cache_grows(layer):
+def test_memory_runs_out_as_the_cache_grows():
     model, cache, untouched = started(128)
     with (
-        mock.patch.object(_memory, "_free_bytes", side_effect=[2**30] * layer + [100]),
+        mock.patch.object(_memory, "_free_bytes", return_value=PAGE * 3 // 2),
         pytest.raises(MemoryError, match="cannot grow"),
     ):
         feed(model, cache, [[1]])
     assert_goes_on(model, cache, untouched)
+
+
+def test_a_static_cache_counts_with_its_capacity():
+    model = started(1)[0]
+    with (
+        mock.patch.object(_memory, "_free_bytes", return_value=7 * PAGE),
+        pytest.raises(MemoryError, match="cannot grow"),
+    ):
+        feed(model, StaticCache(config=model.config, max_cache_len=512), [[1]])
 
 
 @pytest.mark.parametrize("granted", [0, 2, 5])
@@ -72,13 +82,21 @@ def test_a_reordering_that_fails_halfway_is_not_used():
     assert_logits(feed(model, cache, [[1, 2]]), feed(model, DynamicCache(), [[1, 2]]))
 
 
-def test_a_container_has_its_own_limit():
-    files = {"meminfo": "MemAvailable:  900 kB\nSwapFree: 0 kB\n", "memory.max": "5000\n"}
-    files["memory.stat"] = "anon 1000\nfile 3000\nanon_thp 7\n"
-    with mock.patch.object(_memory.Path, "read_text", lambda path: files[path.name]):
-        assert _memory._free_bytes() == 4000
-        files["memory.max"] = "max\n"
-        assert _memory._free_bytes() == 900 << 10
+@pytest.mark.parametrize(
+    ("files", "free"),
+    [
+        ({"/a/b/memory.max": "max", "/a/memory.max": "5000", "/a/memory.stat": "anon 1000"}, 4000),
+        ({"/memory.max": "7000"}, 7000),
+        ({"/memory/c/memory.stat": "hierarchical_memory_limit 3000\ntotal_rss 1000"}, 2000),
+        ({}, 1000 << 10),
+    ],
+)
+def test_a_control_group_has_its_own_limit(files, free):
+    files = {f"/sys/fs/cgroup{name}": text for name, text in files.items()}
+    files["/proc/meminfo"] = "MemAvailable:  900 kB\nSwapFree: 100 kB\n"
+    files["/proc/self/cgroup"] = "5:cpu:/x\n4:memory:/c\n0::/a/b\n"
+    with mock.patch.object(_memory, "_text", lambda path: files.get(str(path), "")):
+        assert _memory._free_bytes() == free
 
 
 def test_a_context_beyond_the_kernels():

@@ -65,8 +65,10 @@ def test_it_exports_the_header_and_nothing_else(prefix):
     assert sorted(exported.split()) == sorted(declared)
 
 
-def test_the_example_on_threads_of_its_own(prefix, tmp_path):
-    flags = [f"-I{prefix}/include", f"-L{prefix}/lib", "-lsfi", "-lm", f"-Wl,-rpath,{prefix}/lib"]
+def test_the_example_on_threads_of_its_own_and_linked_statically(prefix, tmp_path):
+    env = {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"}
+    flags = run("pkg-config", "--static", "--cflags", "--libs", "sfi", env=env)
+    flags = flags.replace("-lsfi", "-l:libsfi.a").split()
     source = Path(__file__).with_name("threaded.c")
     run("cc", *STRICT, "-pthread", source, *flags, "-o", tmp_path / "threaded")
     assert run(tmp_path / "threaded").endswith(" 0 wrong\n")

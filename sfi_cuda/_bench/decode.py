@@ -17,9 +17,9 @@ from sfi_cuda._bench.engine import Engine
 from sfi_cuda._bench.models import Prompt, Source, Stepper
 from sfi_cuda._bench.overhead import Overhead
 from sfi_cuda._bench.report import Row
-from sfi_cuda._bench.timing import wall_time
+from sfi_cuda._bench.timing import WARM_UP, wall_time
+from sfi_cuda.integrations.transformers._layer import PagedLayer
 
-WARM_UP = 2
 # All steps of a dense mode cost the same, so it takes only every fourth turn.
 _DENSE_TURN = 4
 
@@ -52,6 +52,12 @@ class _Local:
             self._fast.append((seconds, overhead.seconds / seconds))
         return seconds
 
+    def start_counting(self) -> None:
+        self._fast.clear()
+        for layer in self._stepper.cache.layers:
+            if isinstance(layer, PagedLayer):
+                layer.controller.tally.reset()
+
     def figures(self) -> Row:
         if self.dense:
             return {}
@@ -70,9 +76,11 @@ class Decoding:
         source: Source,
         modes: dict[str, sfi_cuda.Config | None],
         engines: dict[str, str],
+        settings: dict[str, Any],
         synthetic: bool,
     ) -> None:
         self._source, self._modes, self._engines = source, modes, engines
+        self._settings = settings
         self._stock, self._synthetic = source.load(), synthetic
         self._models = {mode: source.twin(self._stock, config) for mode, config in modes.items()}
 
@@ -81,7 +89,7 @@ class Decoding:
         steps += WARM_UP
         length = context - steps
         ids = text[:length]
-        prompt = Prompt(self._stock, ids, length, self._synthetic)
+        prompt = Prompt(self._stock, ids, length, steps, self._synthetic)
         for batch in batches:
             with ExitStack() as stack:
                 runners: dict[str, _Local | Engine] = {}
@@ -97,16 +105,22 @@ class Decoding:
     def _job(self, length: int, context: int, batch: int) -> dict[str, Any]:
         job = {"model": self._source.model, "dtype": str(self._source.dtype).removeprefix("torch.")}
         sizes = {"prompt": length, "context": context, "batch": batch}
-        return {**job, **sizes, "threads": torch.get_num_threads()}
+        machine = {"device": str(self._source.device), "threads": torch.get_num_threads()}
+        return {**job, **sizes, **machine, "settings": self._settings}
 
 
 def _compare(runners: dict[str, _Local | Engine], fed: Tensor) -> Iterator[Row]:
     times: dict[str, list[float]] = {name: [] for name in runners}
     for step, ids in enumerate(fed.split(1, dim=1), -WARM_UP):
         for name, runner in runners.items():
-            if step < 0 or step % _DENSE_TURN == 0 or not runner.dense:
-                times[name].append(runner.step(ids))
-    mean = {name: statistics.mean(seconds[WARM_UP:]) for name, seconds in times.items()}
+            if runner.dense and (step < -2 * _DENSE_TURN or step % _DENSE_TURN):
+                continue
+            if step == 0 and isinstance(runner, _Local):
+                runner.start_counting()
+            seconds = runner.step(ids)
+            if step >= 0:
+                times[name].append(seconds)
+    mean = {name: statistics.mean(seconds) for name, seconds in times.items()}
     dense = min((mean[name] for name, x in runners.items() if x.dense), default=None)
     for name, runner in runners.items():
         row: Row = {"mode": name, "ms": mean[name] * 1e3, "tokens_s": len(fed) / mean[name]}

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from sfi_cuda import ops
 from sfi_cuda._bench.report import Row
-from sfi_cuda._bench.timing import Machine, wall_time
+from sfi_cuda._bench.timing import WARM_UP, Machine, wall_time
 from sfi_cuda._controller import Controller
+from sfi_cuda._memory import require_room
 from sfi_cuda._method import Options, Tokens
 from sfi_cuda._prefill import Prefill
 from sfi_cuda._steps import Decode
@@ -36,7 +37,7 @@ def measure(
     text: Tokens,
     machine: Machine,
 ) -> Row:
-    """`text.ids` is [batch, steps]. Times all that a layer does: appending, sketching, scouting,
+    """`text.ids` is [batch, steps], with the warm-up. Times all that a layer does: appending, sketching, scouting,
     attention, selection and packing. Planning is left out, since a model's layers share it."""
     device, options = machine.device, Options(v_dim=heads.v_dim)
     random, (batch, steps) = torch.Generator(device).manual_seed(0), text.ids.shape
@@ -46,6 +47,7 @@ def measure(
         k = noise((batch, count, heads.kv, heads.dim), dtype, random)
         return q.expand(-1, count, -1, -1), k, None if heads.v_dim else k.flip(3)
 
+    require_room(4 * batch * context * heads.kv * heads.dim * dtype.itemsize, device)
     c = Controller(config, batch, device, context)
     mask = torch.ones(batch, context, dtype=torch.bool, device=device)
     prefill = Prefill(c, c.current(), mask[:, : context - steps])
@@ -57,7 +59,10 @@ def measure(
         step.join()
 
     ours = dense = 0.0
-    for ids in text.ids.unbind(1):
+    for number, ids in enumerate(text.ids.unbind(1)):
+        if number == WARM_UP:
+            ours = dense = 0.0
+            c.tally.reset()
         step = Decode(c, c.state, mask[:, : c.width + 1], mask[:, :1], text._replace(ids=ids))
         qkv, rows = tokens(1), step.rows
         machine.evict()
@@ -66,7 +71,7 @@ def measure(
         machine.evict()
         cache = (layer.k, layer.v, rows.table, rows.seq_lens)
         dense += wall_time(partial(ops.dense_decode, qkv[0], *cache), device)
-    stats = c.tally.stats()
+    stats, steps = c.tally.stats(), steps - WARM_UP
     return {
         "context": context,
         "us": ours / steps * 1e6,

@@ -37,7 +37,7 @@ def _peak(source: Source, config: Config | None, context: int, batch: int) -> in
     model, ids = source.twin(stock, config), torch.arange(1, 17)
     Stepper(model)(ids[None])  # mapped weights become resident
     loaded = _start_over(source.device)
-    stepper = Prompt(stock, ids, context - STEPS, synthetic=True).stepper(model, batch)
+    stepper = Prompt(stock, ids, context - STEPS, STEPS, synthetic=True).stepper(model, batch)
     _start_over(source.device)
     for token in ids[:STEPS]:
         stepper(token.expand(batch, 1))

@@ -55,7 +55,11 @@ class Stepper:
 class Prompt:
     """One row, read once by the stock model. A synthetic one has random keys and values."""
 
-    def __init__(self, model: Any, ids: Tensor, length: int, synthetic: bool) -> None:
+    def __init__(self, model: Any, ids: Tensor, length: int, steps: int, synthetic: bool) -> None:
+        c = model.config.get_text_config()
+        limit = getattr(c, "max_position_embeddings", length + steps)
+        if length + steps > limit and not getattr(c, "rope_parameters", None):
+            raise ValueError(f"--context is {length + steps}, but the model has {limit} positions")
         head = max(length - _REAL_TOKENS, 1)
         stock = Stepper(model)
         stock(ids[None, : 1 if synthetic else head])

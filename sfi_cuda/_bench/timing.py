@@ -10,6 +10,10 @@ from typing import TypeVar
 
 import torch
 
+# Untimed decode steps: half of the usual run of fast ones. Timing from a fresh selection would
+# count too few slow steps.
+WARM_UP = 20
+
 Key = TypeVar("Key", bound=Hashable)
 Runs = dict[str, Callable[[], object]]
 

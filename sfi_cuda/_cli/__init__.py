@@ -6,6 +6,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+import torch
+
 from sfi_cuda._cli import bench, check, evaluate, generate
 
 
@@ -19,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = parser.parse_args(arguments)
     try:
         status: int = args.run(args)
-    except (ImportError, MemoryError, OSError, ValueError) as error:
+    except (ImportError, MemoryError, OSError, ValueError, torch.OutOfMemoryError) as error:
         print(f"sfi-cuda: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

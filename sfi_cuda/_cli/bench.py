@@ -15,7 +15,7 @@ from torch import Tensor
 from sfi_cuda import _device
 from sfi_cuda._bench import kernels, layer
 from sfi_cuda._bench.report import Row, report
-from sfi_cuda._bench.timing import Machine
+from sfi_cuda._bench.timing import WARM_UP, Machine
 from sfi_cuda._boundaries import boundary_table
 from sfi_cuda._cli import options
 from sfi_cuda._cli.document import read_document
@@ -132,13 +132,14 @@ def _profile(args: argparse.Namespace) -> int:
 
 
 def _layer(args: argparse.Namespace) -> int:
-    options.at_least(args, batch=1, steps=1, context=args.steps + 1)
+    steps = args.steps + WARM_UP
+    options.at_least(args, batch=1, steps=1, context=steps + 1)
     heads, modes = _heads(args.shape), _configs(args, ["sfi", "paper"])
     if options.config(args).budget is None:
         raise ValueError("budget is None, so there is no schedule to time")
     machine = Machine(_device.choose(args.device))
-    tokenizer, ids = _text(args, args.tokenizer, args.batch * args.steps)
-    fed = ids[: args.batch * args.steps].view(args.batch, -1).int()
+    tokenizer, ids = _text(args, args.tokenizer, args.batch * steps)
+    fed = ids[: args.batch * steps].view(args.batch, -1).int()
     text = Tokens(*(x.to(machine.device) for x in (fed, boundary_table(tokenizer, len(tokenizer)))))
     rows = (
         {"mode": mode} | layer.measure(c, heads, getattr(torch, args.dtype), n, text, machine)
@@ -155,16 +156,18 @@ def _decode(args: argparse.Namespace) -> int:
     modes, source = _configs(args, args.modes), _source(args)
     from sfi_cuda._bench import decode
 
-    steps = args.steps + decode.WARM_UP
+    steps = args.steps + WARM_UP
     options.at_least(args, batch=1, steps=1, context=steps + 1)
     engines = dict(pair.partition("=")[::2] for pair in args.engine)
-    if not all(engines.values()) or len(engines.keys() - modes.keys()) < len(args.engine):
+    if not all(map(str.strip, engines.values())) or len(engines.keys() - modes.keys()) < len(
+        args.engine
+    ):
         raise ValueError("each --engine must be NAME=COMMAND, with a name of its own")
     if engines and not args.synthetic:
         raise ValueError("--engine needs --synthetic: other engines get no prompt")
     needed = max(args.batch) * steps + (16 if args.synthetic else max(args.context) - steps)
     _, text = _text(args, source.tokenizer, needed)
-    decoding = decode.Decoding(source, modes, engines, args.synthetic)
+    decoding = decode.Decoding(source, modes, engines, options.settings(args), args.synthetic)
     rows = (row for n in args.context for row in decoding.measure(text, n, args.batch, args.steps))
     facts = _model_facts(args, source) | {"cache": "synthetic" if args.synthetic else "prefilled"}
     report(rows, decode.COLUMNS, facts, source.device, args.json)

@@ -37,21 +37,25 @@ def placement(args: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
     return device, getattr(torch, args.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
 
 
-def config(args: argparse.Namespace, **own: Any) -> Config:
-    """`own` is the fields that the command has options for."""
-    names, settings = [f.name for f in fields(Config) if f.name not in own], {}
+def settings(args: argparse.Namespace, *own: str) -> dict[str, Any]:
+    """What `--set` gives. `own` is the fields that the command has options for."""
+    names, given = [f.name for f in fields(Config) if f.name not in own], {}
     for pair in args.set:
         name, _, value = pair.partition("=")
         if name not in names:
             raise ValueError(f"--set names {name!r}, but takes only: {', '.join(names)}")
         try:
-            settings[name] = ast.literal_eval(value)
+            given[name] = ast.literal_eval(value)
         except (SyntaxError, ValueError) as error:
             raise ValueError(
                 f"--set {name} is {value!r}, which is no number, True or False"
             ) from error
+    return given
+
+
+def config(args: argparse.Namespace, **own: Any) -> Config:
     try:
-        return Config(**settings, **own)
+        return Config(**settings(args, *own), **own)
     except TypeError as error:
         raise ValueError(error) from error
 

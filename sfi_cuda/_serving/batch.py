@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sfi_cuda._cache import PAGE_SIZE
 from sfi_cuda._dense import staircase
+from sfi_cuda._device import ints
 from sfi_cuda._method import Options, Rows, Tokens
 from sfi_cuda._serving import requests
 from sfi_cuda._serving.pages import Pages
@@ -32,14 +33,6 @@ class Entry(NamedTuple):
         return self.size == 1 and self.seq_len > self.request.prefill_end
 
 
-def _ints(rows: list[list[int]], like: Tensor) -> Tensor:
-    """Sends numbers to the device without waiting for it."""
-    pin = like.is_cuda
-    return torch.tensor(rows, dtype=torch.int32, device="cpu", pin_memory=pin).to(
-        like.device, non_blocking=True
-    )
-
-
 class _Decodes:
     """The decode tokens of a run of slots, in one launch. A slot that has none is an empty row."""
 
@@ -50,11 +43,9 @@ class _Decodes:
         lines = [
             (e.row, e.first, e.seq_len, 1) if (e := by_slot.get(s)) else (0,) * 4 for s in slots
         ]
-        rows, self._sources, lens, counts = _ints(
-            [list(x) for x in zip(*lines, strict=True)], table
-        )
+        rows, self._sources, lens, counts = ints([list(x) for x in zip(*lines, strict=True)], table)
         pairs = [[e.first for e in entries], [e.request.slot - slots.start for e in entries]]
-        self._places, self._live = _ints(pairs, table).long()
+        self._places, self._live = ints(pairs, table).long()
         first = lines[0][1]
         in_order = [line[1] for line in lines] == list(range(first, first + len(entries)))
         self._run = slice(first, first + len(entries)) if in_order else None
@@ -101,7 +92,7 @@ class _Chunk:
         self._tokens = slice(entry.first, entry.first + entry.size)
         self._slot = slice(entry.request.slot, entry.request.slot + 1)
         pages = table[entry.row, None, : -(-entry.seq_len // PAGE_SIZE)]
-        self.rows = Rows(c, pages, *_ints([[entry.seq_len], [entry.size]], table))
+        self.rows = Rows(c, pages, *ints([[entry.seq_len], [entry.size]], table))
         self._window = min(c.prefill_queries, c.recent)
         self._ends = entry.seq_len >= entry.request.prefill_end
         # With too few queries, as after a hit in the prefix cache, the next step is slow instead.

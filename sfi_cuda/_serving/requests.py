@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sfi_cuda import ops
 from sfi_cuda._cache import Selection
+from sfi_cuda._dense import QUERY_CHUNK
 from sfi_cuda._serving.pages import Pages
 from sfi_cuda._stats import Tally
 from sfi_cuda.config import Config
@@ -34,16 +35,20 @@ class Shape(NamedTuple):
     context: int
 
     def reserve(self, config: Config, device: torch.device) -> int:
-        """The bytes that `Requests` holds, and the most that a step takes for scores and logits."""
+        """The bytes that `Requests` holds, and the most that a step takes beside them."""
+        # A chunk of a prompt copies the tokens before it, on CUDA for each query head, and masks.
+        heads = self.kv_heads + self.q_heads * (device.type == "cuda")
+        size = self.dtype.itemsize
+        chunk = self.context * (2 * heads * self.dim * size + QUERY_CHUNK * (1 + size))
         if config.budget is None:
-            return 0
+            return chunk
         entry = 4 + 2 * self.dim * self.dtype.itemsize * config.pack
         selections = self.layers * self.slots * self.kv_heads * (config.sink + config.selected)
         rows = max(min(self.slots * self.context, LAUNCH_TOKENS), self.context)
         # On CUDA all rows keep their logits, beside a ring of scores. The CPU takes few at a time.
         each = self.q_heads + 8 * self.kv_heads if device.type == "cuda" else self.kv_heads
         logits = max(config.prefill_queries, torch.get_num_threads()) * self.q_heads * self.context
-        return selections * entry + 4 * (rows * each + logits)
+        return chunk + selections * entry + 4 * (rows * each + logits)
 
 
 @dataclass
@@ -69,11 +74,7 @@ class Requests:
         self.fast_left = torch.zeros(shape.slots, dtype=torch.int32, device=device)
         self.selected_bytes = torch.zeros(shape.slots, dtype=torch.int64, device=device)
         self._free = list(range(shape.slots))
-        size = (shape.layers, shape.slots, shape.kv_heads, config.sink + config.selected)
-        self._indices = self.fast_left.new_empty(size if config.budget else (*size[:3], 0))
-        self._counts = self.fast_left.new_empty(size[:3])
-        self._clear(slice(None))
-        self._selections = [self._selection(number) for number in range(shape.layers)]
+        self._selections = [self._selection() for _ in range(shape.layers)]
 
     def admit(self, name: str, tokens: int) -> Request:
         """The request's state, which is new if it is not running."""
@@ -81,7 +82,7 @@ class Requests:
             if not self._free:
                 raise RuntimeError(f"more than {self.shape.slots} requests are running at once")
             self.running[name] = Request(heapq.heappop(self._free), tokens)
-            self._clear(self.running[name].slot)
+            self.fast_left[self.running[name].slot].zero_()
         return self.running[name]
 
     def release(self, names: Iterable[str]) -> None:
@@ -96,14 +97,11 @@ class Requests:
             self.layers[number] = pages
         return pages
 
-    def _clear(self, slots: int | slice) -> None:
-        self.fast_left[slots].zero_()
-        self._indices[:, slots].fill_(-1)
-        self._counts[:, slots].zero_()
-
-    def _selection(self, layer: int) -> Selection:
-        s, indices, counts = self.shape, self._indices[layer], self._counts[layer]
-        if not self.config.pack:
+    def _selection(self) -> Selection:
+        c, s = self.config, self.shape
+        size = (s.slots, s.kv_heads, 0 if c.budget is None else c.sink + c.selected)
+        indices, counts = self.fast_left.new_full(size, -1), self.fast_left.new_zeros(size[:2])
+        if not c.pack:
             return Selection(indices, counts, None)
-        k, v = indices.new_empty((2, *indices.shape, s.dim), dtype=s.dtype).transpose(2, 3)
+        k, v = indices.new_empty((2, *size, s.dim), dtype=s.dtype).transpose(2, 3)
         return Selection(indices, counts, ops.Packed(k, v, counts))

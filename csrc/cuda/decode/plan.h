@@ -27,8 +27,8 @@ struct Row {
     if (bad) length = start = 0;
     // Even an empty row has a tile, so that some block writes its result.
     tiles = indices_end = window_end = greater(tiles_of(length - start), 1);
-    if (reads_all || bad) return;
-    if (present(p.indices) && start > 0) tiles = indices_end += tiles_of(p.indices.shape[2]);
+    if (start == 0) return;
+    if (present(p.indices)) tiles = indices_end += tiles_of(p.indices.shape[2]);
     if (present(p.k_packed)) tiles += tiles_of(p.k_packed.shape[1]);
   }
 };

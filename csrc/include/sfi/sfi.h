@@ -147,8 +147,8 @@ SFI_API sfi_status sfi_schedule(const sfi_context*, const sfi_schedule_params*);
  *
  * A row reads all its tokens if `recent_start` is absent or its `slow` flag is set. Otherwise it
  * reads three lists, which must not share tokens: the packed ones, `indices` below recent_start,
- * and [recent_start, seq_len). With a recent_start of 0 its indices are not read. A query that sees
- * no token gives out = 0 and lse = -inf.
+ * and [recent_start, seq_len). With a recent_start of 0 the last is everything, so the other two
+ * are not read and may be stale. A query that sees no token gives out = 0 and lse = -inf.
  */
 typedef struct sfi_decode_params {
   size_t struct_size;

@@ -62,7 +62,7 @@ def adopt(
         return list(layers.values())
 
     capacity = first.max_cache_len if first.is_compileable else 0
-    controller = Controller(Config(budget=None), batch, mask.device, context, capacity)
+    controller = Controller(Config(budget=None), batch, mask.device, context, capacity, len(layers))
     if width:
         step = Prefill(controller, controller.current(), mask)
         for number, layer in layers.items():

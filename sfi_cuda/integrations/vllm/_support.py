@@ -63,6 +63,8 @@ def _features(vllm_config: Any, config: Config) -> dict[str, object]:
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
+        "the first Ray executor": parallel.distributed_executor_backend == "ray"
+        and not vllm.envs.VLLM_USE_RAY_V2_EXECUTOR_BACKEND,
         "microbatching": parallel.use_ubatching,
         "batch invariance": vllm.envs.VLLM_BATCH_INVARIANT,
     }

@@ -120,7 +120,7 @@ class Attachment:
         state, was_busy = self.state, bool(self.state.running)
         for name in scheduled.preempted_req_ids or ():
             if self._worker.rank == 0:
-                logger.info("Request %s was preempted: its text will be read again densely", name)
+                logger.info("Request %s was preempted: it will select its tokens anew", name)
             state.release([name])
         state.release(scheduled.finished_req_ids)
         state.release(request.req_id for request in scheduled.scheduled_new_reqs)
