@@ -39,7 +39,8 @@ def main() -> None:
     config = LlamaConfig(vocab_size=256, pad_token_id=0, eos_token_id=None, **sizes, **heads)
     model = AutoModelForCausalLM.from_config(config).eval()
     sfi_cuda.patch(model, Bytes())
-    calls = [{}, {"do_sample": True}, {"num_beams": 2}, {"cache_implementation": "static"}]
+    calls: list[dict[str, object]] = [{}, {"do_sample": True}, {"num_beams": 2}]
+    calls.append({"cache_implementation": "static"})
 
     mib, fast_steps = [], 0
     for _ in range(count):

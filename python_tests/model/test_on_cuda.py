@@ -102,7 +102,7 @@ class TestInTheEmulator:
         with (
             emulating(),
             mock.patch.object(ops, "sparse_decode", wrong),
-            pytest.raises(RuntimeError, match=r"wrong results .* sparse_decode, indices"),
+            pytest.raises(RuntimeError, match=r"wrong results .* sparse_decode:packed"),
         ):
             patch(model)
         assert model.config._attn_implementation == "sdpa"

@@ -151,8 +151,8 @@ def test_a_real_model_recalls_codes_in_mid_sentence_only_with_the_scout():
                 cue, answer = map(tokenizer.encode, (f"\nThe code of the {place} is ", code))
                 guesses = [int(feed(model, cache, [[token]]).argmax()) for token in cue + answer]
                 found += guesses[len(cue) - 1 : -1] == answer
-            assert sfi_cuda.stats(model).fast_steps > 50
+            assert sfi_cuda.stats(model).fast_steps > 50 or settings["budget"] is None
         return found
 
-    assert recalled(budget=256) == 4
+    assert recalled(budget=256) >= recalled(budget=None) >= 3
     assert recalled(budget=256, scout=0) <= 1

@@ -116,7 +116,7 @@ def test_a_prefix_that_a_short_request_is_computing_in_the_same_step():
 
 @pytest.mark.parametrize("pack", [False, True])
 def test_the_reserve_covers_the_selections(pack):
-    config, shape, cpu = Config(pack=pack), SHAPE._replace(layers=40, slots=50), torch.device("cpu")
+    config, shape, cpu = Config(pack=pack), SHAPE._replace(layers=80, slots=50), torch.device("cpu")
     state = Requests(config, shape, BOUNDARIES, cpu)
     held = sum(x.nbytes for selection in state._selections for x in selection.tensors())
     assert held <= shape.reserve(config, cpu) <= 1.2 * held

@@ -37,8 +37,10 @@ def measure(
     text: Tokens,
     machine: Machine,
 ) -> Row:
-    """`text.ids` is [batch, steps], with the warm-up. Times all that a layer does: appending, sketching, scouting,
-    attention, selection and packing. Planning is left out, since a model's layers share it."""
+    """Times all that a layer does: appending, sketching, scouting, attention, selection, packing.
+
+    Planning is left out, since a model's layers share it. `text.ids` is [batch, warm-up + steps].
+    """
     device, options = machine.device, Options(v_dim=heads.v_dim)
     random, (batch, steps) = torch.Generator(device).manual_seed(0), text.ids.shape
 
