@@ -40,7 +40,7 @@ def start(job: dict[str, Any], args: argparse.Namespace) -> Any:
         long_prefill_token_threshold=_CHUNK // job["batch"],  # all rows end their prompts together
         enable_prefix_caching=False,
         async_scheduling=False,
-        kv_cache_memory_bytes=int(size * 1.4) + 2**28,
+        kv_cache_memory_bytes=int(size * 1.15) + 2**28,
         additional_config={"sfi_cuda": job["settings"]} if args.sfi else {},
     ).llm_engine
 

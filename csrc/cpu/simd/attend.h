@@ -210,6 +210,7 @@ void attend_as(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
   const int64_t row_bytes = shape.head_dim * sizeof(typename Format::Scalar);
   const int64_t key_bytes = (chunk.heads - 1) * chunk.k.head_stride + row_bytes;
   const int64_t value_bytes = (chunk.heads - 1) * chunk.v.head_stride + row_bytes;
+  const bool shared = chunk.k.base == chunk.v.base;  // MLA
   // Three bands are under way: one being read, one being prefetched, one being located.
   Tile bands[3][kBand];
   const int count = (chunk.tokens.end - chunk.tokens.begin + kTile - 1) / kTile;
@@ -224,7 +225,8 @@ void attend_as(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
     keys.advance<2 * kLine>(), values.advance<2 * kLine>();
   for (int first = 0; first < count; first += kBand) {
     const Tile* next = bands[min(first + kBand, count - 1) / kBand % 3];
-    Prefetcher next_keys(next->k, key_bytes), next_values(next->v, value_bytes);
+    Prefetcher next_keys(next->k, key_bytes, shape.quads * (shared ? 2 : 1));
+    Prefetcher own(next->v, value_bytes, shape.quads), &next_values = shared ? next_keys : own;
 
     for (int i = first; i < min(first + kBand, count); ++i) {
       locate(i + 2 * kBand);

@@ -78,7 +78,9 @@ struct Tile {
 // of its addresses: in that of the loops, a column at a time, memory delivers a third less.
 class Prefetcher {
  public:
-  Prefetcher(const char* const* rows, int64_t row_bytes) : rows_(rows), row_bytes_(row_bytes) {}
+  // The loops read each byte `passes` times.
+  Prefetcher(const char* const* rows, int64_t row_bytes, int passes = 1)
+      : rows_(rows), row_bytes_(row_bytes), step_((kLine + passes - 1) / passes) {}
 
   // Keeps pace with a loop that has just read this many bytes.
   template <int Bytes>
@@ -90,13 +92,13 @@ class Prefetcher {
         end_ = line_ + row_bytes_, ++row_;
       }
       prefetch(line_);
-      line_ += kLine;
+      line_ += step_;
     }
   }
 
  private:
   const char* const* rows_;
-  int64_t row_bytes_;
+  int64_t row_bytes_, step_;
   uint32_t row_ = 0;
   const char *line_ = nullptr, *end_ = nullptr;
 };
