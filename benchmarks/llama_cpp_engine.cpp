@@ -2,6 +2,7 @@
 // Arguments: model, ggml type, flash attention, prompt, context, batch, threads.
 #include <llama.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -10,6 +11,8 @@
 #include <vector>
 
 namespace {
+
+constexpr char kOtherForm[] = "this version saves its state in another form";
 
 void require(bool holds, const char* what) {
   if (!holds) std::fprintf(stderr, "llama.cpp: %s\n", what), std::exit(1);
@@ -27,8 +30,8 @@ void decode(llama_context* context, const std::vector<llama_token>& tokens, llam
 }
 
 // Reading a long prompt takes too long, so this stretches the saved state of one token. That is:
-// a head, the cells' count, 12 bytes for each cell, 8 bytes, then each layer's K and each layer's
-// V behind 12 bytes of their own, and a zero count for each other row.
+// a head, the cells' count, the cells, which start with their positions, some more fields, then
+// each layer's K and each layer's V behind 12 bytes of their own, and a zero for each other row.
 void fill(llama_context* context, ggml_type type, uint32_t tokens, int rows) {
   const llama_model* model = llama_get_model(context);
   const size_t channels =
@@ -37,6 +40,8 @@ void fill(llama_context* context, ggml_type type, uint32_t tokens, int rows) {
   decode(context, {0}, 0);
   std::vector<uint8_t> one(llama_state_seq_get_size(context, 0)), state, data(row * tokens);
   llama_state_seq_get_data(context, one.data(), one.size(), 0);
+  decode(context, {0}, 1);
+  const size_t cell = llama_state_seq_get_size(context, 0) - one.size() - tensors * row;
 
   std::mt19937 random;
   std::normal_distribution<float> normal;
@@ -49,10 +54,14 @@ void fill(llama_context* context, ggml_type type, uint32_t tokens, int rows) {
     state.insert(state.end(), begin, begin + bytes);
   };
   const size_t tail = 4 * (rows - 1), body = one.size() - tail - tensors * (12 + row);
-  put(one.data(), body - 24), put(&tokens, 4);
+  const uint32_t start[] = {1, 0, 1};  // one cell, at position 0, of one sequence
+  const auto* mark = reinterpret_cast<const uint8_t*>(start);
+  const size_t first = std::search(one.begin(), one.end(), mark, mark + 12) - one.begin() + 4;
+  require(first + cell <= body, kOtherForm);
+  put(one.data(), first - 4), put(&tokens, 4);
   for (uint32_t position = 0; position < tokens; ++position)
-    put(&position, 4), put(&one[body - 16], 8);
-  put(&one[body - 8], 8);
+    put(&position, 4), put(&one[first + 4], cell - 4);
+  put(&one[first + cell], body - first - cell);
   for (size_t i = 0; i < tensors; ++i)
     put(&one[body + i * (12 + row)], 12), put(data.data(), data.size());
   put(one.data() + one.size() - tail, tail);
@@ -60,8 +69,7 @@ void fill(llama_context* context, ggml_type type, uint32_t tokens, int rows) {
   const llama_memory_t memory = llama_get_memory(context);
   for (int i = 0; i < rows; ++i) {
     llama_state_seq_set_data(context, state.data(), state.size(), i);
-    require(llama_memory_seq_pos_max(memory, i) + 1 == static_cast<llama_pos>(tokens),
-            "this version saves its state in another form");
+    require(llama_memory_seq_pos_max(memory, i) + 1 == static_cast<llama_pos>(tokens), kOtherForm);
   }
 }
 

@@ -69,7 +69,7 @@ def main() -> None:
         source = Path(__file__).with_suffix(".cpp")
         flags = [f"-I{args.prefix}/include", f"-L{lib}", f"-Wl,-rpath,{lib}"]
         libraries = ["-lllama", "-lggml", "-lggml-base", "-Wl,--allow-shlib-undefined"]
-        subprocess.run(["c++", "-O2", source, "-o", program, *flags, *libraries], check=True)
+        subprocess.run(["c++", "-O2", "-w", source, "-o", program, *flags, *libraries], check=True)
         write(
             AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32), kind, weights
         )
