@@ -32,9 +32,10 @@ def speed(args: argparse.Namespace) -> Figure:
             contexts = [row["context"] for row in rows]
             axes.plot(contexts, [row[key] for row in rows], "o-", label=f"batch {batch}")
         axes.axhline(1, color="grey", linewidth=0.8)
-        axes.set(xlabel="tokens of context", ylabel="speed-up", title=f"Over {name}", ylim=0)
-        axes.legend(frameon=False, loc="lower right")
+        axes.set(xlabel="tokens of context", ylabel="speed-up", title=f"Over {name}")
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].legend(frameon=False)
     figure.suptitle(f"{result['model']} in {result['dtype']}\n{result['hardware']}", fontsize=9)
     return figure
 
