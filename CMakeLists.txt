@@ -21,7 +21,8 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ${SFI_WERROR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
 
 # The kernel library: no torch, no Python. Each back end adds to SFI_OBJECTS.
-add_library(sfi_api OBJECT csrc/api/api.cpp csrc/api/boundary.cpp csrc/api/validate.cpp)
+file(GLOB SFI_API_SOURCES CONFIGURE_DEPENDS csrc/api/*.cpp)
+add_library(sfi_api OBJECT ${SFI_API_SOURCES})
 target_include_directories(sfi_api PRIVATE csrc csrc/include)
 include(cmake/CpuKernels.cmake)
 set(SFI_OBJECTS $<TARGET_OBJECTS:sfi_api> ${SFI_CPU_OBJECTS})

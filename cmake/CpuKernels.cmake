@@ -1,7 +1,6 @@
 # The CPU back end. One source is compiled for each instruction set, and csrc/cpu/isa.cpp picks.
-add_library(sfi_cpu OBJECT csrc/cpu/cache.cpp csrc/cpu/decode.cpp csrc/cpu/isa.cpp
-                           csrc/cpu/schedule.cpp csrc/cpu/scout.cpp csrc/cpu/select.cpp
-                           csrc/cpu/sketch.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+add_library(sfi_cpu OBJECT ${sources})
 target_include_directories(sfi_cpu PRIVATE csrc csrc/include)
 set(SFI_CPU_OBJECTS $<TARGET_OBJECTS:sfi_cpu>)
 

@@ -41,10 +41,7 @@ if(NOT SFI_CUTLASS_INCLUDE)
                       "nvidia-cutlass`, or set CUTLASS_DIR. SFI_CUDA=OFF builds without them.")
 endif()
 
-set(SFI_CUDA_SOURCES cache decode/attend_bf16 decode/attend_fp16 decode/attend_fp32
-                     decode/attend_mla decode/decode schedule scout/scout scout/sketch
-                     select/select select/topk)
-list(TRANSFORM SFI_CUDA_SOURCES REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/cuda/\\1.cu")
+file(GLOB_RECURSE SFI_CUDA_SOURCES CONFIGURE_DEPENDS csrc/cuda/*.cu)
 add_library(sfi_cuda OBJECT ${SFI_CUDA_SOURCES})
 target_include_directories(sfi_cuda PRIVATE csrc csrc/include)
 target_include_directories(sfi_cuda SYSTEM PRIVATE "${SFI_CUTLASS_INCLUDE}")

@@ -4,7 +4,8 @@ find_package(pybind11 CONFIG REQUIRED)
 find_library(TORCH_CPU_LIBRARY torch_cpu PATHS "${TORCH_ROOT}/lib" NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
 function(sfi_add_extension target ops_namespace)
-  pybind11_add_module(${target} NO_EXTRAS "${PROJECT_SOURCE_DIR}/csrc/torch/ops.cpp" ${ARGN})
+  set(binding "${PROJECT_SOURCE_DIR}/csrc/torch")
+  pybind11_add_module(${target} NO_EXTRAS "${binding}/ops.cpp" "${binding}/layer.cpp" ${ARGN})
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/csrc")
   target_include_directories(${target} SYSTEM PRIVATE "${TORCH_ROOT}/include")
   # Only what the stable ABI had in torch 2.11, so that one build loads in every later release.

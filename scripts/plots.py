@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 import sfi_cuda
 from sfi_cuda import ops
-from sfi_cuda._bench.models import Source, Stepper
+from sfi_cuda._tools.bench.models import Source, Stepper
 
 _DOCS = Path(__file__).resolve().parents[1] / "docs"
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sfi_cuda import ops
-from sfi_cuda._stats import Stats
+from sfi_cuda._core.stats import Stats
 from sfi_cuda.config import Config
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from torch import nn
 
-    from sfi_cuda._boundaries import Tokenizer
+    from sfi_cuda._core.boundaries import Tokenizer
 
 __all__ = ["Config", "Stats", "cmake_prefix_path", "ops", "patch", "stats", "unpatch"]
 

@@ -1,3 +1,3 @@
-from sfi_cuda._cli import main
+from sfi_cuda._tools.cli import main
 
 raise SystemExit(main())

@@ -19,7 +19,7 @@ _INTEGERS = {
     "radius": (0, _MAX_TOKENS),
 }
 
-# Within these ranges no step overflows fp32. csrc/api/validate.cpp has the same ones.
+# Within these ranges no step overflows fp32. csrc/api/expect.h has the same ones.
 _REALS = {
     "alpha": (0.1, 1),
     "gamma": (0, 2),
@@ -39,14 +39,14 @@ class Config:
     """Settings of Slow-Fast Inference. docs/method.md gives the formulas."""
 
     sink: int = 4
-    """A fast step reads this many first tokens,"""
+    """How many of the first tokens every fast step reads."""
     recent: int = 256
-    """this many last tokens,"""
+    """How many of the latest tokens every fast step reads."""
     budget: int | None = 2048
-    """and this many others. `None` is dense mode: the same kernels, with no selection."""
+    """How many other tokens a fast step reads. `None` is dense mode, which selects nothing."""
     scout: int | None = None
-    """Of those others, each fast step chooses this many anew from the keys' sketch, and the last
-    slow step's selection gives the rest. `None` is three quarters of `budget`, and 0 no scout."""
+    """How much of `budget` each fast step chooses anew from the keys' sketch. The last slow step's
+    selection gives the rest. `None` is three quarters of `budget`, and 0 turns the scout off."""
     block_size: int = 1
     """Tokens are selected in aligned blocks of this size, which divides `budget` and `scout`."""
     min_fast_steps: int = 32
@@ -98,7 +98,7 @@ class Config:
 
     @property
     def scouted(self) -> int:
-        """The tokens of `budget` that the scout chooses,"""
+        """The tokens of `budget` that the scout chooses."""
         if self.budget is None:
             return 0
         share = self.budget // self.block_size * 3 // 4 * self.block_size
@@ -106,7 +106,7 @@ class Config:
 
     @property
     def selected(self) -> int:
-        """and those that a slow step chooses."""
+        """The tokens of `budget` that a slow step chooses."""
         return (self.budget or 0) - self.scouted
 
     @classmethod

@@ -3,7 +3,8 @@
 // the other rows.
 #include <cstring>
 
-#include "cpu/backend.h"
+#include "common/backend.h"
+#include "common/counters.h"
 #include "cpu/isa.h"
 #include "cpu/paging.h"
 #include "cpu/threads.h"
@@ -15,9 +16,13 @@ constexpr int32_t kChunkTokens = 1024;
 // Where a token's heads lie side by side, one chunk takes enough of them to read runs this long.
 constexpr int64_t kRunBytes = 4096;
 
+bool reads_all(const sfi_decode_params& p, int64_t b) {
+  return !present(p.recent_start) || (present(p.slow) && *at(p.slow, b));
+}
+
 class Decode {
  public:
-  Decode(const sfi_context& context, const sfi_decode_params& params, Arena& arena)
+  Decode(const sfi_context& context, const Args<sfi_decode_params>& params, Arena& arena)
       : context_(context), p_(params), batch_(p_.q.shape[0]), heads_(p_.cache.k.shape[2]) {
     shape_.dtype = p_.q.dtype;
     shape_.head_dim = static_cast<int32_t>(p_.q.shape[3]);
@@ -32,9 +37,9 @@ class Decode {
     shape_.softcap = p_.softcap;
 
     const int64_t tokens = capacity(p_.cache);
-    slots_ = ceil_div(tokens, kChunkTokens);
-    if (present(p_.indices)) slots_ += ceil_div(p_.indices.shape[2], kChunkTokens);
-    if (present(p_.k_packed)) slots_ += ceil_div(p_.k_packed.shape[1], kChunkTokens);
+    max_chunks_ = ceil_div(tokens, kChunkTokens);
+    if (present(p_.indices)) max_chunks_ += ceil_div(p_.indices.shape[2], kChunkTokens);
+    if (present(p_.k_packed)) max_chunks_ += ceil_div(p_.k_packed.shape[1], kChunkTokens);
     const int64_t head_stride = std::max(byte_stride(p_.cache.k, 2), byte_stride(p_.cache.v, 2));
     const bool side_by_side = head_stride <= 2 * shape_.head_dim * item_bytes(p_.q);
     chunk_heads_ =
@@ -47,14 +52,13 @@ class Decode {
 
     rows_ = arena.take<int64_t>(batch_);
     used_ = arena.take<int32_t>(batch_ * heads_);
-    chunks_ = arena.take<Chunk>(batch_ * heads_ * slots_);
+    chunks_ = arena.take<Chunk>(batch_ * heads_ * max_chunks_);
     scratch_ = arena.take<float>(thread_count(context) * scratch_floats_);
     logits_ = arena.take<float>(wave_ * heads_ * queries() * logits_stride_);
-    states_ = arena.take<char>(batch_ * heads_ * slots_ * slot_bytes());
+    states_ = arena.take<char>(batch_ * heads_ * max_chunks_ * chunk_bytes());
   }
 
   void run() {
-    for (int64_t b = 0; b < batch_; ++b) check_row(b);
     // A pass ends when its scored rows have filled the logits' buffer.
     for (int64_t b = 0; b < batch_;) {
       const int64_t first = b;
@@ -63,7 +67,7 @@ class Decode {
       for_each(context_, planned_, bytes_, [&](int64_t i, int32_t worker) {
         simd_.attend(shape_, chunks_[i], scratch_ + worker * scratch_floats_);
       });
-      for_each(context_, (b - first) * heads_, planned_ * slot_bytes(),
+      for_each(context_, (b - first) * heads_, planned_ * chunk_bytes(),
                [&](int64_t i, int32_t) { merge(first + i / heads_, i % heads_, i); });
       for_each(context_, scored_ * heads_, bytes_ / 16, [&](int64_t i, int32_t) {
         score(rows_[i / heads_], i % heads_, logits_ + i * queries() * logits_stride_);
@@ -73,41 +77,19 @@ class Decode {
 
  private:
   int64_t queries() const { return int64_t{shape_.group} * shape_.q_len; }
-  int64_t slot_bytes() const { return shape_.quads * shape_.quad_bytes; }
+  int64_t chunk_bytes() const { return shape_.quads * shape_.quad_bytes; }
   int32_t seq_len(int64_t b) const { return *at<int32_t>(p_.cache.seq_lens, b); }
-  bool reads_all(int64_t b) const {
-    return !present(p_.recent_start) || (present(p_.slow) && *at(p_.slow, b));
-  }
-  bool is_scored(int64_t b) const { return present(p_.scores) && reads_all(b); }
-
-  void check_row(int64_t b) const {
-    const sfi_cache& cache = p_.cache;
-    const int32_t length = checked_seq_len(cache.k, cache.block_table, cache.seq_lens, b);
-    int32_t start = 0;
-    if (!reads_all(b))
-      start = checked_length("recent_start", p_.recent_start, b, "the row's length", length);
-    if (start > 0) {
-      if (present(p_.indices)) {
-        check_indices(p_.indices, b, length);
-        start = 0;
-      }
-      for (int64_t h = 0; present(p_.packed_lens) && h < heads_; ++h) {
-        const int32_t count = *at<int32_t>(p_.packed_lens, b, h);
-        require(count >= 0 && count <= p_.k_packed.shape[1], "packed_lens[", b, ", ", h, "] is ",
-                count, ", but k_packed holds ", p_.k_packed.shape[1], " tokens");
-      }
-    }
-    check_pages(cache.k, cache.block_table, b, start, length);
-  }
+  bool is_scored(int64_t b) const { return present(p_.scores) && reads_all(p_, b); }
 
   // `place` is the row's place in this pass.
   void plan_row(int64_t b, int64_t place) {
     std::fill_n(used_ + place * heads_, heads_, 0);
+    int64_t tokens_read = 0;
     Chunk chunk{};
     chunk.seq_len = seq_len(b);
     chunk.q_token_stride = byte_stride(p_.q, 1);
     chunk.q_head_stride = byte_stride(p_.q, 2);
-    chunk.states_head_stride = slots_ * slot_bytes();
+    chunk.states_head_stride = max_chunks_ * chunk_bytes();
     chunk.logits_stride = logits_stride_;
 
     const auto add = [&](const sfi_tensor& k, const sfi_tensor& v, int64_t page, int64_t h,
@@ -121,15 +103,15 @@ class Decode {
       for (int32_t begin = list.begin; begin < list.end; begin += kChunkTokens) {
         chunk.tokens.begin = begin;
         chunk.tokens.end = std::min(list.end, begin + kChunkTokens);
-        chunk.states = states_ + ((place * heads_ + h) * slots_ + *used) * slot_bytes();
+        chunk.states = states_ + ((place * heads_ + h) * max_chunks_ + *used) * chunk_bytes();
         chunks_[planned_++] = chunk;
         std::fill_n(used, heads, *used + 1);
       }
-      bytes_ += (list.end - list.begin) * heads * 2 * shape_.head_dim * item_bytes(k);
+      tokens_read += (list.end - list.begin) * heads;
     };
 
     // The window goes first, while all heads still have the same number of chunks.
-    const int32_t start = reads_all(b) ? 0 : *at<int32_t>(p_.recent_start, b);
+    const int32_t start = reads_all(p_, b) ? 0 : *at<int32_t>(p_.recent_start, b);
     for (int64_t h = 0; h < heads_; h += chunk_heads_) {
       if (is_scored(b))
         chunk.logits = logits_ + (scored_ * heads_ + h) * queries() * logits_stride_;
@@ -137,22 +119,31 @@ class Decode {
           tokens_of(p_.cache, b, nullptr, start, chunk.seq_len));
     }
     if (is_scored(b)) rows_[scored_++] = b;
-    for (int64_t h = 0; h < heads_ && start > 0; ++h) {
+    const bool has_lists = start > 0 && enabled(p_.step.fast, b);
+    for (int64_t h = 0; h < heads_ && has_lists; ++h) {
+      const int64_t slot = slot_of(p_.step.slots, b), list = p_.step.indices_by_slot ? slot : b;
       if (present(p_.k_packed)) {
-        add(p_.k_packed, p_.v_packed, b, h, 1,
-            {nullptr, 0, *at<int32_t>(p_.packed_lens, b, h), nullptr, SFI_MAX_TOKENS});
+        add(p_.k_packed, p_.v_packed, slot, h, 1,
+            {nullptr, 0, *at<int32_t>(p_.packed_lens, slot, h), nullptr, SFI_MAX_TOKENS});
       }
       if (present(p_.indices)) {
         add(p_.cache.k, p_.cache.v, 0, h, 1,
-            tokens_of(p_.cache, b, at<int32_t>(p_.indices, b, h), 0,
-                      count_below(p_.indices, b, h, start)));
+            tokens_of(p_.cache, b, at<int32_t>(p_.indices, list, h), 0,
+                      count_below(p_.indices, list, h, start)));
       }
     }
+    bytes_ += tokens_read * 2 * key_bytes(p_.cache);
+
+    if (!has_token(p_.step, b)) return;
+    const bool slow = present(p_.slow) && *at(p_.slow, b);
+    count(p_.step, slow ? SFI_SLOW_ROWS : has_lists ? SFI_FAST_ROWS : SFI_DENSE_ROWS, 1);
+    count(p_.step, SFI_BYTES_READ, tokens_read * token_bytes(p_.cache));
+    count(p_.step, SFI_DENSE_BYTES, chunk.seq_len * heads_ * token_bytes(p_.cache));
   }
 
   void merge(int64_t b, int64_t h, int64_t place) const {
     const int64_t q_head = h * shape_.group;
-    simd_.merge(shape_, {states_ + place * slots_ * slot_bytes(), used_[place],
+    simd_.merge(shape_, {states_ + place * max_chunks_ * chunk_bytes(), used_[place],
                          present(p_.sink_logits) ? at<float>(p_.sink_logits, q_head) : nullptr,
                          at(p_.out, b, 0, q_head), byte_stride(p_.out, 1), byte_stride(p_.out, 2),
                          at<float>(p_.lse, b, q_head), p_.lse.stride[1]});
@@ -171,10 +162,10 @@ class Decode {
 
   const Kernels& simd_ = kernels();
   const sfi_context& context_;
-  const sfi_decode_params& p_;
+  const Args<sfi_decode_params>& p_;
   const int64_t batch_, heads_;
   DecodeShape shape_;
-  int64_t slots_;  // the most chunks that one head of one row can have
+  int64_t max_chunks_;  // the most chunks that one head of one row can have
   int64_t chunk_heads_, scratch_floats_, logits_stride_, wave_;
 
   // The current pass.
@@ -188,13 +179,27 @@ class Decode {
 
 }  // namespace
 
-size_t workspace_bytes(const sfi_context& context, const sfi_decode_params& params) {
+void check(const sfi_decode_params& p) {
+  const sfi_cache& cache = p.cache;
+  for (int64_t b = 0; b < cache.seq_lens.shape[0]; ++b) {
+    const int32_t length = checked_seq_len(cache.k, cache.block_table, cache.seq_lens, b);
+    const int32_t start = reads_all(p, b) ? 0
+                                          : checked_length("recent_start", p.recent_start, b,
+                                                           "the row's length", length);
+    if (start > 0 && present(p.indices)) check_indices("indices", p.indices, b, length);
+    if (start > 0 && present(p.k_packed))
+      check_packed_lens("packed_lens", p.packed_lens, b, p.k_packed);
+    check_pages(cache.k, cache.block_table, b, present(p.indices) ? 0 : start, length);
+  }
+}
+
+size_t workspace_bytes(const sfi_context& context, const Args<sfi_decode_params>& params) {
   Arena arena;
   Decode(context, params, arena);
   return arena.bytes();
 }
 
-void run(const sfi_context& context, const sfi_decode_params& params) {
+void run(const sfi_context& context, const Args<sfi_decode_params>& params) {
   Arena arena(context);
   Decode(context, params, arena).run();
 }

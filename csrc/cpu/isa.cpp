@@ -5,7 +5,7 @@
 #include <cstring>
 #include <string>
 
-#include "api/error.h"
+#include "common/error.h"
 
 namespace sfi::cpu {
 

@@ -1,16 +1,29 @@
-// Checked access to lengths, pages and indices. Every op checks all that it will follow before it
-// writes anything.
+// Checked access to lengths, pages and indices. Every op's `check` covers all that its `run`
+// will follow.
 #pragma once
 
 #include <algorithm>
 
-#include "api/tensor.h"
+#include "common/backend.h"
 #include "cpu/kernels.h"
 
 namespace sfi::cpu {
 
 // An absent mask enables every row.
 inline bool enabled(const sfi_tensor& rows, int64_t b) { return !present(rows) || *at(rows, b); }
+
+inline int64_t slot_of(const sfi_tensor& slots, int64_t b) {
+  return present(slots) ? *at<int32_t>(slots, b) : b;
+}
+
+inline bool has_token(const StepInfo& step, int64_t b) {
+  return !present(step.counts) || *at<int32_t>(step.counts, b) > 0;
+}
+
+// Only the calling thread counts.
+inline void count(const StepInfo& step, sfi_counter counter, int64_t amount) {
+  if (present(step.counters)) *at<int64_t>(step.counters, counter) += amount;
+}
 
 inline int32_t checked_length(const char* name, const sfi_tensor& lengths, int64_t b,
                               const char* limit_name, int64_t limit) {
@@ -25,6 +38,19 @@ inline int32_t checked_seq_len(const sfi_tensor& pool, const sfi_tensor& block_t
                                const sfi_tensor& seq_lens, int64_t b) {
   return checked_length("seq_lens", seq_lens, b, "max_pages * page_size",
                         block_table.shape[1] * pool.shape[1]);
+}
+
+inline void check_count(const sfi_tensor& counts, int64_t b, int64_t n, int64_t length) {
+  if (present(counts)) checked_length("counts", counts, b, "min(n, seq_len)", std::min(n, length));
+}
+
+inline void check_packed_lens(const char* name, const sfi_tensor& lens, int64_t b,
+                              const sfi_tensor& k_packed) {
+  for (int64_t h = 0; h < lens.shape[1]; ++h) {
+    const int32_t length = *at<int32_t>(lens, b, h);
+    require(length >= 0 && length <= k_packed.shape[1], name, "[", b, ", ", h, "] is ", length,
+            ", but k_packed holds ", k_packed.shape[1], " tokens");
+  }
 }
 
 // Checks the pages that hold positions [begin, end) of row b.
@@ -46,7 +72,8 @@ inline void check_records(const sfi_sketch& sketch, int64_t b, int64_t begin, in
   }
 }
 
-inline void check_indices(const sfi_tensor& indices, int64_t b, int32_t seq_len) {
+inline void check_indices(const char* name, const sfi_tensor& indices, int64_t b, int32_t seq_len,
+                          const char* limit_name = "the row has") {
   const int64_t n = indices.shape[2];
   for (int64_t h = 0; h < indices.shape[1] && n > 0; ++h) {
     // As unsigned numbers the padding is largest, so a good list never falls.
@@ -57,9 +84,9 @@ inline void check_indices(const sfi_tensor& indices, int64_t b, int32_t seq_len)
     for (int64_t i = 1; i < n; ++i) bad |= outside(i) | falls(i);
     for (int64_t i = 0; bad && i < n; ++i) {
       const auto index = static_cast<int32_t>(list[i]);
-      require(!outside(i), "indices[", b, ", ", h, ", ", i, "] is ", index, ", but the row has ",
-              seq_len, " tokens");
-      require(i == 0 || !falls(i), "indices[", b, ", ", h, ", ", i, "] is ", index,
+      require(!outside(i), name, "[", b, ", ", h, ", ", i, "] is ", index, ", but ", limit_name,
+              " ", seq_len, " tokens");
+      require(i == 0 || !falls(i), name, "[", b, ", ", h, ", ", i, "] is ", index,
               ", but indices must ascend without repeats, with -1 only at the end");
     }
   }

@@ -1,7 +1,7 @@
 // sfi_schedule.
-#include "api/schedule.h"
+#include "common/schedule.h"
 
-#include "cpu/backend.h"
+#include "common/backend.h"
 
 namespace sfi::cpu {
 namespace {
@@ -19,7 +19,11 @@ struct Memory {
 
 }  // namespace
 
-void run(const sfi_context&, const sfi_schedule_params& p) {
+void check(const sfi_schedule_params&) {}
+
+size_t workspace_bytes(const sfi_context&, const Args<sfi_schedule_params>&) { return 0; }
+
+void run(const sfi_context&, const Args<sfi_schedule_params>& p) {
   for (int64_t b = 0; b < p.seq_lens.shape[0]; ++b) schedule_row(p, b, Memory{});
 }
 

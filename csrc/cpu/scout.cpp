@@ -2,8 +2,9 @@
 #include <cmath>
 #include <new>
 
-#include "api/scout.h"
-#include "cpu/backend.h"
+#include "common/backend.h"
+#include "common/counters.h"
+#include "common/scout.h"
 #include "cpu/isa.h"
 #include "cpu/paging.h"
 #include "cpu/threads.h"
@@ -13,7 +14,7 @@ namespace {
 
 class Scout {
  public:
-  Scout(const sfi_context& context, const sfi_scout_params& params, Arena& arena)
+  Scout(const sfi_context& context, const Args<sfi_scout_params>& params, Arena& arena)
       : context_(context),
         p_(params),
         heads_(p_.cache.k.shape[2]),
@@ -31,7 +32,13 @@ class Scout {
 
   void run() {
     int64_t tokens = 0;
-    for (int64_t b = 0; b < p_.q.shape[0]; ++b) tokens += enabled(p_.rows, b) ? check_row(b) : 0;
+    for (int64_t b = 0; b < p_.q.shape[0]; ++b) {
+      if (!enabled(p_.rows, b)) continue;
+      const int32_t end = *at<int32_t>(p_.recent_start, b),
+                    length = *at<int32_t>(p_.cache.seq_lens, b);
+      cpu::count(p_.step, SFI_BYTES_READ, heads_ * scouting_bytes(p_, end, length));
+      tokens += end;
+    }
     for (int64_t i = 0; i < lists_; ++i) new (unfinished_ + i) std::atomic<int64_t>(pieces_);
     for_each(context_, lists_ * pieces_, tokens * heads_ * dim_, [&](int64_t i, int32_t worker) {
       const int64_t list = i / pieces_, b = list / heads_, h = list % heads_;
@@ -45,19 +52,6 @@ class Scout {
   }
 
  private:
-  int32_t check_row(int64_t b) const {
-    const sfi_cache& cache = p_.cache;
-    const int32_t length = checked_seq_len(cache.k, cache.block_table, cache.seq_lens, b);
-    const int32_t end =
-        checked_length("recent_start", p_.recent_start, b, "the row's length", length);
-    check_pages(cache.k, cache.block_table, b, 0, std::min(length, kFirstAnchors));
-    check_pages(cache.k, cache.block_table, b, std::max(length - kAnchors + kFirstAnchors, 0),
-                length);
-    check_records(p_.sketch, b, 0, ceil_div(end, kGroup));
-    if (present(p_.selected)) check_indices(p_.selected, b, length);
-    return end;
-  }
-
   void scan(int64_t b, int64_t h, int64_t begin, int64_t end, float* scores, float* scratch) const {
     if (begin == end) return;
     float *q = scratch + queries_ * round_up(dim_, 64), *anchors = q + queries_ * dim_;
@@ -85,9 +79,10 @@ class Scout {
 
   void choose(int64_t b, int64_t h, int32_t end, float* scores, float* scratch) const {
     // No guess is NaN or +inf, so these marks rank below or above them all.
-    const int32_t seen = present(p_.selected) && end ? count_below(p_.selected, b, h, end) : 0;
+    const int64_t slot = slot_of(p_.step.slots, b);
+    const int32_t seen = present(p_.selected) && end ? count_below(p_.selected, slot, h, end) : 0;
     const float mark = p_.keep_selected ? INFINITY : NAN;
-    for (int32_t i = 0; i < seen; ++i) scores[*at<int32_t>(p_.selected, b, h, i)] = mark;
+    for (int32_t i = 0; i < seen; ++i) scores[*at<int32_t>(p_.selected, slot, h, i)] = mark;
     const int32_t count = std::min(scouted(p_), end - seen) + (p_.keep_selected ? seen : 0);
     int32_t* indices = at<int32_t>(p_.indices, b, h);
     simd_.topk(scores, end, count, indices, reinterpret_cast<int32_t*>(scratch));
@@ -96,7 +91,7 @@ class Scout {
 
   const Kernels& simd_ = kernels();
   const sfi_context& context_;
-  const sfi_scout_params& p_;
+  const Args<sfi_scout_params>& p_;
   const int64_t heads_, lists_;
   const int32_t queries_, dim_;
   const int64_t threads_, pieces_, stride_, own_floats_;
@@ -106,13 +101,28 @@ class Scout {
 
 }  // namespace
 
-size_t workspace_bytes(const sfi_context& context, const sfi_scout_params& params) {
+void check(const sfi_scout_params& p) {
+  const sfi_cache& cache = p.cache;
+  for (int64_t b = 0; b < cache.seq_lens.shape[0]; ++b) {
+    if (!enabled(p.rows, b)) continue;
+    const int32_t length = checked_seq_len(cache.k, cache.block_table, cache.seq_lens, b);
+    const int32_t end =
+        checked_length("recent_start", p.recent_start, b, "the row's length", length);
+    check_pages(cache.k, cache.block_table, b, 0, std::min(length, kFirstAnchors));
+    check_pages(cache.k, cache.block_table, b, std::max(length - kAnchors + kFirstAnchors, 0),
+                length);
+    check_records(p.sketch, b, 0, ceil_div(end, kGroup));
+    if (present(p.selected)) check_indices("selected", p.selected, b, length);
+  }
+}
+
+size_t workspace_bytes(const sfi_context& context, const Args<sfi_scout_params>& params) {
   Arena arena;
   Scout(context, params, arena);
   return arena.bytes();
 }
 
-void run(const sfi_context& context, const sfi_scout_params& params) {
+void run(const sfi_context& context, const Args<sfi_scout_params>& params) {
   Arena arena(context);
   Scout(context, params, arena).run();
 }

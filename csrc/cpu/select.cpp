@@ -2,7 +2,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "cpu/backend.h"
+#include "common/backend.h"
 #include "cpu/isa.h"
 #include "cpu/paging.h"
 #include "cpu/threads.h"
@@ -34,7 +34,7 @@ int32_t top_blocks(const Kernels& simd, const float* scores, int32_t begin, int3
 
 class Select {
  public:
-  Select(const sfi_context& context, const sfi_select_params& params, Arena& arena)
+  Select(const sfi_context& context, const Args<sfi_select_params>& params, Arena& arena)
       : context_(context),
         p_(params),
         batch_(p_.scores.shape[0]),
@@ -47,11 +47,6 @@ class Select {
         scratch_(arena.take<float>(thread_count(context) * 3 * stride_)) {}
 
   void run() {
-    for (int64_t b = 0; b < batch_; ++b) {
-      if (!enabled(p_.rows, b)) continue;
-      const int32_t length = checked_seq_len(p_.key_norms, p_.block_table, p_.seq_lens, b);
-      check_pages(p_.key_norms, p_.block_table, b, 0, length);
-    }
     for (int64_t b = 0; b < batch_;) {
       int64_t count = 0;
       for (; b < batch_ && count < wave_; ++b) {
@@ -71,7 +66,10 @@ class Select {
 
   void run_wave(int64_t count) {
     int64_t longest = 0;
-    for (int64_t i = 0; i < count; ++i) longest = std::max<int64_t>(longest, size(i));
+    for (int64_t i = 0; i < count; ++i) {
+      longest = std::max<int64_t>(longest, size(i));
+      cpu::count(p_.step, SFI_BYTES_READ, heads_ * size(i) * item_bytes(p_.key_norms));
+    }
     const int64_t bytes = count * heads_ * longest * 16, pieces = ceil_div(longest, kPiece);
     for_each(context_, count, bytes,
              [&](int64_t i, int32_t) { simd_.position_prior(p_, size(i), prior_ + i * stride_); });
@@ -114,7 +112,8 @@ class Select {
     auto* blocks = reinterpret_cast<int32_t*>(scratch + 2 * stride_);
     const int32_t count = top_blocks(simd_, z, p_.sink, end, p_.block_size,
                                      p_.budget / p_.block_size, blocks, scratch);
-    int32_t* const indices = at<int32_t>(p_.indices, rows_[i], h);
+    const int64_t slot = slot_of(p_.step.slots, rows_[i]);
+    int32_t* const indices = at<int32_t>(p_.indices, slot, h);
     int32_t* next = indices + std::min(p_.sink, seq_len(i));
     std::iota(indices, next, 0);
     for (int32_t c = 0; c < count; ++c) {
@@ -122,13 +121,12 @@ class Select {
       for (int32_t j = std::max(from, p_.sink); j < to; ++j) *next++ = j;
     }
     std::fill(next, indices + p_.indices.shape[2], -1);
-    if (present(p_.counts))
-      *at<int32_t>(p_.counts, rows_[i], h) = static_cast<int32_t>(next - indices);
+    if (present(p_.counts)) *at<int32_t>(p_.counts, slot, h) = static_cast<int32_t>(next - indices);
   }
 
   const Kernels& simd_ = kernels();
   const sfi_context& context_;
-  const sfi_select_params& p_;
+  const Args<sfi_select_params>& p_;
   const int64_t batch_, heads_, wave_, stride_;
   int64_t* const rows_;
   float *const prior_, *const z_, *const scratch_;
@@ -138,29 +136,40 @@ int64_t topk_scratch(const sfi_topk_params& p) { return 2 * (p.scores.shape[2] +
 
 }  // namespace
 
-size_t workspace_bytes(const sfi_context& context, const sfi_select_params& params) {
+void check(const sfi_select_params& p) {
+  for (int64_t b = 0; b < p.seq_lens.shape[0]; ++b) {
+    if (!enabled(p.rows, b)) continue;
+    const int32_t length = checked_seq_len(p.key_norms, p.block_table, p.seq_lens, b);
+    check_pages(p.key_norms, p.block_table, b, 0, length);
+  }
+}
+
+size_t workspace_bytes(const sfi_context& context, const Args<sfi_select_params>& params) {
   Arena arena;
   Select(context, params, arena);
   return arena.bytes();
 }
 
-void run(const sfi_context& context, const sfi_select_params& params) {
+void run(const sfi_context& context, const Args<sfi_select_params>& params) {
   Arena arena(context);
   Select(context, params, arena).run();
 }
 
-size_t workspace_bytes(const sfi_context& context, const sfi_topk_params& p) {
+void check(const sfi_topk_params& p) {
+  for (int64_t b = 0; b < p.seq_lens.shape[0]; ++b) {
+    checked_length("seq_lens", p.seq_lens, b, "scores' length", p.scores.shape[2]);
+  }
+}
+
+size_t workspace_bytes(const sfi_context& context, const Args<sfi_topk_params>& p) {
   Arena arena;
   arena.take<float>(thread_count(context) * topk_scratch(p));
   return arena.bytes();
 }
 
-void run(const sfi_context& context, const sfi_topk_params& p) {
+void run(const sfi_context& context, const Args<sfi_topk_params>& p) {
   const Kernels& simd = kernels();
   const int64_t batch = p.scores.shape[0], heads = p.scores.shape[1], tokens = p.scores.shape[2];
-  for (int64_t b = 0; b < batch; ++b) {
-    checked_length("seq_lens", p.seq_lens, b, "scores' length", tokens);
-  }
   float* scratch = Arena(context).take<float>(thread_count(context) * topk_scratch(p));
   const auto k = static_cast<int32_t>(p.blocks.shape[2]);
   for_each(context, batch * heads, batch * heads * tokens * 16, [&](int64_t i, int32_t worker) {

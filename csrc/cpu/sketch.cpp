@@ -1,10 +1,11 @@
 // Builds the sketch's records.
-#include "api/scout.h"
+#include "common/scout.h"
 
 #include <cmath>
 #include <cstring>
 
-#include "cpu/backend.h"
+#include "common/backend.h"
+#include "common/counters.h"
 #include "cpu/isa.h"
 #include "cpu/paging.h"
 #include "cpu/threads.h"
@@ -64,21 +65,33 @@ void build(const Kernels& simd, const sfi_sketch_params& p, int64_t b, int64_t h
 
 }  // namespace
 
-void run(const sfi_context& context, const sfi_sketch_params& p) {
+void check(const sfi_sketch_params& p) {
+  const sfi_cache& cache = p.cache;
+  for (int64_t b = 0; b < cache.seq_lens.shape[0]; ++b) {
+    const int32_t length = checked_seq_len(cache.k, cache.block_table, cache.seq_lens, b);
+    const auto [begin, end] = groups_to_build(length, p.last, p.recent);
+    check_pages(cache.k, cache.block_table, b, begin * kGroup, std::min(end * kGroup, length));
+    check_records(p.sketch, b, begin, end);
+  }
+}
+
+size_t workspace_bytes(const sfi_context&, const Args<sfi_sketch_params>&) { return 0; }
+
+void run(const sfi_context& context, const Args<sfi_sketch_params>& p) {
   const Kernels& simd = kernels();
   const sfi_cache& cache = p.cache;
   const int64_t batch = cache.seq_lens.shape[0], heads = cache.k.shape[2];
   const auto groups = [&](int64_t b) {
-    return groups_to_build(p, *at<int32_t>(cache.seq_lens, b));
+    const int32_t last = present(p.step.counts) ? *at<int32_t>(p.step.counts, b) : p.last;
+    return groups_to_build(*at<int32_t>(cache.seq_lens, b), last, p.recent);
   };
   int64_t most = 0, total = 0;
   for (int64_t b = 0; b < batch; ++b) {
-    const int32_t length = checked_seq_len(cache.k, cache.block_table, cache.seq_lens, b);
     const auto [begin, end] = groups(b);
     if (begin >= end) continue;
-    check_pages(cache.k, cache.block_table, b, begin * kGroup, std::min(end * kGroup, length));
-    check_records(p.sketch, b, begin, end);
     most = std::max<int64_t>(most, end - begin), total += end - begin;
+    const int32_t keys = std::min(end * kGroup, *at<int32_t>(cache.seq_lens, b)) - begin * kGroup;
+    count(p.step, SFI_BYTES_READ, keys * heads * key_bytes(cache));
   }
   const int64_t bytes = total * heads * kGroup * cache.k.shape[3] * 16;
   for_each(context, batch * most * heads, bytes, [&](int64_t i, int32_t) {

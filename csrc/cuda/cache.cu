@@ -1,7 +1,7 @@
 // Copies into and out of the paged cache: append and pack. Eight lanes move one token of one head.
 #include <algorithm>
 
-#include "cuda/backend.h"
+#include "common/backend.h"
 #include "cuda/common.h"
 #include "cuda/launch.h"
 
@@ -10,7 +10,7 @@ namespace sfi::cuda {
 constexpr int kCopyThreads = 256, kRowLanes = 8, kBlockRows = kCopyThreads / kRowLanes;
 
 template <class Base>
-struct CopyParams : Base {
+struct CopyParams : Args<Base> {
   int32_t* fault;
 
   SFI_DEVICE int pieces() const {
@@ -38,12 +38,14 @@ struct Pack {
   SFI_DEVICE static void run(const Params& p) {
     const auto heads = static_cast<int>(p.indices.shape[1]),
                n = static_cast<int>(p.indices.shape[2]);
-    const int per_head = hw::blocks() / (static_cast<int>(p.indices.shape[0]) * heads);
+    const int per_head = hw::blocks() / (static_cast<int>(p.cache.seq_lens.shape[0]) * heads);
     const int b = hw::block() / per_head / heads, h = hw::block() / per_head % heads;
     if (!row_enabled(p.rows, b)) return;
     const int32_t length = read<int32_t>(p.cache.seq_lens, b);
     if (!p.fits(length)) report(p.fault, SFI_FAULT_LENGTH);
-    const int32_t* list = at<int32_t>(p.indices, b, h);
+    const int32_t entry = checked_slot(p.step, p.indices, b);
+    if (entry < 0) return report(p.fault, SFI_FAULT_PAGE);
+    const int32_t* list = at<int32_t>(p.indices, entry, h);
     const int first = hw::block() % per_head * kBlockRows + hw::thread() / kRowLanes;
 
     // Entry n, past the list, counts as padding. The first padding gives the length.
@@ -51,8 +53,10 @@ struct Pack {
       const int32_t index = i < n ? hw::load(list + i) : -1,
                     previous = i ? hw::load(list + i - 1) : 0;
       if (index == -1) {
-        if (previous != -1 && lane() % kRowLanes == 0)
-          hw::store(at<int32_t>(p.packed_lens, b, h), i);
+        if (previous != -1 && lane() % kRowLanes == 0) {
+          hw::store(at<int32_t>(p.packed_lens, entry, h), i);
+          count(p.step, SFI_BYTES_READ, i * token_bytes(p.cache));
+        }
         continue;
       }
       const bool good = index_is_good(index, previous, i == 0, length);
@@ -65,8 +69,8 @@ struct Pack {
           k = hw::load(at<uint4>(p.cache.k, page, slot, h) + piece);
           if (present(p.cache.v)) v = hw::load(at<uint4>(p.cache.v, page, slot, h) + piece);
         }
-        hw::store(at<uint4>(p.k_packed, b, i, h) + piece, k);
-        if (present(p.cache.v)) hw::store(at<uint4>(p.v_packed, b, i, h) + piece, v);
+        hw::store(at<uint4>(p.k_packed, entry, i, h) + piece, k);
+        if (present(p.cache.v)) hw::store(at<uint4>(p.v_packed, entry, i, h) + piece, v);
       }
     }
   }
@@ -116,22 +120,33 @@ struct Append {
   }
 };
 
-void run(const sfi_context& context, const sfi_pack_params& p) {
+void check(const sfi_pack_params& p) {
   require_aligned("k_cache", p.cache.k);
   require_aligned("v_cache", p.cache.v);
   require_aligned("k_packed", p.k_packed);
   require_aligned("v_packed", p.v_packed);
+}
+
+size_t workspace_bytes(const sfi_context&, const Args<sfi_pack_params>&) { return 0; }
+
+void run(const sfi_context& context, const Args<sfi_pack_params>& p) {
   const Scope scope(context, "sfi_cuda::pack_tokens");
   const int64_t per_head =
       std::min<int64_t>(p.indices.shape[2] / kBlockRows + 1, Pack::kBlocksPerHead);
-  launch<Pack>(context, p.indices.shape[0] * p.indices.shape[1] * per_head, 0, {p, context.fault});
+  launch<Pack>(context, p.cache.seq_lens.shape[0] * p.indices.shape[1] * per_head, 0,
+               {p, context.fault});
 }
 
-void run(const sfi_context& context, const sfi_append_params& p) {
+void check(const sfi_append_params& p) {
   require_aligned("k", p.k);
   require_aligned("v", p.v);
   require_aligned("k_cache", p.cache.k);
   require_aligned("v_cache", p.cache.v);
+}
+
+size_t workspace_bytes(const sfi_context&, const Args<sfi_append_params>&) { return 0; }
+
+void run(const sfi_context& context, const Args<sfi_append_params>& p) {
   const Scope scope(context, "sfi_cuda::append_tokens");
   const int64_t rows = p.k.shape[0] * p.k.shape[1] * p.k.shape[2];
   launch<Append>(context, ceil_div(rows, kBlockRows), 0, {p, context.fault});

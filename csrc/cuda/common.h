@@ -4,7 +4,8 @@
 #include <cfloat>
 #include <cmath>
 
-#include "api/tensor.h"
+#include "common/backend.h"
+#include "common/counters.h"
 #include "cuda/hw.h"
 
 namespace sfi::cuda {
@@ -39,6 +40,17 @@ SFI_DEVICE void report(int32_t* fault, sfi_fault kind) {
 }
 
 SFI_DEVICE bool within(int32_t value, int64_t limit) { return value >= 0 && value <= limit; }
+
+// The entry of `selection` that belongs to row b, or -1 if there is none.
+SFI_DEVICE int32_t checked_slot(const StepInfo& step, const sfi_tensor& selection, int b) {
+  if (!present(step.slots)) return b;
+  const int32_t slot = read<int32_t>(step.slots, b);
+  return within(slot, selection.shape[0] - 1) ? slot : -1;
+}
+
+SFI_DEVICE void count(const StepInfo& step, sfi_counter counter, int64_t amount) {
+  if (present(step.counters)) hw::atomic_add(at<int64_t>(step.counters, counter), amount);
+}
 
 // Whether `index` may stand after `previous` in a list, where -1 pads the end.
 SFI_DEVICE bool index_is_good(int32_t index, int32_t previous, bool first, int32_t seq_len) {

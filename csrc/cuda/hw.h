@@ -40,6 +40,9 @@ SFI_DEVICE void store(T* to, T value) {
 }
 
 SFI_DEVICE void atomic_add(int32_t* to, int32_t value) { atomicAdd(to, value); }
+SFI_DEVICE void atomic_add(int64_t* to, int64_t value) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(to), static_cast<unsigned long long>(value));
+}
 SFI_DEVICE void atomic_or(int32_t* to, int32_t value) { atomicOr(to, value); }
 
 // Every thread of the block, or for the others every lane of the warp, must take part.

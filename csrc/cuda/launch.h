@@ -4,7 +4,7 @@
 #include <cuda_runtime.h>
 #include <nvtx3/nvToolsExt.h>
 
-#include "api/error.h"
+#include "common/error.h"
 #include "sfi/sfi.h"
 
 namespace sfi::cuda {

@@ -1,6 +1,6 @@
 // sfi_schedule: a thread for each row.
-#include "api/schedule.h"
-#include "cuda/backend.h"
+#include "common/backend.h"
+#include "common/schedule.h"
 #include "cuda/common.h"
 #include "cuda/launch.h"
 
@@ -26,7 +26,11 @@ struct Schedule {
   }
 };
 
-void run(const sfi_context& context, const sfi_schedule_params& p) {
+void check(const sfi_schedule_params&) {}
+
+size_t workspace_bytes(const sfi_context&, const Args<sfi_schedule_params>&) { return 0; }
+
+void run(const sfi_context& context, const Args<sfi_schedule_params>& p) {
   const Scope scope(context, "sfi_cuda::schedule_step");
   launch<Schedule>(context, ceil_div(p.seq_lens.shape[0], Schedule::kThreads), 0, p);
 }

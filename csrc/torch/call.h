@@ -1,133 +1,132 @@
-// One call into the C API: turns tensors into views, and lends torch's threads and memory.
+// One call into the C API, with torch's threads, stream and memory. Also how an op is registered.
 #pragma once
 
+#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
 
-#include <algorithm>
 #include <chrono>
-#include <optional>
-#include <stdexcept>
-#include <string>
 
-#include "sfi/sfi.h"
-#include "torch/device.h"
+#include "torch/arguments.h"
+
+// The indirection lets the namespace be a macro: the tests build the ops again for their emulator.
+#define SFI_LIBRARY_FRAGMENT(name, m) STABLE_TORCH_LIBRARY_FRAGMENT(name, m)
 
 namespace sfi::binding {
 
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
-using OptionalTensor = std::optional<Tensor>;
-
-// Python sees std::invalid_argument as ValueError.
 inline void check(sfi_status status) {
   if (status == SFI_INTERNAL_ERROR || status == SFI_DEVICE_ERROR)
     throw std::runtime_error(sfi_last_error());
   if (status != SFI_OK) throw std::invalid_argument(sfi_last_error());
 }
 
-[[noreturn]] inline void refuse(const char* name, const std::string& cause) {
-  throw std::invalid_argument(name + cause);
-}
-
-inline int32_t narrow(const char* name, int64_t value) {
-  if (value != static_cast<int32_t>(value)) refuse(name, " is beyond the int32 range");
-  return static_cast<int32_t>(value);
-}
-
 // This thread's time inside the ops of the C API. Benchmarks take it from the time around them.
 inline thread_local std::chrono::duration<double> kernel_time{};
 
-template <class Params>
-class Call {
+// The ops that only write into their arguments, which is all that a fake kernel needs to know.
+inline std::vector<std::string>& op_names() {
+  static std::vector<std::string> names;
+  return names;
+}
+
+class Context {
  public:
-  Params params{};
-
-  explicit Call(const OptionalTensor& fault) : fault_(fault) { params.struct_size = sizeof params; }
-
-  sfi_tensor view(const char* name, const Tensor& tensor) {
-    const Device device = device_of(tensor);
-    if (!first_) first_ = &tensor, first_name_ = name, device_ = device;
-    if (device.backend == Device::kOther)
-      refuse(name, " is neither on the CPU nor on a CUDA device");
-    if (device.backend != device_.backend || device.index != device_.index) {
-      refuse(name, " is on device " + device.name() + ", but " + first_name_ + " is on " +
-                       device_.name());
-    }
-    const auto shape = tensor.sizes(), stride = tensor.strides();
-    if (shape.empty() || shape.size() > 4) {
-      refuse(name, " has the wrong shape: " + std::to_string(shape.size()) + " dimensions");
-    }
-    sfi_tensor result{
-        address_of(tensor), dtype(name, tensor), static_cast<int32_t>(shape.size()), {}, {}};
-    std::copy(shape.begin(), shape.end(), result.shape);
-    std::copy(stride.begin(), stride.end(), result.stride);
-    return result;
+  explicit Context(const Arguments& arguments) {
+    const Device device = arguments.device();
+    context_.struct_size = sizeof context_;
+    context_.parallel_for = parallel_for;
+    context_.threads = static_cast<int32_t>(torch::stable::get_num_threads());
+    context_.backend = device.backend;
+    context_.device = device.index;
+    context_.fault = arguments.fault_flag();
+    if (device.backend == SFI_CUDA) context_.stream = current_stream(device.index);
   }
 
-  sfi_tensor view(const char* name, const OptionalTensor& tensor) {
-    return tensor ? view(name, *tensor) : sfi_tensor{};
+  // torch's allocator is ordered by stream, so the workspace may be freed while kernels wait.
+  template <class Query, class Params>
+  void reserve(Query query, const Params& params, const Tensor& like) {
+    size_t bytes;
+    check(query(&context_, &params, &bytes));
+    workspace_ = torch::stable::new_empty(like, {static_cast<int64_t>(bytes)},
+                                          torch::headeronly::ScalarType::Byte);
+    context_.workspace = address_of(*workspace_), context_.workspace_bytes = bytes;
   }
 
-  sfi_cache cache(const Tensor& k, const OptionalTensor& v, const Tensor& table,
-                  const Tensor& lens) {
-    return {view("k_cache", k), view("v_cache", v), view("block_table", table),
-            view("seq_lens", lens)};
-  }
-
-  void run(sfi_status (*op)(const sfi_context*, const Params*),
-           sfi_status (*query)(const sfi_context*, const Params*, size_t*) = nullptr) {
-    sfi_context context{};
-    context.struct_size = sizeof context;
-    context.parallel_for = parallel_for;
-    context.threads = static_cast<int32_t>(torch::stable::get_num_threads());
-    context.backend = device_.backend;
-    context.device = device_.index;
-    if (device_.backend == SFI_CUDA) context.stream = current_stream(device_.index);
-    if (const sfi_tensor flag = view("fault", fault_); flag.ndim) {
-      if (flag.dtype != SFI_INT32 || fault_->numel() != 1) refuse("fault", " must be one int32");
-      context.fault = static_cast<int32_t*>(flag.data);
-    }
-    // torch's allocator is ordered by stream, so the workspace may be freed while kernels wait.
-    OptionalTensor workspace;
-    if (query) {
-      check(query(&context, &params, &context.workspace_bytes));
-      workspace = allocate(context.workspace_bytes);
-      context.workspace = address_of(*workspace);
-    }
+  template <class Op, class Params>
+  sfi_status run(Op op, const Params& params) {
     const auto start = std::chrono::steady_clock::now();
-    check(op(&context, &params));
+    const sfi_status status = op(&context_, &params);
     kernel_time += std::chrono::steady_clock::now() - start;
+    return status;
   }
 
  private:
-  static int32_t dtype(const char* name, const Tensor& tensor) {
-    int32_t code;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
-    if (code == aoti_torch_dtype_int32()) return SFI_INT32;
-    if (code == aoti_torch_dtype_float32()) return SFI_FLOAT32;
-    if (code == aoti_torch_dtype_bfloat16()) return SFI_BFLOAT16;
-    if (code == aoti_torch_dtype_float16()) return SFI_FLOAT16;
-    if (code == aoti_torch_dtype_bool()) return SFI_BOOL;
-    refuse(name, code == aoti_torch_dtype_int64()
-                     ? " is int64, but integers must be int32"
-                     : " has a dtype other than float32, float16, bfloat16, int32 and bool");
-  }
-
   static void parallel_for(void*, int32_t count, void (*task)(void*, int32_t), void* arg) {
     torch::stable::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) task(arg, static_cast<int32_t>(i));
     });
   }
 
-  Tensor allocate(size_t bytes) const {
-    return torch::stable::new_empty(*first_, {static_cast<int64_t>(bytes)}, ScalarType::Byte);
-  }
-
-  const OptionalTensor& fault_;
-  const Tensor* first_ = nullptr;
-  const char* first_name_ = nullptr;
-  Device device_{};
+  sfi_context context_{};
+  std::optional<Tensor> workspace_;
 };
+
+template <class Struct>
+Struct sized() {
+  Struct value{};
+  value.struct_size = sizeof value;
+  return value;
+}
+
+using Library = torch::stable::detail::StableLibrary;
+
+// Defines an op, and gives it one kernel for every device, so that a tensor on a wrong one gets an
+// error that names it.
+inline void define(Library& library, const char* name, const Arguments& described,
+                   const char* result, void (*kernel)(StableIValue*, uint64_t, uint64_t)) {
+  library.def((name + ("(" + described.schema() + ") -> ") + result).c_str());
+#define SFI_QUOTE(name) SFI_QUOTED(name)
+#define SFI_QUOTED(name) #name
+  static Library kernels(Library::Kind::IMPL, SFI_QUOTE(SFI_OPS_NAMESPACE),
+                         "CompositeExplicitAutograd", __FILE__, __LINE__);
+#undef SFI_QUOTED
+#undef SFI_QUOTE
+  kernels.impl(name, kernel);
+}
+
+// Defines an op that only writes into its arguments. `Query` sizes its workspace, if it has one.
+template <class Params, void (*Declare)(Arguments&, Params&), auto Run, auto Query = nullptr>
+void define(Library& library, const char* name) {
+  Arguments described;
+  Params unused{};
+  Declare(described, unused);
+  op_names().push_back(name);
+  define(library, name, described, "()", [](StableIValue* stack, uint64_t count, uint64_t) {
+    Arguments arguments(stack, count);
+    Params params{};
+    params.struct_size = sizeof params;
+    Declare(arguments, params);
+    arguments.finish();
+    Context context(arguments);
+    if constexpr (!std::is_null_pointer_v<decltype(Query)>)
+      context.reserve(Query, params, arguments.given(0));
+    check(context.run(Run, params));
+  });
+}
+
+// The Selector's settings, which sfi_select_params and sfi_config name alike.
+template <class Settings>
+void selector_settings(Arguments& a, Settings& p) {
+  a.integer("block_size", p.block_size);
+  a.integer("radius", p.radius);
+  a.real("gamma", p.gamma);
+  a.real("beta", p.beta);
+  a.real("power", p.power);
+  a.real("eta", p.eta);
+  a.real("lambda_clip", p.lambda_clip);
+  a.real("alpha_soft", p.alpha_soft);
+  a.real("alpha_cross", p.alpha_cross);
+  a.real("temperature", p.temperature);
+  a.real("eps", p.eps);
+}
 
 }  // namespace sfi::binding

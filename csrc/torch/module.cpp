@@ -1,16 +1,61 @@
 // sfi_cuda._C. Importing it registers the ops; its own functions take no tensors.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include "torch/call.h"
 
+namespace {
+
+namespace py = pybind11;
+using sfi::binding::check, sfi::binding::sized;
+
+int32_t dtype_named(const std::string& name) {
+#define SFI_MATCH(code, torch_name, bytes, is_floating) \
+  if (name == #torch_name) return code;
+  SFI_FOR_EACH_DTYPE(SFI_MATCH)
+#undef SFI_MATCH
+  throw std::invalid_argument("dtype is " + name + ", but must be float32, float16 or bfloat16");
+}
+
+// Gives (dtype, shape, strides) for each buffer that the layer has, under its name in ops.Layer.
+py::dict layer_layout(int32_t sink, int32_t budget, int32_t scouted, bool pack,
+                      const std::string& dtype, int32_t kv_heads, int32_t head_dim, bool mla,
+                      int32_t page_size, int32_t pages, int32_t slots) {
+  auto config = sized<sfi_config>();
+  check(sfi_config_defaults(&config));
+  config.sink = sink, config.budget = budget, config.scouted = scouted, config.pack = pack;
+  auto shape = sized<sfi_layer_shape>();
+  shape.dtype = dtype_named(dtype), shape.kv_heads = kv_heads, shape.head_dim = head_dim;
+  shape.mla = mla, shape.page_size = page_size, shape.pages = pages, shape.slots = slots;
+  auto layer = sized<sfi_layer>();
+  size_t bytes;
+  check(sfi_layer_layout(&config, &shape, nullptr, &layer, &bytes));
+
+  py::dict buffers;
+  const auto add = [&](const char* name, const sfi_tensor& t) {
+    if (t.ndim == 0) return;
+    buffers[name] =
+        py::make_tuple(sfi::traits_of(t.dtype).name, std::vector(t.shape, t.shape + t.ndim),
+                       std::vector(t.stride, t.stride + t.ndim));
+  };
+  add("k_cache", layer.k), add("v_cache", layer.v);
+  add("key_norms", layer.key_norms), add("sketch", layer.sketch);
+  add("selection", layer.selection), add("selection_lens", layer.selection_lens);
+  add("k_packed", layer.k_packed), add("v_packed", layer.v_packed);
+  return buffers;
+}
+
+}  // namespace
+
 PYBIND11_MODULE(_C, m) {
-  using sfi::binding::check;
+  m.def("op_names", sfi::binding::op_names);
+  m.def("layer_layout", layer_layout);
   m.def("has_cuda", [] { return sfi_has_backend(SFI_CUDA) != 0; });
   m.def("is_boundary",
         [](const std::string& utf8) { return sfi_is_boundary(utf8.data(), utf8.size()) != 0; });
   m.def("kernel_seconds", [] { return sfi::binding::kernel_time.count(); });
   m.def("available_isas", [] {
-    pybind11::list names;
+    py::list names;
     for (int32_t i = 0; const char* name = sfi_cpu_available_isa(i); ++i) names.append(name);
     return names;
   });

@@ -2,8 +2,7 @@
 # as C++. This folder's include/ comes first, and replaces cuda/hw.h and cuda/launch.h.
 set(source "${PROJECT_SOURCE_DIR}/csrc")
 sfi_add_extension(_emulator sfi_emulated accesses.cpp broken.cpp machine.cpp module.cpp
-                  ${SFI_CUDA_SOURCES}
-                  "${source}/api/api.cpp" "${source}/api/validate.cpp" ${SFI_CPU_OBJECTS})
+                  ${SFI_CUDA_SOURCES} ${SFI_API_SOURCES} ${SFI_CPU_OBJECTS})
 set_source_files_properties(${SFI_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
 target_include_directories(_emulator BEFORE PRIVATE include . "${source}/include")
 target_include_directories(_emulator SYSTEM PRIVATE "${SFI_CUTLASS_INCLUDE}"

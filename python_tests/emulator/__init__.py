@@ -6,7 +6,9 @@ from unittest import mock
 
 import torch
 
-from sfi_cuda import _check, _device, _faults, _overlap, ops
+from sfi_cuda._core import overlap
+from sfi_cuda._native import OP_NAMES, device, faults, kernels
+from sfi_cuda._selftest import check
 
 try:
     from emulator import _emulator as machine
@@ -80,13 +82,13 @@ def emulating(multiprocessors=4, shared_bytes=228 << 10, seed=0, counting=False)
     settings.seed, settings.counting = seed, counting
     machine.take_counts()
     with (
-        mock.patch.object(ops, "kernels", runtime),
-        mock.patch.object(_device, "streams", runtime),
-        mock.patch.object(_device, "runs_ahead", lambda tensor: tensor.is_cpu),
-        mock.patch.object(_faults, "_flags", {}),
+        mock.patch.multiple(kernels, **{name: getattr(runtime, name) for name in OP_NAMES}),
+        mock.patch.object(device, "streams", runtime),
+        mock.patch.object(device, "is_async_device", lambda tensor: tensor.is_cpu),
+        mock.patch.object(faults, "_flags", {}),
     ):
         try:
             yield
         finally:
-            _overlap._side_stream.cache_clear()
-            _check.check_once.cache_clear()
+            overlap._side_stream.cache_clear()
+            check.check_once.cache_clear()

@@ -53,7 +53,7 @@ def assert_refused(backend, op, values, message):
 OPS = [
     name
     for name in ops.__all__
-    if not name.startswith(("P", "S", "check", "mla", "sketch_words", "schedule"))
+    if not name.startswith(("L", "P", "S", "check", "layer", "mla", "sketch_words", "schedule"))
 ]
 DAMAGE = {
     "dtype": lambda x: x.double() if x.is_floating_point() else x.long(),

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tolerances import assert_as_accurate, assert_evidence, assert_lse
 
 from sfi_cuda import reference
-from sfi_cuda._memory import Reservation
+from sfi_cuda._core.memory import Reservation
 
 
 def check_every_form(backend, case, sink=3, recent=20, n=40, **options):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tolerances import BF16_ROUNDING, SCOUT
 
 from sfi_cuda import ops, reference
-from sfi_cuda._reference_scout import GAIN_UNIT, Record, scout_scores
+from sfi_cuda.reference._scout import GAIN_UNIT, Record, scout_scores
 
 
 def uneven(case):

@@ -10,9 +10,9 @@ from tiny import build
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import sfi_cuda
-from sfi_cuda._bench import kernels, peers
-from sfi_cuda._bench.models import Prompt
-from sfi_cuda._cli import main
+from sfi_cuda._tools.bench import kernels, peers
+from sfi_cuda._tools.bench.models import Prompt
+from sfi_cuda._tools.cli import main
 
 SMALL = ["--device", "cpu", "--batch", "2", "--context", "512"]
 SETTINGS = ["--set=budget=32", "--set=recent=16", "--set=min_fast_steps=2"]

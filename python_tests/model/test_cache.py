@@ -16,11 +16,12 @@ def test_the_cache_grows_in_place():
     model, cache = build(), DynamicCache()
     patch(model)
     feed(model, cache, [prompt(60)] * 2)
-    layer = cache.layers[0].controller.layers[0]
-    address, pages = layer.k.data_ptr(), len(layer.k)
+    layers = cache.layers[0].owner.layers
+    before = layers.by_number[0].buffers.k_cache
     for token in prompt(200):
         feed(model, cache, [[token]] * 2)
-    assert (layer.k.data_ptr(), len(layer.k)) == (address, 3 * pages)
+    after = layers.by_number[0].buffers.k_cache
+    assert (after.data_ptr(), len(after)) == (before.data_ptr(), 3 * len(before))
 
 
 def test_the_cache_outgrows_the_context_that_the_model_declares():

@@ -246,7 +246,7 @@ def test_layers_on_two_devices(small):
         second.place(model.model.layers[1])
         with patched(model, small):
             assert torch.equal(model.generate(ids, max_new_tokens=24, num_beams=2), wanted)
-    assert "append_tokens" in second.ops
+    assert "layer_step" in second.ops
 
 
 def test_stats_go_on_when_phi3_reads_its_text_again():
@@ -255,7 +255,7 @@ def test_stats_go_on_when_phi3_reads_its_text_again():
     with model.model.embed_tokens.register_forward_hook(lambda m, x, y: widths.append(y.shape[1])):
         generate(model, [prompt(100)], 24)
     if 111 not in widths:  # transformers 5.17 drops the cache there, and goes on from one token
-        with patch(model), pytest.raises(ValueError, match="0 cached tokens"):
+        with patch(model), pytest.raises(ValueError, match="drops the cache.*upgrade transformers"):
             generate(model, [prompt(100)], 24)
         return
     with patch(model):

@@ -5,8 +5,8 @@ from pydoc_data.topics import topics
 import pytest
 
 from sfi_cuda import ops
-from sfi_cuda._cli import check, main
-from sfi_cuda._cli.document import read_document
+from sfi_cuda._tools.cli import check, main
+from sfi_cuda._tools.cli.document import read_document
 
 TEXT = "Zoë's café opened in 1923.\n\nIt sells 茶.\n"
 CRLF = TEXT.replace("\n", "\r\n")

@@ -10,10 +10,10 @@ from tolerances import assert_logits
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import sfi_cuda
-from sfi_cuda._cli import main
-from sfi_cuda._eval import intervals, measure
-from sfi_cuda._eval.runner import Runner
-from sfi_cuda._eval.tasks import TASKS, make_documents
+from sfi_cuda._tools.cli import main
+from sfi_cuda._tools.eval import intervals, measure
+from sfi_cuda._tools.eval.runner import Runner
+from sfi_cuda._tools.eval.tasks import TASKS, make_documents
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

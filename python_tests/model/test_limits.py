@@ -9,8 +9,9 @@ from tiny import BOUNDARIES, SCOUTING, build, feed, patch, prompt
 from tolerances import assert_logits
 from transformers import DynamicCache, StaticCache
 
-from sfi_cuda import _memory, ops
-from sfi_cuda._cache import LayerCache
+from sfi_cuda import ops
+from sfi_cuda._core import free_memory
+from sfi_cuda._local.pages import LayerPages
 
 PAGE = 128 * 2 * 2 * 16 * 4  # bytes, in each of the two layers
 
@@ -31,7 +32,7 @@ def assert_goes_on(model, cache, untouched):
 def test_memory_runs_out_as_the_cache_grows():
     model, cache, untouched = started(128)
     with (
-        mock.patch.object(_memory, "_free_bytes", return_value=PAGE * 3 // 2),
+        mock.patch.object(free_memory, "_free_bytes", return_value=PAGE * 3 // 2),
         pytest.raises(MemoryError, match="cannot grow"),
     ):
         feed(model, cache, [[1]])
@@ -41,7 +42,7 @@ def test_memory_runs_out_as_the_cache_grows():
 def test_a_static_cache_counts_with_its_capacity():
     model = started(1)[0]
     with (
-        mock.patch.object(_memory, "_free_bytes", return_value=7 * PAGE),
+        mock.patch.object(free_memory, "_free_bytes", return_value=7 * PAGE),
         pytest.raises(MemoryError, match="cannot grow"),
     ):
         feed(model, StaticCache(config=model.config, max_cache_len=512), [[1]])
@@ -72,7 +73,7 @@ def test_a_batch_beyond_any_machine():
 def test_a_reordering_that_fails_halfway_is_not_used():
     model, cache, _ = started(100)
     with (
-        mock.patch.object(LayerCache, "take_rows", side_effect=KeyboardInterrupt),
+        mock.patch.object(LayerPages, "take_rows", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         cache.reorder_cache(torch.tensor([0]))
@@ -95,8 +96,8 @@ def test_a_control_group_has_its_own_limit(files, free):
     files = {f"/sys/fs/cgroup{name}": text for name, text in files.items()}
     files["/proc/meminfo"] = "MemAvailable:  900 kB\nSwapFree: 100 kB\n"
     files["/proc/self/cgroup"] = "5:cpu:/x\n4:memory:/c\n0::/a/b\n"
-    with mock.patch.object(_memory, "_text", lambda path: files.get(str(path), "")):
-        assert _memory._free_bytes() == free
+    with mock.patch.object(free_memory, "_text", lambda path: files.get(str(path), "")):
+        assert free_memory._free_bytes() == free
 
 
 def test_a_context_beyond_the_kernels():

@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import sfi_cuda
-from sfi_cuda import _overlap, ops
+from sfi_cuda import ops
+from sfi_cuda._core import overlap
 
 
 @torch.no_grad()
@@ -89,8 +90,8 @@ class TestInTheEmulator:
         with emulating():
             patch(model)
             feed(model, cache, torch.tensor([prompt(60)]))
-            side = _overlap._side_stream(torch.device("cpu"))
-        assert (side.longest_queue, len(side.queue)) == (2 * 4, 0)
+            side = overlap._side_stream(torch.device("cpu"))
+        assert (side.longest_queue, len(side.queue)) == (4, 0)
 
     def test_patch_refuses_kernels_that_are_wrong(self):
         model, right = build(), ops.sparse_decode

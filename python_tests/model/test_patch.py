@@ -9,7 +9,7 @@ from tolerances import assert_logits
 from transformers import DynamicCache
 
 import sfi_cuda
-from sfi_cuda._boundaries import boundary_table
+from sfi_cuda._core.boundaries import boundary_table
 
 
 def fingerprint(model):

@@ -7,7 +7,7 @@ from tiny import generate
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sfi_cuda
-from sfi_cuda._boundaries import boundary_table
+from sfi_cuda._core.boundaries import boundary_table
 
 pytestmark = pytest.mark.real_model
 

@@ -1,7 +1,6 @@
 """Small random models of real transformers classes, and ways to run them."""
 
 import contextlib
-from unittest import mock
 
 import torch
 import transformers
@@ -10,6 +9,7 @@ from tolerances import assert_logits
 
 import sfi_cuda
 from sfi_cuda import ops
+from sfi_cuda._core.plan import observe_scout
 
 VOCABULARY = 128
 BOUNDARIES = set(range(5, VOCABULARY, 10))
@@ -127,20 +127,20 @@ def feed(model, cache, rows, **options):
 
 @contextlib.contextmanager
 def watching():
-    """Checks that each scout reads a sketch of the cache as it is. Collects (queries, choice)."""
-    scout, picks = ops.scout_tokens, []
+    """Checks that each scout reads a sketch of the cache as it is. Collects (queries, picks)."""
+    picks = []
 
-    def watched(q, k, table, lens, sketch, start, *args, rows, **options):
-        fresh = ops.Sketch(torch.empty_like(sketch.records), sketch.table)
-        ops.sketch_tokens(k, table, lens, fresh)
-        indices = scout(q, k, table, lens, sketch, start, *args, rows=rows, **options)
-        for b in rows.nonzero().flatten().tolist():
-            used = sketch.table[b, : -(-int(start[b]) // 128)]
-            assert torch.equal(sketch.records[used], fresh.records[used])
-            picks.extend(zip(q[b, 0].cpu().chunk(k.shape[2]), indices[b].cpu(), strict=True))
-        return indices
+    def observe(scouting):
+        buffers, (table, lens, *_) = scouting.layer.buffers, scouting.rows
+        fresh = ops.Sketch(torch.empty_like(buffers.sketch), table)
+        ops.sketch_tokens(buffers.k_cache, table, lens, fresh)
+        for b in scouting.schedule.fast.nonzero().flatten().tolist():
+            used = table[b, : -(-int(scouting.schedule.recent_start[b]) // 128)]
+            assert torch.equal(buffers.sketch[used], fresh.records[used])
+            heads = scouting.picks[b].cpu()
+            picks.extend(zip(scouting.q[b, :, 0].cpu().chunk(len(heads)), heads, strict=True))
 
-    with mock.patch.object(ops, "scout_tokens", watched):
+    with observe_scout(observe):
         yield picks
 
 

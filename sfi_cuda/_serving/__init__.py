@@ -1,1 +1,1 @@
-"""The controller for engines with continuous batching, which own the cache and its block tables."""
+"""A cache that an engine owns, with continuous batching: a slot for each request."""

@@ -3,7 +3,7 @@
 // query's channels times the group's deviations, are rounded so that four picks fit a byte.
 #pragma once
 
-#include "api/sketch.h"
+#include "common/sketch.h"
 #include "cpu/simd/formats.h"
 #include "cpu/simd/tile.h"
 

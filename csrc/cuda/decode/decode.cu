@@ -1,7 +1,8 @@
 // sfi_decode: the main loop, then the merge and the evidence.
 #include <algorithm>
 
-#include "cuda/backend.h"
+#include "common/backend.h"
+#include "cuda/decode/count.h"
 #include "cuda/decode/evidence.h"
 #include "cuda/decode/launcher.h"
 
@@ -20,14 +21,16 @@ struct TotalHeads : DecodeKernel {
   }
 };
 
-// The merge and the pooling do not depend on each other, and share a launch.
+// The merge, the counting and the pooling do not depend on each other, and share a launch.
 struct MergeAndPool : DecodeKernel {
   static constexpr const char* kName = "merge_and_pool";
   SFI_DEVICE static void run(const DecodeParams& p) {
     const int i = hw::block(), merges = p.batch * p.heads * p.queries;
     if (i < merges)
       return merge(p, i / p.queries / p.heads, i / p.queries % p.heads, i % p.queries);
-    const Evidence evidence(p, i - merges);
+    const int counts = counting_blocks(p);
+    if (i < merges + counts) return count_head(p, (i - merges) / p.heads, (i - merges) % p.heads);
+    const Evidence evidence(p, i - merges - counts);
     if (evidence.wanted()) evidence.pool();
   }
 };
@@ -47,8 +50,8 @@ struct Setup {
   AttendLauncher attend;
   int64_t blocks;
 
-  Setup(const sfi_context& context, const sfi_decode_params& params, Arena& arena) {
-    static_cast<sfi_decode_params&>(p) = params;
+  Setup(const sfi_context& context, const Args<sfi_decode_params>& params, Arena& arena) {
+    static_cast<Args<sfi_decode_params>&>(p) = params;
     const auto extent = [](const sfi_tensor& t, int i) { return static_cast<int32_t>(t.shape[i]); };
     p.batch = extent(p.q, 0), p.q_len = extent(p.q, 1), p.head_dim = extent(p.q, 3);
     p.v_dim = extent(p.out, 3);
@@ -92,19 +95,22 @@ const char* range_name(const sfi_decode_params& p) {
 
 }  // namespace
 
-size_t workspace_bytes(const sfi_context& context, const sfi_decode_params& params) {
+size_t workspace_bytes(const sfi_context& context, const Args<sfi_decode_params>& params) {
   Arena arena;
   Setup(context, params, arena);
   return arena.bytes();
 }
 
-void run(const sfi_context& context, const sfi_decode_params& params) {
+void check(const sfi_decode_params& params) {
   require_aligned("q", params.q);
   require_aligned("out", params.out);
   require_aligned("k_cache", params.cache.k);
   require_aligned("v_cache", params.cache.v);
   require_aligned("k_packed", params.k_packed);
   require_aligned("v_packed", params.v_packed);
+}
+
+void run(const sfi_context& context, const Args<sfi_decode_params>& params) {
   Arena arena(context);
   const auto [p, attend, blocks] = Setup(context, params, arena);
   if (p.batch == 0) return;
@@ -114,7 +120,7 @@ void run(const sfi_context& context, const sfi_decode_params& params) {
   const size_t shared = std::max(sizeof(MergeStorage), Evidence::shared_bytes(p));
   attend.launch(context, blocks, attend.shared_bytes, p);
   if (p.q_len > 1) launch<TotalHeads>(context, pieces, shared, p);
-  launch<MergeAndPool>(context, heads * p.queries + pieces, shared, p);
+  launch<MergeAndPool>(context, heads * p.queries + counting_blocks(p) + pieces, shared, p);
   launch<Normalise>(context, pieces, 0, p);
 }
 

@@ -19,7 +19,7 @@ struct alignas(8) Split {
   SFI_DEVICE int64_t slot(int i) const { return 2 * int64_t{first + i} + (i == 0); }
 };
 
-struct DecodeParams : sfi_decode_params {
+struct DecodeParams : Args<sfi_decode_params> {
   int32_t batch, heads, group, q_len, head_dim, v_dim;
   int32_t queries, units_per_head;  // for each KV head
   int32_t tokens;                   // max_pages * page_size

@@ -13,6 +13,7 @@ template <int Tile>
 struct Row {
   int32_t length, start;
   int32_t window_end, indices_end, tiles;  // in tiles, for each unit
+  int32_t slot;                            // of its selection
   bool reads_all, bad;
 
   SFI_DEVICE Row(const DecodeParams& p, int b) {
@@ -24,10 +25,15 @@ struct Row {
     reads_all = p.reads_all(b);
     if (reads_all) start = 0;
     bad = !within(length, p.tokens) || !within(start, length);
+    const bool has_lists = start > 0 && row_enabled(p.step.fast, b);
+    const sfi_tensor& selection =
+        p.step.indices_by_slot && present(p.indices) ? p.indices : p.k_packed;
+    slot = has_lists && present(selection) ? checked_slot(p.step, selection, b) : b;
+    bad |= slot < 0;
     if (bad) length = start = 0;
     // Even an empty row has a tile, so that some block writes its result.
     tiles = indices_end = window_end = greater(tiles_of(length - start), 1);
-    if (start == 0) return;
+    if (bad || !has_lists) return;
     if (present(p.indices)) tiles = indices_end += tiles_of(p.indices.shape[2]);
     if (present(p.k_packed)) tiles += tiles_of(p.k_packed.shape[1]);
   }

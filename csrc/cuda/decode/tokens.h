@@ -41,7 +41,7 @@ class TokenList {
         end_(end),
         cache_(value ? values_of(p.cache.k, p.cache.v) : p.cache.k, h),
         buffer_(value ? values_of(p.k_packed, p.v_packed) : p.k_packed, h) {
-    if (end > row.indices_end) packed_ = read<int32_t>(p.packed_lens, b, h);
+    if (end > row.indices_end) packed_ = read<int32_t>(p.packed_lens, row.slot, h);
   }
 
   SFI_DEVICE Entry fetch(int tile) const {
@@ -49,17 +49,17 @@ class TokenList {
     if (tile < row_.window_end || tile >= lesser(row_.indices_end, end_)) return entry;
     const int32_t i = (tile - row_.window_end) * Tile + token_;
     if (i >= p_.indices.shape[2]) return entry;
-    const int32_t* index = at<int32_t>(p_.indices, b_, h_, i);
+    const int32_t* index = at<int32_t>(p_.indices, p_.step.indices_by_slot ? row_.slot : b_, h_, i);
     return {hw::load(index), hw::load(index - (i > 0))};
   }
 
   SFI_DEVICE Place locate(int tile, Entry entry) {
     if (tile >= end_) return {kNoToken, 0, 0};
-    if (row_.bad) return bad(SFI_FAULT_LENGTH);
+    if (row_.bad) return bad(row_.slot < 0 ? SFI_FAULT_PAGE : SFI_FAULT_LENGTH);
     if (tile >= row_.indices_end) {
       if (!within(packed_, p_.k_packed.shape[1])) return bad(SFI_FAULT_LENGTH);
       const int32_t slot = (tile - row_.indices_end) * Tile + token_;
-      return {slot < packed_ ? kSeenByAll : kNoToken, b_, slot};
+      return {slot < packed_ ? kSeenByAll : kNoToken, row_.slot, slot};
     }
     int32_t position = entry.index, limit = row_.start;
     if (tile < row_.window_end) {

@@ -1,12 +1,12 @@
 // What the kernels of one scout call share. A list is one KV head of one row.
 #pragma once
 
-#include "api/scout.h"
+#include "common/scout.h"
 #include "cuda/common.h"
 
 namespace sfi::cuda {
 
-struct ScoutParams : sfi_scout_params {
+struct ScoutParams : Args<sfi_scout_params> {
   static constexpr int32_t kBad = -1;
 
   int32_t heads, queries, dim, selected_size;
@@ -18,8 +18,8 @@ struct ScoutParams : sfi_scout_params {
   float* scores;   // [lists, stride]
   int64_t stride;
 
-  ScoutParams(const sfi_context& context, const sfi_scout_params& params, Arena& arena)
-      : sfi_scout_params(params), fault(context.fault) {
+  ScoutParams(const sfi_context& context, const Args<sfi_scout_params>& params, Arena& arena)
+      : Args(params), fault(context.fault) {
     heads = static_cast<int32_t>(cache.k.shape[2]);
     queries = static_cast<int32_t>(q.shape[2] / heads);
     dim = static_cast<int32_t>(q.shape[3]);

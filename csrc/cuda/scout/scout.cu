@@ -1,7 +1,7 @@
 // sfi_scout: check and anchor, scan, choose.
 #include <algorithm>
 
-#include "cuda/backend.h"
+#include "common/backend.h"
 #include "cuda/launch.h"
 #include "cuda/scout/scan.h"
 #include "cuda/select/topk.h"
@@ -27,6 +27,9 @@ struct ScoutAnchor {
       return report(p.fault, SFI_FAULT_LENGTH), finish(p.kBad);
     }
 
+    const int32_t slot = checked_slot(p.step, p.selected, b);
+    if (slot < 0) return report(p.fault, SFI_FAULT_PAGE), finish(p.kBad);
+
     int32_t bad = 0;
     const auto expect = [&](bool holds, sfi_fault kind) {
       if (!holds) report(p.fault, kind), bad = 1;
@@ -36,7 +39,7 @@ struct ScoutAnchor {
              SFI_FAULT_PAGE);
     }
     for (int32_t i = hw::thread(); i < p.selected_size; i += kThreads) {
-      const int32_t* entry = at<int32_t>(p.selected, b, h, i);
+      const int32_t* entry = at<int32_t>(p.selected, slot, h, i);
       expect(index_is_good(hw::load(entry), i ? hw::load(entry - 1) : 0, i == 0, length),
              SFI_FAULT_INDEX);
     }
@@ -46,6 +49,7 @@ struct ScoutAnchor {
     expect(key || !exists, SFI_FAULT_PAGE);
     if (block_sum<kThreads>(bad, hw::shared<int32_t>())) return finish(p.kBad);
     finish(end);
+    if (hw::thread() == 0) count(p.step, SFI_BYTES_READ, scouting_bytes(p, end, length));
 
     for (int r = warp(); r < p.queries; r += kWarps) {
       const int head = h * p.queries + r;
@@ -77,9 +81,10 @@ struct ScoutChoose {
     int32_t count = 0;
     if (end > 0) {
       // No guess is NaN or +inf, so these marks rank below or above them all.
+      const int32_t slot = checked_slot(p.step, p.selected, b);
       int32_t seen = 0;
       for (int32_t i = hw::thread(); i < p.selected_size; i += kThreads) {
-        const int32_t index = read<int32_t>(p.selected, b, h, i);
+        const int32_t index = read<int32_t>(p.selected, slot, h, i);
         if (within(index, end - 1))
           hw::store(scores + index, p.keep_selected ? kInf : kNan), ++seen;
       }
@@ -93,16 +98,19 @@ struct ScoutChoose {
   }
 };
 
-size_t workspace_bytes(const sfi_context& context, const sfi_scout_params& params) {
+size_t workspace_bytes(const sfi_context& context, const Args<sfi_scout_params>& params) {
   Arena arena;
   ScoutParams(context, params, arena);
   return arena.bytes();
 }
 
-void run(const sfi_context& context, const sfi_scout_params& params) {
+void check(const sfi_scout_params& params) {
   require_aligned("q", params.q);
   require_aligned("k_cache", params.cache.k);
   require_aligned("sketch", params.sketch.records);
+}
+
+void run(const sfi_context& context, const Args<sfi_scout_params>& params) {
   const Scope scope(context, "sfi_cuda::scout_tokens");
   Arena arena(context);
   const ScoutParams p(context, params, arena);

@@ -2,14 +2,14 @@
 // token.
 #include <algorithm>
 
-#include "api/scout.h"
-#include "cuda/backend.h"
+#include "common/backend.h"
+#include "common/scout.h"
 #include "cuda/common.h"
 #include "cuda/launch.h"
 
 namespace sfi::cuda {
 
-struct SketchParams : sfi_sketch_params {
+struct SketchParams : Args<sfi_sketch_params> {
   int32_t* fault;
   int32_t groups;  // the most that a row can have to build
 };
@@ -31,7 +31,8 @@ struct BuildSketch {
     const int h = hw::block() % heads, b = hw::block() / heads / p.groups, t = hw::thread();
     const int32_t length = read<int32_t>(p.cache.seq_lens, b), dtype = p.cache.k.dtype;
     if (!within(length, capacity(p.cache))) return report(p.fault, SFI_FAULT_LENGTH);
-    const Groups groups = groups_to_build(p, length);
+    const int32_t last = present(p.step.counts) ? read<int32_t>(p.step.counts, b) : p.last;
+    const Groups groups = groups_to_build(length, last, p.recent);
     const int32_t group = groups.begin + hw::block() / heads % p.groups;
     if (group >= groups.end) return;
 
@@ -42,6 +43,8 @@ struct BuildSketch {
     const int32_t bad = !key || !within(record, p.sketch.records.shape[0] - 1);
     hw::store(storage.keys + t, key);
     if (block_sum<kThreads>(bad, storage.scratch)) return report(p.fault, SFI_FAULT_PAGE);
+
+    if (t == 0) cuda::count(p.step, SFI_BYTES_READ, count * key_bytes(p.cache));
 
     uint32_t* words = at<uint32_t>(p.sketch.records, record, h);
     for (int c = t; c < dim; c += kThreads) {
@@ -79,11 +82,14 @@ struct BuildSketch {
   }
 };
 
-void run(const sfi_context& context, const sfi_sketch_params& p) {
-  require_aligned("k_cache", p.cache.k);
+void check(const sfi_sketch_params& p) { require_aligned("k_cache", p.cache.k); }
+
+size_t workspace_bytes(const sfi_context&, const Args<sfi_sketch_params>&) { return 0; }
+
+void run(const sfi_context& context, const Args<sfi_sketch_params>& p) {
   const Scope scope(context, "sfi_cuda::sketch_tokens");
-  const int64_t groups =
-      std::clamp<int64_t>(ceil_div(capacity(p.cache), kGroup), 1, ceil_div(p.last - 1, kGroup) + 1);
+  const int64_t groups = std::clamp<int64_t>(ceil_div(capacity(p.cache), kGroup), 1,
+                                             ceil_div(std::max(p.last - 1, 0), kGroup) + 1);
   launch<BuildSketch>(context, p.cache.seq_lens.shape[0] * p.cache.k.shape[2] * groups,
                       sizeof(BuildSketch::Storage),
                       {p, context.fault, static_cast<int32_t>(groups)});

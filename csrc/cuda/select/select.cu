@@ -1,17 +1,19 @@
 // sfi_select.
-#include "cuda/backend.h"
+#include "common/backend.h"
 #include "cuda/launch.h"
 #include "cuda/select/selector.h"
 
 namespace sfi::cuda {
 
-size_t workspace_bytes(const sfi_context& context, const sfi_select_params& params) {
+void check(const sfi_select_params&) {}
+
+size_t workspace_bytes(const sfi_context& context, const Args<sfi_select_params>& params) {
   Arena arena;
   SelectParams(context, params, arena);
   return arena.bytes();
 }
 
-void run(const sfi_context& context, const sfi_select_params& params) {
+void run(const sfi_context& context, const Args<sfi_select_params>& params) {
   const Scope scope(context, "sfi_cuda::select_tokens");
   Arena arena(context);
   const SelectParams p(context, params, arena);

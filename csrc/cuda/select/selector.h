@@ -13,7 +13,7 @@ struct PriorSums {
   double r, rr, fr, ff, bad_pages;
 };
 
-struct SelectParams : sfi_select_params {
+struct SelectParams : Args<sfi_select_params> {
   int32_t heads, tokens, pieces;
   int32_t* fault;
   // The workspace. Rows of `tokens` start at the first position of J.
@@ -21,8 +21,8 @@ struct SelectParams : sfi_select_params {
   float *prior, *z;  // [batch, heads, tokens]
   int32_t* blocks;   // [batch, heads, budget / block_size]
 
-  SelectParams(const sfi_context& context, const sfi_select_params& params, Arena& arena)
-      : sfi_select_params(params), fault(context.fault) {
+  SelectParams(const sfi_context& context, const Args<sfi_select_params>& params, Arena& arena)
+      : Args(params), fault(context.fault) {
     heads = static_cast<int32_t>(scores.shape[1]), tokens = static_cast<int32_t>(scores.shape[2]);
     pieces = static_cast<int32_t>(std::clamp<int64_t>(ceil_div(tokens, 2048), 1, kWarp));
     const int64_t all_heads = scores.shape[0] * heads;
@@ -167,15 +167,17 @@ struct SelectChoose {
     const int b = hw::block() / p.heads, h = hw::block() % p.heads;
     if (!row_enabled(p.rows, b)) return;
     const int32_t length = read<int32_t>(p.seq_lens, b), size = p.block_size, k = p.budget / size;
-    const int32_t end = p.sink + p.size(b), slots = p.sink + p.budget;
-    int32_t* indices = at<int32_t>(p.indices, b, h);
+    const int32_t end = p.sink + p.size(b), places = p.sink + p.budget;
+    const int32_t slot = checked_slot(p.step, p.indices, b);
+    if (slot < 0) return report(p.fault, SFI_FAULT_PAGE);
+    int32_t* indices = at<int32_t>(p.indices, slot, h);
 
     // A faulty row gets impossible indices, so that whatever follows them comes back as NaN.
     if (const bool bad_length = !within(length, p.tokens);
         bad_length || p.total(b, h).bad_pages > 0) {
       report(p.fault, bad_length ? SFI_FAULT_LENGTH : SFI_FAULT_PAGE);
-      for (int32_t i = hw::thread(); i < slots; i += kThreads) hw::store(indices + i, -2);
-      if (present(p.counts) && hw::thread() == 0) hw::store(at<int32_t>(p.counts, b, h), slots);
+      for (int32_t i = hw::thread(); i < places; i += kThreads) hw::store(indices + i, -2);
+      if (present(p.counts) && hw::thread() == 0) hw::store(at<int32_t>(p.counts, slot, h), places);
       return;
     }
 
@@ -189,13 +191,14 @@ struct SelectChoose {
     const int32_t cut = count ? greater(p.sink - hw::load(blocks) * size, 0) : 0;
     const int32_t over = count ? greater(hw::load(blocks + count - 1) * size - end + size, 0) : 0;
     const int32_t used = sink + count * size - cut - over;
-    for (int32_t i = hw::thread(); i < slots; i += kThreads) {
+    for (int32_t i = hw::thread(); i < places; i += kThreads) {
       const int32_t j = i - sink + cut;
       hw::store(indices + i, i < sink   ? i
                              : i < used ? hw::load(blocks + j / size) * size + j % size
                                         : -1);
     }
-    if (present(p.counts) && hw::thread() == 0) hw::store(at<int32_t>(p.counts, b, h), used);
+    if (present(p.counts) && hw::thread() == 0) hw::store(at<int32_t>(p.counts, slot, h), used);
+    if (hw::thread() == 0) cuda::count(p.step, SFI_BYTES_READ, int64_t{4} * (end - p.sink));
   }
 };
 

@@ -1,5 +1,5 @@
 // sfi_topk.
-#include "cuda/backend.h"
+#include "common/backend.h"
 #include "cuda/launch.h"
 #include "cuda/select/topk.h"
 
@@ -10,7 +10,7 @@ struct TopkParams : sfi_topk_params {
   float* sums;  // [batch, heads, sums_stride]
   int64_t sums_stride;
 
-  TopkParams(const sfi_context& context, const sfi_topk_params& params, Arena& arena)
+  TopkParams(const sfi_context& context, const Args<sfi_topk_params>& params, Arena& arena)
       : sfi_topk_params(params), fault(context.fault) {
     sums_stride = block_size > 1 ? ceil_div(scores.shape[2], block_size) : 0;
     sums = arena.take<float>(scores.shape[0] * scores.shape[1] * sums_stride);
@@ -34,13 +34,15 @@ struct TopkBlocks {
   }
 };
 
-size_t workspace_bytes(const sfi_context& context, const sfi_topk_params& params) {
+void check(const sfi_topk_params&) {}
+
+size_t workspace_bytes(const sfi_context& context, const Args<sfi_topk_params>& params) {
   Arena arena;
   TopkParams(context, params, arena);
   return arena.bytes();
 }
 
-void run(const sfi_context& context, const sfi_topk_params& params) {
+void run(const sfi_context& context, const Args<sfi_topk_params>& params) {
   const Scope scope(context, "sfi_cuda::topk_blocks");
   Arena arena(context);
   launch<TopkBlocks>(context, params.scores.shape[0] * params.scores.shape[1],

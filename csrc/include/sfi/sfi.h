@@ -5,8 +5,8 @@
  * allocates, and one that fails has written nothing but workspace. Calls may run on several
  * threads at once if each has its own workspace.
  *
- * A decode step is sfi_schedule once, then for each layer: sfi_append, sfi_sketch_keys, sfi_scout,
- * sfi_decode, and for the slow rows sfi_select and sfi_pack.
+ * A decode step is sfi_schedule once, then sfi_layer_step for each layer. The single ops that a
+ * layer's step is made of come first in this file, and can be called alone.
  *
  * A struct that has a `struct_size` may gain fields at its end, where zero keeps the old behaviour;
  * the others never change. So a program runs with every later library, and with an earlier one as
@@ -14,8 +14,8 @@
  *
  * On CUDA a call only enqueues kernels: it never synchronises, and can be captured in a graph that
  * stays valid as lengths, tables and flags change. Rows of q, out, K and V must be aligned to 16
- * bytes there. A bad length, page or index is never followed. On the CPU it fails the call; on CUDA
- * the results that depend on it are NaN, and it sets a bit in the context's `fault`.
+ * bytes there. A bad length, page, slot or index is never followed. On the CPU it fails the call;
+ * on CUDA the results that depend on it are NaN, and it sets a bit in the context's `fault`.
  */
 #ifndef SFI_SFI_H_
 #define SFI_SFI_H_
@@ -59,7 +59,8 @@ typedef enum sfi_dtype {
   SFI_FLOAT16 = 2,
   SFI_BFLOAT16 = 3,
   SFI_INT32 = 4,
-  SFI_BOOL = 5 /* one byte */
+  SFI_BOOL = 5, /* one byte */
+  SFI_INT64 = 6 /* for counters only */
 } sfi_dtype;
 
 /* A view of the caller's memory. Strides count elements; the last must be 1 unless noted. */
@@ -286,6 +287,124 @@ typedef struct sfi_scout_params {
 
 SFI_API sfi_status sfi_scout_workspace(const sfi_context*, const sfi_scout_params*, size_t*);
 SFI_API sfi_status sfi_scout(const sfi_context*, const sfi_scout_params*);
+
+/* The method's settings, as docs/method.md defines them. `sink`, `recent` and `budget` must be the
+ * schedule's. */
+typedef struct sfi_config {
+  size_t struct_size;
+  int32_t sink, recent;
+  int32_t budget;  /* 0 is dense mode, in which the other settings are not read */
+  int32_t scouted; /* the part of the budget that the scout picks; a slow step selects the rest */
+  int32_t pack;    /* nonzero: fast steps read the selection from a compact copy */
+  int32_t block_size, radius;
+  float alpha, gamma, beta, power, eta, lambda_clip, alpha_soft, alpha_cross, temperature, eps;
+} sfi_config;
+
+/* Writes the default settings, which go with those of sfi_schedule_defaults. */
+SFI_API sfi_status sfi_config_defaults(sfi_config*);
+
+/* One layer's buffers. None needs initialising. Views may interleave, but not share an element.
+ *
+ * The first four belong to pages, and go wherever an engine shares or copies one. The others belong
+ * to slots: a slot holds one sequence's selection from a slow step to the next. */
+typedef struct sfi_layer {
+  size_t struct_size;
+  sfi_tensor k, v;      /* as in sfi_cache; for MLA, leave out `v` and `v_packed` */
+  sfi_tensor key_norms; /* [pages, page_size, kv_heads] fp32, any strides; optional in dense mode */
+  /* The `records` of sfi_sketch. A step without a schedule may leave them out, and then does not
+   * keep them up to date: sfi_sketch_keys catches up. */
+  sfi_tensor sketch;
+
+  sfi_tensor selection;          /* [slots, kv_heads, n] int32, where n = sink + budget - scouted */
+  sfi_tensor selection_lens;     /* [slots, kv_heads] int32 */
+  sfi_tensor k_packed, v_packed; /* with `pack`: [slots, n, kv_heads, head_dim] */
+} sfi_layer;
+
+typedef struct sfi_layer_shape {
+  size_t struct_size;
+  int32_t dtype; /* of K and V */
+  int32_t kv_heads, head_dim;
+  int32_t mla; /* nonzero: there is no V */
+  int32_t page_size, pages, slots;
+} sfi_layer_shape;
+
+/* Lays out the buffers that `config` needs, one after another in `memory`, and gives the bytes that
+ * they take. Call it first with NULL for the size: the views then have their shapes and strides but
+ * no data. `memory` is not touched, may be on any device, and must be aligned to 16 bytes.
+ *
+ * Unless page_size is a multiple of SFI_SKETCH_TOKENS, the sketch has one spare record for each
+ * slot, since a sequence's last group is incomplete. */
+SFI_API sfi_status sfi_layer_layout(const sfi_config*, const sfi_layer_shape*, void* memory,
+                                    sfi_layer* layer, size_t* bytes);
+
+/* What the kernels count. Each layer's step adds to them, for the rows that have a token. */
+typedef enum sfi_counter {
+  SFI_SLOW_ROWS = 0,
+  SFI_FAST_ROWS = 1,
+  SFI_DENSE_ROWS = 2,
+  SFI_BYTES_READ = 3,  /* of K, V, the packed copy, the norms and the sketch */
+  SFI_DENSE_BYTES = 4, /* what dense attention would have read */
+  SFI_COUNTERS = 5
+} sfi_counter;
+
+/* One step's rows, which all layers share. */
+typedef struct sfi_plan {
+  size_t struct_size;
+  sfi_tensor block_table, seq_lens; /* as in sfi_cache; seq_lens counts this step's tokens */
+  sfi_tensor counts;       /* optional, as in sfi_append_params; a row with 0 sits the step out */
+  sfi_tensor sketch_table; /* as in sfi_sketch; optional with pages of SFI_SKETCH_TOKENS tokens */
+  /* Optional [batch] int32: the slot of each row's selection; without it, row b has slot b. Only
+   * slow and fast rows use theirs, and no two of those may have the same. */
+  sfi_tensor slots;
+  /* The schedule, as sfi_schedule writes it. Without it, every row reads all its tokens. */
+  sfi_tensor slow, fast, recent_start;
+  sfi_tensor counters; /* optional [SFI_COUNTERS] int64, which are added to */
+} sfi_plan;
+
+typedef enum sfi_phase {
+  SFI_STORE = 1,   /* appends k and v, with their norms and their sketch */
+  SFI_ATTEND = 2,  /* scouts for the fast rows, and writes every row's attention to `out` */
+  SFI_REFRESH = 4, /* selects and packs anew for the slow rows */
+  SFI_ALL_PHASES = 7
+} sfi_phase;
+
+/* One layer's part of a step. Its phases run in the order above, and may be split among calls:
+ *
+ *   a decode step                      SFI_ALL_PHASES
+ *   a prompt, whose attention is       SFI_STORE for each chunk; at its end SFI_REFRESH, with the
+ *   computed elsewhere                 last queries as `q` and a schedule that had no tokens
+ *   a refresh on another stream        SFI_STORE | SFI_ATTEND with `scores`; then SFI_REFRESH with
+ *                                      the same `scores` and no `q`
+ *
+ * Nothing that the call writes may share an element with another of its tensors or with the
+ * workspace, except that `out` may be `q`. A long row that sits the step out attends only to its
+ * recent window. */
+typedef struct sfi_layer_step_params {
+  size_t struct_size;
+  const sfi_config* config;
+  const sfi_plan* plan;
+  const sfi_layer* layer;
+  int32_t phases; /* sfi_phase bits */
+
+  sfi_tensor k, v; /* for SFI_STORE: [batch, n, kv_heads, head_dim] */
+  sfi_tensor q;  /* [batch, q_len, q_heads, head_dim]; attention with a scout takes a q_len of 1 */
+  float scale;   /* with `q`; it has no default, and zero is refused */
+  float softcap; /* this and the next are as in sfi_decode_params */
+  sfi_tensor sink_logits;
+  sfi_tensor out; /* for SFI_ATTEND: like q; for MLA, [batch, q_len, q_heads, v_dim] */
+
+  sfi_tensor lse;    /* optional out, as in sfi_decode_params */
+  sfi_tensor scores; /* optional, as in sfi_decode_params: written with `q`, and read without */
+  /* Optional out [batch, kv_heads, m] int32, ascending, then -1: the scout's picks for each fast
+   * row. With `pack`, m is `scouted`. Without, the selection is among them, and m is sink + budget.
+   */
+  sfi_tensor picks;
+} sfi_layer_step_params;
+
+/* The size depends on shapes and phases, never on the data. */
+SFI_API sfi_status sfi_layer_step_workspace(const sfi_context*, const sfi_layer_step_params*,
+                                            size_t*);
+SFI_API sfi_status sfi_layer_step(const sfi_context*, const sfi_layer_step_params*);
 
 /* The CPU kernels' instruction sets that this machine has, fastest first; NULL past the last. */
 SFI_API const char* sfi_cpu_available_isa(int32_t index);

@@ -2,23 +2,45 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache
 
-from sfi_cuda._controller import Controller
-from sfi_cuda._prefill import Prefill
+from sfi_cuda._local.cache import LocalCache
 from sfi_cuda.config import Config
-from sfi_cuda.integrations.transformers._layer import PagedLayer
+from sfi_cuda.integrations.transformers._layer import PagedLayer, Shared
 
 _FULL = (cache_utils.DynamicLayer, cache_utils.StaticLayer, PagedLayer)
 _SLIDING = (cache_utils.DynamicSlidingWindowLayer, cache_utils.StaticSlidingWindowLayer)
 
 
-def context_of(model_config: Any) -> int:
+class Adopted(NamedTuple):
+    shared: Shared
+    stock_layers: list[Any]
+    """The cache's sliding-window and linear layers."""
+
+
+def find_adopted(cache: Any) -> Adopted | None:
+    """None unless the cache still holds every layer that `adopt` gave it, and no other paged one."""
+    shared, paged, stock_layers = None, [], []
+    for layer in getattr(cache, "layers", ()):
+        if type(layer) is not PagedLayer:
+            stock_layers.append(layer)
+        elif shared is None or layer.shared is shared:
+            shared = layer.shared
+            paged.append(layer)
+        else:
+            return None
+    if shared is None or len(paged) != shared.owner.layers.depth:
+        return None
+    shared.require_level(paged)
+    return Adopted(shared, stock_layers)
+
+
+def _context_of(model_config: Any) -> int:
     return getattr(model_config, "max_position_embeddings", None) or 0
 
 
@@ -34,7 +56,7 @@ def layers_of(cache: Any, model_config: Any) -> tuple[list[Any], list[int]]:
     for number, layer in enumerate(layers):
         # Some models declare a window that is wider than their whole context.
         window = getattr(layer, "sliding_window", getattr(model_config, "sliding_window", 0)) or 0
-        wide = type(layer) in _SLIDING and 0 < context_of(model_config) <= window
+        wide = type(layer) in _SLIDING and 0 < _context_of(model_config) <= window
         if type(layer) in _FULL or wide:
             numbers.append(number)
         elif isinstance(layer, CacheLayerMixin) and type(layer) not in _SLIDING:
@@ -44,42 +66,40 @@ def layers_of(cache: Any, model_config: Any) -> tuple[list[Any], list[int]]:
     return layers, numbers
 
 
-def can_roll_back(cache: Any) -> bool:
-    """Linear layers and static windows change in place, with no way back."""
-    return not any(
-        isinstance(layer, (cache_utils.LinearAttentionLayer, _SLIDING[1])) for layer in cache.layers
-    )
-
-
 def adopt(
-    layers: dict[int, Any], config: Config, mask: Tensor, context: int, latent: bool
-) -> list[PagedLayer]:
-    """The same layers if they are paged, or new ones with their contents, which `mask` covers."""
-    batch, width = mask.shape
-    first = next(iter(layers.values()))
-    paged = all(isinstance(layer, PagedLayer) for layer in layers.values())
-    if paged and (width or first.controller.batch == batch):
-        return list(layers.values())
-
+    layers: list[Any], numbers: list[int], mask: Tensor, model_config: Any, latent: bool
+) -> Shared:
+    """Replaces the layers at `numbers` by paged ones with the same tokens, which `mask` covers."""
+    (batch, width), first = mask.shape, layers[numbers[0]]
     capacity = first.max_cache_len if first.is_compileable else 0
-    controller = Controller(Config(budget=None), batch, mask.device, context, capacity, len(layers))
+    context = _context_of(model_config)
+    # The first patched step gives it the patch's settings.
+    owner = LocalCache(Config(budget=None), batch, mask.device, context, capacity, len(numbers))
     if width:
-        step = Prefill(controller, controller.current(), mask)
-        for number, layer in layers.items():
-            k, v = layer.keys, layer.values
-            if (
-                k is None
-                or (len(k), int(layer.get_seq_length())) != (batch, width)
-                or k.shape[2] < width
-            ):
-                raise ValueError(
-                    f"layer {number} of the cache is not {batch} rows of {width} tokens"
-                )
-            k, v = (x[:, :, :width].transpose(1, 2) for x in (k, v))
-            if latent and k.shape[2] == 1:
+        owner.begin(step := owner.plan_prefill(mask))
+        for number in numbers:
+            k, v = _contents(layers[number], number, batch, width)
+            if latent and k.shape[1] == 1:
                 step.store(number, torch.cat([k, v], 3), None, k.shape[3])
             else:
                 step.store(number, k, v, None)
-        step.commit()
-    controller.configure(config)
-    return [PagedLayer(controller, number, layer is first) for number, layer in layers.items()]
+        owner.commit()
+    shared = Shared(owner)
+    for number in numbers:
+        layers[number] = PagedLayer(shared, number)
+    return shared
+
+
+def _contents(layer: Any, number: int, batch: int, width: int) -> tuple[Tensor, Tensor]:
+    k, v = layer.keys, layer.values
+    if int(layer.get_seq_length()) != width or any(
+        x is None or x.dim() != 4 or len(x) != batch or x.shape[2] < width for x in (k, v)
+    ):
+        raise ValueError(f"layer {number} of the cache is not {batch} rows of {width} tokens")
+    if not layer.is_compileable and k.shape[2] != v.shape[2]:
+        raise ValueError(
+            f"layer {number} of the cache has {k.shape[2]} keys and {v.shape[2]} values"
+        )
+    dtype = torch.promote_types(k.dtype, v.dtype)  # Under autocast they can differ.
+    k, v = (x[:, :, :width].to(dtype) for x in (k, v))
+    return (k if k.stride(3) == 1 else k.contiguous()), (v if v.stride(3) == 1 else v.contiguous())

@@ -1,4 +1,4 @@
-"""What happens around the decoder's forward pass."""
+"""The decoder's forward pass, as one transaction on its cache."""
 
 from __future__ import annotations
 
@@ -9,15 +9,13 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from sfi_cuda._chain import Chain
-from sfi_cuda._stats import Tally
-from sfi_cuda._steps import Step
-from sfi_cuda.integrations.transformers._adopt import can_roll_back
-from sfi_cuda.integrations.transformers._attention import NAME, Pass, current_pass
+from sfi_cuda._core.stats import Tally
+from sfi_cuda.integrations.transformers._adopt import Adopted, find_adopted
+from sfi_cuda.integrations.transformers._attention import NAMES
 from sfi_cuda.integrations.transformers._generate import generation_of, is_generating, rereads
-from sfi_cuda.integrations.transformers._layer import PagedLayer
 from sfi_cuda.integrations.transformers._override import Override
-from sfi_cuda.integrations.transformers._planner import Inputs, Planner
+from sfi_cuda.integrations.transformers._planner import Inputs, Pass, Planner
+from sfi_cuda.integrations.transformers._rollback import Snapshot, can_roll_back
 
 
 class Forward(Override):
@@ -27,27 +25,28 @@ class Forward(Override):
         super().__init__(decoder, "forward")
         self._planner = planner
         self.tally: Tally | None = None
-        self._eager = self.owner.config._attn_implementation == "eager"
         self._names = list(inspect.signature(self.__wrapped__).parameters)
         self._cache_name = "cache" if "cache" in self._names else "past_key_values"
 
     def __call__(self, *args: Any, sfi_ids: Tensor | None = None, **kwargs: Any) -> Any:
-        kwargs.update(zip(self._names[: len(args)], args, strict=True))
+        if args:
+            kwargs.update(zip(self._names[: len(args)], args, strict=True))
         model_config = self.owner.config
-        if model_config._attn_implementation != NAME:
+        if (implementation := model_config._attn_implementation) not in NAMES:
             raise ValueError(
-                f"the attention implementation changed to {model_config._attn_implementation!r} "
-                "after sfi_cuda.patch: patch or unpatch the model"
+                f"the attention implementation changed to {implementation!r} after "
+                "sfi_cuda.patch: patch or unpatch the model"
             )
         if _option(kwargs, model_config, "output_attentions"):
             raise ValueError("a patched model cannot return output_attentions")
-        given = [kwargs.pop(name, None) for name in ("cache", "past_key_values")]
-        cache = given[0] if given[0] is not None else given[1]
-        training = self.owner.training and torch.is_grad_enabled()
-        if cache is None and (training or not _option(kwargs, model_config, "use_cache")):
-            if not torch.compiler.is_compiling() and generation_of(self.owner, None):
-                raise ValueError("sfi_cuda needs the KV cache: generate with use_cache=True")
-            return self._decode(Pass(None, [], self._eager), kwargs)
+        cache, old_name = kwargs.pop("cache", None), kwargs.pop("past_key_values", None)
+        cache = old_name if cache is None else cache
+        if cache is None:
+            training = self.owner.training and torch.is_grad_enabled()
+            if training or not _option(kwargs, model_config, "use_cache"):
+                if not torch.compiler.is_compiling() and generation_of(self.owner, None):
+                    raise ValueError("sfi_cuda needs the KV cache: generate with use_cache=True")
+                return self.stock(**kwargs)
 
         ids, embeds = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
         tokens = ids if embeds is None else embeds[..., 0]
@@ -56,72 +55,57 @@ class Forward(Override):
         if tokens.dim() != 2 or not tokens.numel():
             raise ValueError(f"input_ids has shape {list(tokens.shape)}, but must be [batch, n]")
         inputs = Inputs(cache, tokens, sfi_ids if ids is None else ids, kwargs)
-        paged = [layer for layer in getattr(cache, "layers", ()) if isinstance(layer, PagedLayer)]
-        if paged and self._planner.is_static(paged[0].controller, inputs):
-            return self._run(inputs, paged, self._planner.static(paged[0].controller, inputs), True)
-        return self._run_dynamic(inputs)
+        found = find_adopted(cache)
+        if found is not None and (static := self._planner.static(inputs, found)) is not None:
+            return self._run(inputs, static, None)
+        return self._run_dynamic(inputs, found)
 
-    def _run(
-        self, inputs: Inputs, paged: list[PagedLayer], step: Step | Chain, static: bool
-    ) -> Any:
-        state = Pass(step, list(inputs.kwargs), self._eager, static)
+    def _run(self, inputs: Inputs, planned: Pass, snapshot: Snapshot | None) -> Any:
+        shared, owner, cache = planned.shared, planned.shared.owner, inputs.cache
+        shared.keywords, shared.attended = list(inputs.kwargs), set()
+        shared.is_static_step = snapshot is None
         try:
-            for layer in paged:
-                layer.arrivals = state.arrivals
-            output = self._decode(state, inputs.kwargs | {self._cache_name: inputs.cache})
-            if sorted(state.attended) != [layer.number for layer in paged]:
+            if snapshot is not None:
+                cache.layers[:] = planned.layers
+            owner.begin(planned.step)
+            output = self.stock(**inputs.kwargs, **{self._cache_name: cache})
+            if len(shared.attended) != owner.layers.depth:
                 raise ValueError(
                     f"{type(self.owner).__name__} does not call its attention function once for "
                     "each full-attention layer of its cache"
                 )
+            owner.commit()
         except BaseException as error:
-            step.abort()
-            refused_token = (
-                isinstance(error, IndexError) and not step.layers
-            )  # before any layer ran
-            step.controller.broken = not (refused_token or can_roll_back(inputs.cache))
+            if owner.step is not None:  # Once the commit has begun, there is no way back.
+                restorable = can_roll_back(cache) or self._stopped_at_embedding(inputs, error)
+                if restorable and snapshot is not None:
+                    snapshot.restore()
+                owner.abort(host_is_whole=restorable)
             raise
-        finally:
-            for layer in paged:
-                layer.arrivals = None
-        step.commit()
         return output
-
-    def _decode(self, state: Pass, kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling():
-            return self.stock(**kwargs, sfi_pass=state)
-        token = current_pass.set(state)
-        try:
-            return self.stock(**kwargs, sfi_pass=state)
-        finally:
-            current_pass.reset(token)
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-    def _run_dynamic(self, inputs: Inputs) -> Any:
+    def _run_dynamic(self, inputs: Inputs, found: Adopted | None) -> Any:
         own_cache = inputs.cache is None
         if own_cache:
-            inputs = inputs._replace(cache=DynamicCache(config=self.owner.config))
-        layers, paged, step = self._planner.dynamic(inputs)
-        cache, before = inputs.cache, list(inputs.cache.layers)
-        # Sliding-window layers replace their tensors, so their attributes are enough to restore.
-        sliding = [
-            (layer, dict(vars(layer))) for layer in layers if getattr(layer, "is_sliding", 0)
-        ]
-        try:
-            cache.layers[:] = layers
-            output = self._run(inputs, paged, step, False)
-        except BaseException:
-            cache.layers[:] = before
-            for layer, attributes in sliding:
-                layer.__dict__ = attributes
-            raise
+            inputs = Inputs(DynamicCache(config=self.owner.config), *inputs[1:])
+        planned = self._planner.dynamic(inputs, found)
+        owner = planned.shared.owner
+        output = self._run(inputs, planned, Snapshot(inputs.cache, planned.stock_layers))
         if own_cache and self.tally and rereads(self.owner, inputs.tokens.shape[1]):
-            step.controller.tally = self.tally
-        if generation := generation_of(self.owner, cache):
-            generation.cache = cache
+            owner.count_into(self.tally)
+        if generation := generation_of(self.owner, inputs.cache):
+            generation.cache = inputs.cache
         if generation or not (own_cache or is_generating()):
-            self.tally = step.controller.tally
+            self.tally = owner.tally
         return output
+
+    def _stopped_at_embedding(self, inputs: Inputs, error: BaseException) -> bool:
+        """A token outside the vocabulary fails before any layer has run."""
+        ids = inputs.kwargs.get("input_ids")
+        if ids is None or not isinstance(error, IndexError):
+            return False
+        return bool(((ids < 0) | (ids >= len(self.owner.get_input_embeddings().weight))).any())
 
 
 def _option(kwargs: dict[str, Any], model_config: Any, name: str) -> Any:

@@ -22,6 +22,18 @@ class Generation:
     cache: Any = None
     """The first that the decoder saw. Guidance, for one, runs a second."""
     reading: bool = True
+    drafts: bool = False
+    """Whether it verifies drafts, from an assistant or from prompt lookup."""
+
+    def begin_pass(self, cached: int, end: int) -> None:
+        """Notes a pass over columns [cached, end)."""
+        if self.drafts and self.cache is None and cached and end - cached >= self.prompt_width:
+            raise ValueError(
+                "with prompt lookup or an assistant, transformers reads the whole prompt again "
+                f"after the {cached} tokens that the cache already holds, which gives wrong "
+                "tokens: start from an empty cache, or generate without drafts"
+            )
+        self.reading = end < self.prompt_width
 
 
 _generation: ContextVar[Generation | None] = ContextVar("sfi_generation", default=None)
@@ -44,6 +56,24 @@ def rereads(decoder: nn.Module, tokens: int) -> bool:
     if generation is None or generation.decoder is not decoder or generation.cache is None:
         return False
     return tokens == int(generation.cache.get_seq_length()) + 1
+
+
+def refuse_lost_context(decoder: nn.Module, cache: Any, tokens: Tensor) -> None:
+    """Checks a pass that begins a cache. transformers 5.17 drops Phi-3's, and reads nothing again."""
+    generation = _generation.get()
+    if generation is None or generation.decoder is not decoder or generation.cache is None:
+        return
+    window = getattr(decoder.config, "original_max_position_embeddings", None)
+    if (
+        cache is not generation.cache
+        and tokens.shape[1] == 1
+        and window == int(generation.cache.get_seq_length())
+    ):
+        raise ValueError(
+            f"at original_max_position_embeddings, {window} tokens, this version of transformers "
+            "drops the cache and goes on without the text so far: upgrade transformers, or start "
+            "from a prompt that is longer than that"
+        )
 
 
 def is_generating() -> bool:
@@ -69,7 +99,13 @@ class Generate(Override):
         names = ("inputs", "input_ids", "inputs_embeds", "attention_mask")
         given = [*args[:1], *(kwargs.get(name) for name in names)]
         widths = [x.shape[1] for x in given if isinstance(x, Tensor) and x.dim() > 1]
-        token = _generation.set(Generation(self._decoder, max(widths, default=1)))
+        generation = Generation(self._decoder, max(widths, default=1))
+        configs = (*args[1:2], kwargs.get("generation_config"), self.owner.generation_config)
+        generation.drafts = any(
+            kwargs.get(name) is not None or any(getattr(c, name, None) for c in configs)
+            for name in ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
+        )
+        token = _generation.set(generation)
         try:
             output = self.stock(*args, **kwargs)
         finally:

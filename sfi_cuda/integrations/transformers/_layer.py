@@ -1,35 +1,73 @@
-"""The controller, dressed as the layers of a transformers cache."""
+"""A `LocalCache`, dressed as the layers of a transformers cache."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, StaticLayer
 
-from sfi_cuda._controller import Controller
+from sfi_cuda._local.cache import LocalCache
+
+_PARTLY_EDITED = (
+    "the cache's full-attention layers were cropped or reordered differently, or only some of them "
+    "were: change them all alike, through the cache's own methods, or reset the cache"
+)
+
+
+class _Edit(NamedTuple):
+    argument: int | Tensor
+    """The width that a crop kept, or the rows that a reorder took."""
+    width_before: int
+
+
+class Shared:
+    """What the paged layers of one cache have in common.
+
+    transformers crops and reorders a cache layer by layer. The first layer that is asked makes the
+    edit for all, and the others check that they are asked for the same.
+    """
+
+    def __init__(self, owner: LocalCache) -> None:
+        self.owner = owner
+        self.edit_count = 0
+        self.recent_edits: list[_Edit] = []
+        # These describe the pass that is running.
+        self.keywords: list[str] = []
+        """The caller's own, which models hand on to every layer."""
+        self.attended: set[int] = set()
+        self.is_static_step = False
+
+    def require_level(self, layers: list[PagedLayer]) -> None:
+        """Checks, before a step, that all layers have been asked for all edits."""
+        if self.recent_edits:
+            if any(layer.edit_count != self.edit_count for layer in layers):
+                raise ValueError(_PARTLY_EDITED)
+            self.recent_edits = []
 
 
 class PagedLayer(CacheLayerMixin):
-    """Lengths count padding, as transformers expects. The leader acts for all on shared state."""
+    """Lengths count padding, as transformers expects."""
 
     is_sliding = False
     is_croppable = True
     is_initialized = True
     supports_early_init = False
 
-    def __init__(self, controller: Controller, number: int, leader: bool) -> None:
-        self.controller, self.number, self._leader = controller, number, leader
-        self.is_compileable = controller.capacity > 0
-        self.max_cache_len = controller.capacity or -1
-        self.arrivals: list[tuple[int, Tensor, Tensor]] | None = None
-        """During a patched pass, where `update` leaves its tokens for the attention function."""
+    def __init__(self, shared: Shared, number: int) -> None:
+        self.shared, self.owner, self.number = shared, shared.owner, number
+        self.edit_count = shared.edit_count
+        self.projection: Tensor | None = None
+        """An MLA matrix that had to be computed. It belongs to the adapter that filled this cache."""
+        self.is_compileable = self.owner.capacity > 0
+        self.max_cache_len = self.owner.capacity or -1
 
     @property
     def keys(self) -> Tensor | None:
         """A copy."""
-        return self._contents()[0]
+        return (self._contents() or (None, None))[0]
 
     @keys.setter
     def keys(self, keys: Tensor) -> None:
@@ -38,7 +76,8 @@ class PagedLayer(CacheLayerMixin):
 
     @property
     def values(self) -> Tensor | None:
-        return self._contents()[1]
+        """A copy."""
+        return (self._contents() or (None, None))[1]
 
     @values.setter
     def values(self, values: Tensor) -> None:
@@ -46,58 +85,98 @@ class PagedLayer(CacheLayerMixin):
         self.values = values
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """The controller allocates on first use."""
+        """The owner allocates on first use."""
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        if self.arrivals is not None:
-            self.arrivals.append((self.number, key_states, value_states))
-            return key_states, value_states
-        # A model that is not patched needs the whole history.
-        self._become_stock()
-        return self.update(key_states, value_states, *args, **kwargs)
+        if self.owner.step is None:  # A model that is not patched needs the whole history.
+            self._become_stock()
+            return self.update(key_states, value_states, *args, **kwargs)
+        # The attention function stores the tokens. This label is how it finds the layer and the step.
+        key_states.sfi_destination = (self, value_states)  # type: ignore[attr-defined]
+        return key_states, value_states
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.controller.capacity or self.controller.width + query_length, 0
+        return self.owner.capacity or self._width() + query_length, 0
 
     def get_seq_length(self) -> int | Tensor:
-        return self.controller.position if self.controller.capacity else self.controller.width
+        if self.owner.capacity and self.edit_count == self.shared.edit_count:
+            return self.owner.position
+        return self._width()
 
     def get_max_length(self) -> int:
         return self.max_cache_len
 
     def reset(self) -> None:
-        if not self.controller.capacity:
-            self._become_stock(keep=False)
-        elif self._leader:  # a compiled step goes on using the same tensors
-            self.controller.crop(0)
-            self.controller.broken = False
+        if not self.owner.capacity:
+            self._replace_with(DynamicLayer())
+            return
+        if not self.owner.is_whole or self.owner.width:
+            self.owner.reset()
+        self.edit_count = self.shared.edit_count
 
     def crop(self, tokens: int) -> None:
-        """A negative number removes that many tokens; a positive one is the length to keep."""
-        if self._leader:
-            tokens = int(tokens)
-            self.controller.crop(tokens if tokens > 0 else max(self.controller.width + tokens, 0))
+        """A negative number removes that many tokens, and a positive one is the length to keep."""
+        if tokens := int(
+            tokens
+        ):  # `generate` passes 0 in every step, which must not read a device.
+            width = self._width()
+            kept = min(tokens, width) if tokens > 0 else max(width + tokens, 0)
+            if kept < width:
+                self._edit(self.owner.crop, kept)
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if self._leader:
-            self.controller.take_rows(torch.as_tensor(indices))
+        self._edit(self.owner.take_rows, torch.as_tensor(indices))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(self.controller.batch).repeat_interleave(repeats))
+        batch = self.owner.batch if self._next_edit() is None else self.owner.batch // repeats
+        self.batch_select_indices(torch.arange(batch).repeat_interleave(repeats))
 
-    def _contents(self) -> tuple[Tensor | None, Tensor | None]:
-        c = self.controller
-        return c.padded(self.number) if self.number in c.layers else (None, None)
+    def _next_edit(self) -> _Edit | None:
+        """The first edit that the owner has made, and that this layer has not been asked for."""
+        behind, edits = self.shared.edit_count - self.edit_count, self.shared.recent_edits
+        if behind > len(edits):
+            raise ValueError(_PARTLY_EDITED)
+        return edits[-behind] if behind else None
 
-    def _become_stock(self, keep: bool = True) -> None:
+    def _width(self) -> int:
+        edit = self._next_edit()
+        return self.owner.width if edit is None else edit.width_before
+
+    def _edit(self, apply: Callable[[Any], None], argument: int | Tensor) -> None:
+        if (made := self._next_edit()) is None:
+            edit = _Edit(argument, self.owner.width)
+            apply(argument)
+            self.shared.recent_edits.append(edit)
+            self.shared.edit_count += 1
+        elif not _same(made.argument, argument):
+            raise ValueError(_PARTLY_EDITED)
+        self.edit_count += 1
+
+    def _contents(self) -> tuple[Tensor, Tensor] | None:
+        if self._next_edit() is not None:
+            raise ValueError(_PARTLY_EDITED)
+        return self.owner.read(self.number)
+
+    def _become_stock(self) -> None:
+        """The next patched step reads the whole cache in again."""
+        self.owner.require_whole()
+        capacity, width = self.owner.capacity, self.owner.width
+        stock = StaticLayer(max_cache_len=capacity) if capacity else DynamicLayer()
+        if (contents := self._contents()) is not None:
+            stock.update(*(x[:, :, :width] for x in contents))
+        self._replace_with(stock)
+
+    def _replace_with(self, stock: Any) -> None:
         """Changes its class in place, since it does not know the cache that holds it."""
-        c = self.controller
-        stock = StaticLayer(max_cache_len=c.capacity) if c.capacity else DynamicLayer()
-        if keep and c.width:
-            stock.update(*c.padded(self.number))
         self.__class__, self.__dict__ = type(stock), vars(stock)
+
+
+def _same(a: int | Tensor, b: int | Tensor) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a is b or a.tolist() == b.tolist()
+    return type(a) is type(b) and bool(a == b)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -11,6 +10,10 @@ from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 MORE_THAN_CAUSAL = "sfi_cuda supports no mask that is more than causal plus padding"
+_NOT_2D = (
+    "attention_mask must be a 2D padding mask, of [batch, cached + new tokens] with 0 at padding: "
+    f"{MORE_THAN_CAUSAL}. For any other, unpatch the model"
+)
 
 
 class _NoTensor(AttributeError, ValueError):
@@ -22,9 +25,22 @@ class LazyMask:
     """A mask that is built only if stock attention needs it: it is quadratic in the prompt."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
-        self._arguments = arguments
+        # A sliding-window layer may hold its length as a tensor, which its `update` then changes.
+        offset = arguments.get("q_offset")
+        self._arguments = (
+            arguments | {"q_offset": offset.clone()} if isinstance(offset, Tensor) else arguments
+        )
         self.padding: Tensor | None = arguments.get("attention_mask")
         self.keys: int = arguments["kv_length"]
+        window = arguments.get("local_size")
+        self.is_sliding = window is not None
+        # transformers allows the skip only if nothing is laid over the causal mask or its window.
+        # Such a window is causal until it cuts a token off.
+        self.is_causal: bool = arguments.get("mask_function") is causal_mask_function or (
+            window is not None
+            and arguments.get("allow_is_causal_skip", False)
+            and self.keys <= window
+        )
 
     def __getattr__(self, name: str) -> Any:
         raise _NoTensor
@@ -35,20 +51,6 @@ class LazyMask:
     @classmethod
     def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
         raise _NoTensor
-
-    @cached_property
-    def is_causal(self) -> bool:
-        function = self._arguments.get("mask_function")
-        if function is causal_mask_function:
-            return True
-        # So is a plain sliding window that has cut nothing yet.
-        parts = inspect.getclosurevars(self._arguments["mask_function"]).nonlocals.get(
-            "mask_functions", ()
-        )
-        plain = (
-            len(parts) == 2 and parts[1] is causal_mask_function and "and_mask" in repr(function)
-        )
-        return plain and self.keys <= (self._arguments.get("local_size") or 0)
 
     @cached_property
     def tensor(self) -> Tensor:
@@ -82,7 +84,7 @@ def padding(mask: Any, tokens: Tensor, width: int) -> Tensor:
     if isinstance(mask, Tensor) and mask.shape[1:3] == (1, 1) and mask.dim() == 4:
         mask = _one_query(mask)[:, : shape[1]]
     if not isinstance(mask, Tensor) or mask.dim() != 2:
-        raise ValueError(f"attention_mask must be a 2D padding mask: {MORE_THAN_CAUSAL}")
+        raise ValueError(_NOT_2D)
     if mask.shape != shape:
         raise ValueError(
             f"attention_mask has shape {list(mask.shape)}, but must be {list(shape)}: "
@@ -92,7 +94,7 @@ def padding(mask: Any, tokens: Tensor, width: int) -> Tensor:
 
 
 def static_padding(mask: Any, position: Tensor, batch: int, capacity: int) -> Tensor:
-    """The same for one new token, as [batch, capacity] and without reading the device."""
+    """The padding of a step of one token, as [batch, capacity] and without reading the device."""
     so_far = (torch.arange(capacity, device=position.device) <= position).expand(batch, -1)
     mask = _of_full_layers(mask)
     if mask is None:
@@ -100,11 +102,11 @@ def static_padding(mask: Any, position: Tensor, batch: int, capacity: int) -> Te
     if mask.dim() == 4 and mask.shape[1:3] == (1, 1):
         mask = _one_query(mask)
     if mask.dim() != 2 or mask.shape[0] != batch or mask.shape[1] > capacity:
-        raise ValueError(f"attention_mask must be a 2D padding mask: {MORE_THAN_CAUSAL}")
+        raise ValueError(_NOT_2D)
     return so_far & torch.nn.functional.pad(mask.bool(), (0, capacity - mask.shape[1]))
 
 
 def _one_query(mask: Tensor) -> Tensor:
     if mask.dtype != torch.bool:
-        raise ValueError(f"attention_mask must be a 2D padding mask: {MORE_THAN_CAUSAL}")
+        raise ValueError(_NOT_2D)
     return mask[:, 0, 0]

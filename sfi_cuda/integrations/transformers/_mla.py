@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sfi_cuda._chain import Chain
-from sfi_cuda._method import Options
-from sfi_cuda._prefill import Prefill
-from sfi_cuda._steps import Step
+from sfi_cuda._core.layer import AttentionOptions
+from sfi_cuda._local.steps import Chain, Prefill
+from sfi_cuda.integrations.transformers._layer import PagedLayer
 from sfi_cuda.integrations.transformers._override import Override
 
 
@@ -25,38 +24,40 @@ class KeepLatent(Override):
 
     def attend(
         self,
-        step: Step | Chain,
-        number: int,
+        layer: PagedLayer,
         q: Tensor,
         latent: Tensor,
         rotated: Tensor,
-        options: Options,
+        options: AttentionOptions,
     ) -> Tensor:
-        """All are [batch, n, heads, dim]. The projection's key half goes into the query."""
-        plain = q.shape[3] - rotated.shape[3]
-        weight = self._weight(step, number, latent).unflatten(0, (q.shape[2], -1))
-        absorbed = torch.einsum("bnhd,hdl->bnhl", q[..., :plain], weight[:, :plain])
+        """All are [batch, heads, n, dim]. The projection's key half goes into the query."""
+        step, plain = layer.owner.step, q.shape[3] - rotated.shape[3]
+        assert step is not None
+        weight = self._weight(layer, latent).unflatten(0, (q.shape[1], -1))
+        absorbed = torch.einsum("bhnd,hdl->bhnl", q[..., :plain], weight[:, :plain])
         query, key = torch.cat([absorbed, q[..., plain:]], 3), torch.cat([latent, rotated], 3)
-        scale = options.scale or q.shape[3] ** -0.5
-        options = options._replace(scale=scale, v_dim=latent.shape[3])
+        options = AttentionOptions(
+            options.scale, options.softcap, options.sink_logits, latent.shape[3]
+        )
         if isinstance(step, Prefill) and step.is_first:
             # Among new tokens alone, the expanded form takes a third of the arithmetic.
-            step.observe(number, query, key, None, options)
-            k, v = self.stock(latent.transpose(1, 2), rotated.transpose(1, 2))
-            return step.attend_to_new(q, k.transpose(1, 2), v.transpose(1, 2), options)
-        out = step.attend(number, query, key, None, options)
+            step.store_and_select(layer.number, query, key, None, options)
+            k, v = self.stock(latent, rotated)
+            return step.attend_to_new(q, k, v, options)
+        out = step.attend(layer.number, query, key, None, options)
         return torch.einsum("bnhl,hdl->bnhd", out, weight[:, plain:])
 
-    def _weight(self, step: Step | Chain, number: int, like: Tensor) -> Tensor:
+    def _weight(self, layer: PagedLayer, like: Tensor) -> Tensor:
         projection: Any = self.owner.kv_b_proj
         if getattr(projection, "bias", None) is not None:
             raise ValueError("kv_b_proj has a bias, which cannot be absorbed")
         if type(projection) is nn.Linear and not projection.weight.is_meta:
             return projection.weight
         # An adapter or a quantized layer shows its matrix only when it is run: once a prefill.
-        known = step.controller.projections
-        if step.prefills or number not in known:
+        step = layer.owner.step
+        prefills = isinstance(step.steps[0] if isinstance(step, Chain) else step, Prefill)
+        if prefills or layer.projection is None:
             with torch.no_grad():
                 identity = torch.eye(like.shape[3], dtype=like.dtype, device=like.device)
-                known[number] = projection(identity).T.contiguous()
-        return known[number]
+                layer.projection = projection(identity).T.contiguous()
+        return layer.projection.to(like.dtype)

@@ -9,12 +9,13 @@ import torch
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel
 
-from sfi_cuda import _device, ops
-from sfi_cuda._boundaries import Tokenizer, boundary_table
-from sfi_cuda._check import check_once
-from sfi_cuda._stats import Stats
+from sfi_cuda import ops
+from sfi_cuda._core.boundaries import Tokenizer, boundary_table
+from sfi_cuda._core.stats import Stats
+from sfi_cuda._native import device as _device
+from sfi_cuda._selftest.check import check_once
 from sfi_cuda.config import Config
-from sfi_cuda.integrations.transformers._attention import NAME
+from sfi_cuda.integrations.transformers._attention import NAMES
 from sfi_cuda.integrations.transformers._forward import Forward
 from sfi_cuda.integrations.transformers._generate import Generate, PassIds
 from sfi_cuda.integrations.transformers._layer import PagedLayer
@@ -45,11 +46,11 @@ class _Patch:
         setattr(self.model, _ATTRIBUTE, self)
         for override in self._overrides:
             override.install()
-        self.decoder.config._attn_implementation = NAME
+        self.decoder.config._attn_implementation = NAMES[self._stock == "eager"]
 
     def remove(self) -> None:
         delattr(self.model, _ATTRIBUTE)
-        if self.decoder.config._attn_implementation == NAME:
+        if self.decoder.config._attn_implementation in NAMES:
             self.decoder.config._attn_implementation = self._stock
         for override in self._overrides:
             override.remove()
@@ -85,7 +86,7 @@ def install(given: Any, boundaries: torch.Tensor | None, config: Config) -> _Sco
     scope = _Scope(given, vars(model).get(_ATTRIBUTE))
     try:
         unpatch(model)
-        if _decoder_of(model).config._attn_implementation == NAME:
+        if _decoder_of(model).config._attn_implementation in NAMES:
             raise ValueError("model shares its config with a patched model: give it a copy")
         new = _Patch(model, config, boundaries)
         new.install()
@@ -183,6 +184,12 @@ def _probe(model: Any) -> None:
         for module, training in modes.items():
             module.training = training
     paged = next(layer for layer in output[name].layers if isinstance(layer, PagedLayer))
-    for layer in paged.controller.layers.values():
-        if _device.runs_ahead(layer.k):
-            check_once(layer.device, layer.dtype, layer.dim, layer.v_dim)
+    for layer in paged.owner.layers.by_number.values():
+        keys, values = layer.buffers.k_cache, layer.buffers.v_cache
+        if _device.is_async_device(keys):
+            check_once(
+                layer.device,
+                layer.dtype,
+                keys.shape[3],
+                values if isinstance(values, int) else None,
+            )

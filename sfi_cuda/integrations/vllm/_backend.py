@@ -1,4 +1,4 @@
-"""vLLM's attention interfaces, over the controller of the worker's attachment."""
+"""vLLM's attention interfaces, over the requests that the worker's attachment holds."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheLayout
 
-from sfi_cuda._cache import PAGE_SIZE
-from sfi_cuda._method import Options
+from sfi_cuda._core.layer import AttentionOptions
+from sfi_cuda._core.layout import PAGE_SIZE
 from sfi_cuda._serving.batch import Batch
 from sfi_cuda._serving.pages import bytes_per_token
 from sfi_cuda.integrations.vllm._support import config_of, refuse
@@ -76,7 +76,7 @@ class Impl(AttentionImpl):
                 refuse(feature)
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = scale, kv_cache_dtype
-        self._options = Options(scale, logits_soft_cap or None, sinks)
+        self._softcap, self._sinks = logits_soft_cap or 0.0, sinks
 
     def forward(
         self,
@@ -94,9 +94,9 @@ class Impl(AttentionImpl):
             refuse("quantization fused into attention")
         if attn_metadata is None or attn_metadata.batch is None:
             return output.zero_()
-        attn_metadata.batch.attend(
-            self.number, kv_cache, [query, key, value], output, self._options
-        )
+        sinks = None if self._sinks is None else self._sinks.detach().float()
+        options = AttentionOptions(self.scale, self._softcap, sinks)
+        attn_metadata.batch.attend(self.number, kv_cache, [query, key, value], output, options)
         return output
 
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import vllm
 
-from sfi_cuda._cache import PAGE_SIZE
+from sfi_cuda._core.layout import PAGE_SIZE
 from sfi_cuda._native import extension
 from sfi_cuda.config import Config
 from sfi_cuda.integrations.vllm import OPTION

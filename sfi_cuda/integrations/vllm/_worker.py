@@ -1,4 +1,4 @@
-"""Hooks one worker: tells the controller which requests and tokens each step has."""
+"""Hooks one worker: tells the serving state which requests and tokens each step has."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.attention import selector
 from vllm.v1.attention.backends import registry
 
-from sfi_cuda import _device, ops
-from sfi_cuda._boundaries import boundary_table
-from sfi_cuda._check import check_once
+from sfi_cuda import ops
+from sfi_cuda._core.boundaries import boundary_table
+from sfi_cuda._core.stats import Stats
+from sfi_cuda._native import device as _device
+from sfi_cuda._selftest.check import check_once
 from sfi_cuda._serving.batch import Batch, Entry
 from sfi_cuda._serving.requests import Request, Requests, Shape
-from sfi_cuda._stats import Stats
 from sfi_cuda.config import Config
 from sfi_cuda.integrations.vllm._backend import Backend, Impl
 from sfi_cuda.integrations.vllm._support import refuse
@@ -130,6 +131,11 @@ class Attachment:
             if self._batch is not None:
                 with torch.inference_mode():
                     self._batch.commit()
+        except BaseException:
+            if self._batch is not None:
+                with torch.inference_mode():
+                    self._batch.abort()
+            raise
         finally:
             self._scheduled = self._batch = None
         if time.monotonic() > self._next_log or (was_busy and not state.running):

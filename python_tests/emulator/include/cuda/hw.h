@@ -42,8 +42,9 @@ void store(T* to, T value, SFI_LINE) {
   *to = value;
 }
 
-inline void atomic_add(int32_t* to, int32_t value, SFI_LINE) {
-  emulator::touch(to, 4, 4, Access::kAtomic, line);
+template <class T>
+void atomic_add(T* to, std::common_type_t<T> value, SFI_LINE) {
+  emulator::touch(to, sizeof(T), sizeof(T), Access::kAtomic, line);
   *to += value;
 }
 

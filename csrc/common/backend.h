@@ -1,0 +1,59 @@
+// What each back end implements. Arguments have passed the validation of shapes and settings.
+#pragma once
+
+#include "common/tensor.h"
+
+namespace sfi {
+
+// What sfi_layer_step tells the ops that it is made of. An op that is called alone leaves it empty.
+struct StepInfo {
+  sfi_tensor slots;      // row b's selection and packed copy are entry slots[b] of their tensors
+  sfi_tensor counts;     // a row with no new token is neither sketched nor counted
+  sfi_tensor fast;       // only these rows have a selection that decode may read
+  sfi_tensor counters;   // indexed by sfi_counter
+  bool indices_by_slot;  // decode's `indices` is the selection, and not the scout's picks
+};
+
+template <class Params>
+struct Args : Params {
+  StepInfo step;
+};
+
+// An sfi_layer_step call, with its structs at hand and its phases spelled out.
+struct LayerStep : sfi_layer_step_params {
+  sfi_config settings;
+  sfi_plan rows;
+  sfi_layer buffers;
+  bool stores, attends, refreshes;
+
+  sfi_cache cache() const { return {buffers.k, buffers.v, rows.block_table, rows.seq_lens}; }
+  sfi_sketch sketch() const { return {buffers.sketch, rows.sketch_table}; }
+  bool is_scheduled() const { return present(rows.slow); }
+};
+
+// `check` throws for whatever would make `run` fail halfway. The CPU looks at the data there. CUDA
+// checks alignment, and leaves the data to its kernels.
+#define SFI_DECLARE_OP(Params)                                     \
+  void check(const Params&);                                       \
+  size_t workspace_bytes(const sfi_context&, const Args<Params>&); \
+  void run(const sfi_context&, const Args<Params>&);
+
+#define SFI_DECLARE_BACKEND(name)                                                 \
+  namespace name {                                                                \
+  SFI_DECLARE_OP(sfi_schedule_params)                                             \
+  SFI_DECLARE_OP(sfi_append_params)                                               \
+  SFI_DECLARE_OP(sfi_sketch_params)                                               \
+  SFI_DECLARE_OP(sfi_scout_params)                                                \
+  SFI_DECLARE_OP(sfi_decode_params)                                               \
+  SFI_DECLARE_OP(sfi_select_params)                                               \
+  SFI_DECLARE_OP(sfi_topk_params)                                                 \
+  SFI_DECLARE_OP(sfi_pack_params)                                                 \
+  void check(const LayerStep&);                                                   \
+  /* False only if the back end can see, without waiting, that no flag is set. */ \
+  bool may_have_any(const sfi_tensor& flags);                                     \
+  }
+
+SFI_DECLARE_BACKEND(cpu)
+SFI_DECLARE_BACKEND(cuda)
+
+}  // namespace sfi

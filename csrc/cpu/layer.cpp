@@ -1,0 +1,60 @@
+// Checks all the data that a layer's step will follow, before any of its ops has written.
+#include "common/backend.h"
+#include "cpu/paging.h"
+
+namespace sfi::cpu {
+namespace {
+
+bool uses_slot(const LayerStep& s, int64_t b) {
+  return (s.refreshes && *at(s.rows.slow, b)) || (s.attends && *at(s.rows.fast, b));
+}
+
+void check_slot(const LayerStep& s, int64_t b) {
+  if (!present(s.rows.slots) || !uses_slot(s, b)) return;
+  const int32_t* slots = at<int32_t>(s.rows.slots, 0);
+  const int64_t count = s.buffers.selection.shape[0];
+  require(slots[b] >= 0 && slots[b] < count, "slots[", b, "] is ", slots[b], ", but the layer has ",
+          count, " slots");
+  for (int64_t other = 0; other < b; ++other) {
+    require(slots[other] != slots[b] || !uses_slot(s, other), "slots[", b, "] is ", slots[b],
+            ", and so is slots[", other, "]");
+  }
+}
+
+void check_schedule(const LayerStep& s, int64_t b, int32_t length) {
+  const bool slow = *at(s.rows.slow, b), fast = *at(s.rows.fast, b);
+  require(!(slow && fast), "slow[", b, "] and fast[", b, "] are both set");
+  const int32_t start = *at<int32_t>(s.rows.recent_start, b), window = length - s.settings.recent;
+  require((start == 0 && !fast) || (start == window && start > 0), "recent_start[", b, "] is ",
+          start, ", but the row's recent window starts at ", window);
+  check_slot(s, b);
+  if (!fast || !s.attends) return;
+
+  const sfi_layer& layer = s.buffers;
+  const int64_t slot = slot_of(s.rows.slots, b);
+  // A token that is selected and also in the window would be attended to twice.
+  check_indices("selection", layer.selection, slot, start, "the row's window starts after");
+  if (s.settings.pack)
+    check_packed_lens("selection_lens", layer.selection_lens, slot, layer.k_packed);
+}
+
+}  // namespace
+
+void check(const LayerStep& s) {
+  const sfi_cache cache = s.cache();
+  for (int64_t b = 0; b < cache.seq_lens.shape[0]; ++b) {
+    const int32_t length = checked_seq_len(cache.k, cache.block_table, cache.seq_lens, b);
+    check_pages(cache.k, cache.block_table, b, 0, length);
+    if (present(s.buffers.sketch))
+      check_records(s.sketch(), b, 0, ceil_div(length, SFI_SKETCH_TOKENS));
+    if (s.stores) check_count(s.rows.counts, b, s.k.shape[1], length);
+    if (s.is_scheduled()) check_schedule(s, b, length);
+  }
+}
+
+bool may_have_any(const sfi_tensor& flags) {
+  const char* first = at(flags, 0);
+  return std::any_of(first, first + flags.shape[0], [](char flag) { return flag != 0; });
+}
+
+}  // namespace sfi::cpu

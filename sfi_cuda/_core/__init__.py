@@ -1,0 +1,1 @@
+"""The method, once, for every host: its layout, state, plan and prefill."""

@@ -1,0 +1,81 @@
+"""One layer's buffers as a step sees them, whoever owns its pages."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sfi_cuda import ops
+from sfi_cuda._core.layout import HeadShape, pages_for
+from sfi_cuda._native import device as _device
+from sfi_cuda._native import kernels
+from sfi_cuda.ops._layer import layer_arguments
+
+
+class AttentionOptions(NamedTuple):
+    """What a model's layer declares about its attention."""
+
+    scale: float
+    softcap: float = 0.0
+    sink_logits: Tensor | None = None
+    v_dim: int | None = None
+    """For MLA, where there is no `v`."""
+
+
+def can_bind(tensor: Tensor) -> bool:
+    """Whether a step may skip the arguments that stay the same: see csrc/torch/layer.cpp."""
+    eager = not torch.compiler.is_compiling()
+    return eager and tensor.is_cpu and not _device.is_async_device(tensor)
+
+
+class Layer:
+    """It never changes: an owner whose buffers move makes a new one."""
+
+    def __init__(self, number: int, shape: HeadShape, buffers: dict[str, Tensor]) -> None:
+        fields: dict[str, Any] = {"v_cache": shape.v_dim} | buffers
+        self.number, self.buffers = number, ops.Layer(**fields)
+        keys = self.buffers.k_cache
+        self.device, self.dtype, self.v_dim = keys.device, shape.dtype, shape.v_dim or shape.dim
+        self.binding = (
+            kernels._bind_layer(*layer_arguments(self.buffers)) if can_bind(keys) else None
+        )
+
+    def read(self, pages: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """A copy of one row's K and V, each [1, kv_heads, length, dim]. For MLA both are K."""
+        used = pages[: pages_for(length)].to(self.device)
+
+        def gather(cache: Tensor) -> Tensor:
+            return cache.permute(2, 0, 1, 3).index_select(1, used).flatten(1, 2)[None, :, :length]
+
+        k, v = gather(self.buffers.k_cache), self.buffers.v_cache
+        return k, gather(v) if isinstance(v, Tensor) else k
+
+    def rebuild_sketch(self, table: Tensor, seq_lens: Tensor, recent: int) -> None:
+        """Catches up after steps that did not keep the sketch."""
+        assert self.buffers.sketch is not None
+        table, seq_lens = table.to(self.device), seq_lens.to(self.device)
+        sketch = ops.Sketch(self.buffers.sketch, table)
+        ops.sketch_tokens(self.buffers.k_cache, table, seq_lens, sketch, recent=recent)
+
+    def save_selection(self) -> tuple[Tensor, Tensor]:
+        assert self.buffers.selection is not None
+        assert self.buffers.selection_lens is not None
+        return self.buffers.selection.clone(), self.buffers.selection_lens.clone()
+
+    def restore_selection(
+        self, saved: tuple[Tensor, Tensor], table: Tensor, seq_lens: Tensor, rows: Tensor
+    ) -> None:
+        """Brings `save_selection`'s result back, and packs it for the `rows` that will read it."""
+        b = self.buffers
+        assert b.selection is not None
+        assert b.selection_lens is not None
+        b.selection.copy_(saved[0])
+        b.selection_lens.copy_(saved[1])
+        if b.k_packed is not None:
+            table, seq_lens, rows = (x.to(self.device) for x in (table, seq_lens, rows))
+            packed = ops.Packed(b.k_packed, b.v_packed, b.selection_lens)
+            ops.pack_tokens(
+                b.k_cache, b.v_cache, table, seq_lens, b.selection, rows=rows, out=packed
+            )

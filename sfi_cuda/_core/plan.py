@@ -1,0 +1,219 @@
+"""A step is planned once, then run by each layer, then committed to its `SlotState`.
+
+New tokens come as models hold them, [batch, heads, n, dim]. Results are [batch, n, heads, dim].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sfi_cuda import ops
+from sfi_cuda._core.layer import AttentionOptions, Layer, can_bind
+from sfi_cuda._core.layout import PAGE_SIZE
+from sfi_cuda._core.overlap import Overlap
+from sfi_cuda._core.stats import new_counters
+from sfi_cuda._native import device as _device
+from sfi_cuda._native import kernels
+from sfi_cuda.config import Config
+from sfi_cuda.ops._layer import plan_arguments
+
+
+class Rows(NamedTuple):
+    """Where a step's sequences are. Each tensor has an entry for each row."""
+
+    table: Tensor
+    seq_lens: Tensor
+    """With this step's tokens."""
+    counts: Tensor
+    """The new tokens. A row with none sits the step out."""
+    slots: Tensor | None = None
+    """Where the row's selection is kept. Without it, row b has slot b."""
+
+
+class DecodeTokens(NamedTuple):
+    """What the schedule reads of a decode step."""
+
+    ids: Tensor
+    """[batch] int32"""
+    boundaries: Tensor
+    """[vocabulary] bool"""
+
+
+class Scouting(NamedTuple):
+    """What one layer's scout saw and chose."""
+
+    layer: Layer
+    rows: Rows
+    schedule: ops.Plan
+    q: Tensor
+    picks: Tensor
+
+
+_observer: ContextVar[Callable[[Scouting], None] | None] = ContextVar("observer", default=None)
+
+
+@contextmanager
+def observe_scout(observer: Callable[[Scouting], None]) -> Iterator[None]:
+    """For tests and plots: each uncompiled decode step inside reports its layers' picks."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
+
+def dense_limit(config: Config) -> int | None:
+    """The longest sequence that needs no selection."""
+    return None if config.budget is None else config.sink + config.budget + config.recent
+
+
+def needs_selection(config: Config, width: int) -> bool:
+    limit = dense_limit(config)
+    return limit is not None and width > limit
+
+
+class _OnDevice:
+    """A plan's tensors on the device of some layers."""
+
+    def __init__(
+        self, config: Config, rows: Rows, schedule: ops.Plan | None, decodes: bool
+    ) -> None:
+        self.config, self.rows, self.schedule = config, rows, schedule
+        self.counters = new_counters(rows.seq_lens) if decodes else None
+        self.binding: Tensor | None = None
+        self.overlap: Overlap | None = None
+        self.observer: Callable[[Scouting], None] | None = None
+        if torch.compiler.is_compiling():
+            return
+        if decodes and schedule is not None and config.scouted:
+            self.observer = _observer.get()
+        table, seq_lens, counts, slots = rows
+        if decodes and self.observer is None and can_bind(table):
+            self.binding = kernels._bind_plan(
+                *plan_arguments(table, seq_lens, schedule, config, counts, slots, self.counters)
+            )
+        elif schedule is not None and _device.is_async_device(table):
+            self.overlap = Overlap(table.device)
+
+    def store(self, layer: Layer, k: Tensor, v: Tensor | None) -> None:
+        self._step(layer, None, k, v, attend=False, refresh=False)
+
+    def run(
+        self,
+        layer: Layer,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        options: AttentionOptions,
+        attend: bool,
+    ) -> Tensor | None:
+        c, heads = self.config, (q.shape[0], layer.buffers.k_cache.shape[2])
+        own: dict[str, Any] = {"scale": options.scale, "softcap": options.softcap}
+        own["sink_logits"], own["attend"] = options.sink_logits, attend
+        if self.observer is not None:
+            length = c.scouted + (0 if c.pack else c.sink + c.selected)
+            own["picks"] = q.new_empty((*heads, length), dtype=torch.int32)
+        if self.overlap is None:
+            out = self._step(layer, q, k, v, **own)
+        else:
+            scores = self.overlap.scores((*heads, self.rows.table.shape[1] * PAGE_SIZE), q)
+            out = self._step(layer, q, k, v, **own | {"attend": True}, refresh=False, scores=scores)
+            with self.overlap.aside():
+                self._step(layer, None, None, None, attend=False, scores=scores)
+        if self.observer is not None and self.schedule is not None:
+            self.observer(Scouting(layer, self.rows, self.schedule, q, own["picks"]))
+        return out
+
+    def _step(
+        self, layer: Layer, q: Tensor | None, k: Tensor | None, v: Tensor | None, **options: Any
+    ) -> Tensor | None:
+        q, k, v = (x if x is None else x.transpose(1, 2) for x in (q, k, v))
+        table, seq_lens, counts, slots = self.rows
+        rows = (table, seq_lens, self.schedule, self.config)
+        return ops.layer_step(
+            q,
+            k,
+            v,
+            layer.buffers,
+            *rows,
+            counts=counts,
+            slots=slots,
+            counters=self.counters,
+            **options,
+        )
+
+
+class StepPlan:
+    """What decode steps and prefills share. Nothing here reads a device."""
+
+    decodes = False
+
+    def __init__(
+        self, config: Config, rows: Rows, width: int, fast_left: Tensor, tokens: DecodeTokens | None
+    ) -> None:
+        """No row is longer than `width`. `fast_left` is by row. Without `tokens`, long rows are slow."""
+        self.config, self.rows = config, rows
+        self.schedule: ops.Plan | None = None
+        """None if the budget covers every row."""
+        self.fast_left = fast_left
+        """After this step."""
+        if needs_selection(config, width):
+            ids, boundaries = (None, None) if tokens is None else tokens
+            self.schedule = ops.schedule_step(
+                rows.seq_lens,
+                fast_left,
+                config,
+                tokens=ids,
+                boundaries=boundaries,
+                counts=rows.counts,
+            )
+            self.fast_left = self.schedule.fast_left
+        self._devices: dict[torch.device, _OnDevice] = {}
+
+    def join(self) -> None:
+        """Waits, on the device, for the refreshes that run beside the model."""
+        for part in self._devices.values():
+            if part.overlap is not None:
+                part.overlap.join()
+
+    def counters(self) -> list[Tensor]:
+        return [part.counters for part in self._devices.values() if part.counters is not None]
+
+    def _on(self, device: torch.device) -> _OnDevice:
+        if device not in self._devices:
+            rows, schedule = self.rows, self.schedule
+            if device != rows.table.device:
+                slots = None if rows.slots is None else rows.slots.to(device)
+                rows = Rows(
+                    rows.table.to(device), rows.seq_lens.to(device), rows.counts.to(device), slots
+                )
+                schedule = None if schedule is None else ops.Plan(*(x.to(device) for x in schedule))
+            self._devices[device] = _OnDevice(self.config, rows, schedule, self.decodes)
+        return self._devices[device]
+
+
+class DecodePlan(StepPlan):
+    """At most one new token in each row."""
+
+    decodes = True
+
+    def attend(
+        self, layer: Layer, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions
+    ) -> Tensor:
+        """Stores the tokens, returns their attention, and selects anew for the slow rows."""
+        part = self._devices.get(layer.device) or self._on(layer.device)
+        if part.binding is None:
+            out = part.run(layer, q, k, v, options, attend=True)
+        else:
+            scale, softcap, sink_logits, _ = options
+            out = kernels._bound_layer_step(
+                q, k, v, part.binding, layer.binding, layer.v_dim, scale, softcap, sink_logits
+            )
+        assert out is not None
+        return out

@@ -1,0 +1,90 @@
+"""What the method remembers between steps. Only these methods change it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from sfi_cuda._core.layout import HeadShape, slot_items
+from sfi_cuda._core.memory import Reservation
+from sfi_cuda._core.plan import StepPlan
+from sfi_cuda._core.stats import Tally
+from sfi_cuda._native.device import mark_static
+from sfi_cuda.config import Config
+
+
+class SlotState:
+    """Each slot's schedule, and its selection in every layer.
+
+    A selection is read only while its slot's `fast_left` is positive. So forgetting one is setting
+    that to 0, and its buffers never need clearing.
+    """
+
+    def __init__(self, config: Config, slots: int, device: torch.device, tally: Tally) -> None:
+        self.config, self.tally = config, tally
+        self._selections: dict[int, tuple[HeadShape, dict[str, Tensor]]] = {}
+        with torch.inference_mode(False):
+            self._fast_left = mark_static(torch.zeros(slots, dtype=torch.int32, device=device))
+
+    def fast_left(self, slots: Tensor | None = None) -> Tensor:
+        """The fast steps that these slots' selections, or all, can still serve. Do not write it."""
+        return self._fast_left if slots is None else self._fast_left.index_select(0, slots)
+
+    def selection_buffers(
+        self, number: int, shape: HeadShape, device: torch.device
+    ) -> dict[str, Tensor]:
+        """Layer `number`'s, by their names in `ops.Layer`. They are allocated on first use."""
+        held = self._selections.get(number)
+        if held is not None and held[0] == shape:
+            return held[1]
+        buffers, slots = {}, len(self._fast_left)
+        with torch.inference_mode(False):
+            for name, item in slot_items(self.config, shape).items():
+                items = Reservation(slots, (item.size,), item.dtype, device).first(slots)
+                buffers[name] = mark_static(item.view(items).detach())
+                if held is not None:  # The layer has changed its dtype.
+                    buffers[name].copy_(held[1][name])
+        self._selections[number] = shape, buffers
+        return buffers
+
+    def commit(self, plan: StepPlan) -> None:
+        """Ends a step that every layer has run."""
+        plan.join()
+        if plan.schedule is not None or not plan.decodes:
+            self.set_fast_left(plan.fast_left, plan.rows.slots)
+        for counters in plan.counters():
+            self.tally.add(counters)
+
+    def abort(self, plan: StepPlan) -> None:
+        """Ends a step that failed. Some layers may have replaced the slow rows' selections."""
+        plan.join()
+        if plan.schedule is not None:
+            slots = plan.rows.slots
+            self.set_fast_left(self.fast_left(slots).masked_fill(plan.schedule.slow, 0), slots)
+
+    def set_fast_left(self, values: Tensor, slots: Tensor | None = None) -> None:
+        if slots is None:
+            self._fast_left.copy_(values)
+        else:
+            self._fast_left.index_put_((slots,), values)
+
+    def forget(self, slot: int | None = None) -> None:
+        """Makes the next step of one slot, or of all, slow if it is long enough to need it."""
+        (self._fast_left if slot is None else self._fast_left[slot]).zero_()
+
+    def configure(self, config: Config) -> None:
+        """Other settings forget every selection, and need new buffers."""
+        if config != self.config:
+            self.forget()
+            self._selections = {}
+        self.config = config
+
+    def take_slots(self, slots: Tensor, tally: Tally) -> SlotState:
+        """A copy of these slots, which may repeat."""
+        new = SlotState(self.config, len(slots), self._fast_left.device, tally)
+        new.set_fast_left(self.fast_left(slots))
+        for number, (shape, buffers) in self._selections.items():
+            for name, source in buffers.items():
+                target = new.selection_buffers(number, shape, source.device)[name]
+                target.copy_(source[slots.to(source.device)])
+        return new

@@ -1,0 +1,49 @@
+"""Counts steps and bytes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sfi_cuda._native.device import mark_static
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The decode steps of one generation, counted over all rows. Prefill is not among them."""
+
+    slow_steps: int = 0
+    fast_steps: int = 0
+    dense_steps: int = 0
+    """Steps of rows so short that the budget covers them, and all steps of dense mode."""
+    kv_read_fraction: float = 1.0
+    """Cache bytes read, packing, Selector and scout included, over what dense decoding reads."""
+
+
+def new_counters(like: Tensor) -> Tensor:
+    """The kernels add to these, in the order of sfi_counter."""
+    return like.new_zeros(5, dtype=torch.int64)
+
+
+class Tally:
+    """Adds up the kernels' counters on the device, so that counting never makes a step wait."""
+
+    def __init__(self, device: torch.device, layers: int) -> None:
+        self._layers = layers
+        with torch.inference_mode(False):
+            self._sums = mark_static(new_counters(torch.empty(0, device=device)))
+
+    def add(self, counters: Tensor) -> None:
+        self._sums.add_(
+            counters if counters.device == self._sums.device else counters.to(self._sums)
+        )
+
+    def reset(self) -> None:
+        self._sums.zero_()
+
+    def stats(self) -> Stats:
+        *rows, bytes_read, dense_bytes = self._sums.tolist()
+        slow, fast, dense = (count // self._layers for count in rows)  # each layer counts its rows
+        return Stats(slow, fast, dense, bytes_read / dense_bytes if dense_bytes else 1.0)

@@ -1,0 +1,1 @@
+"""A cache that the library owns: its pages, their growth, and crops and reorders."""

@@ -1,0 +1,267 @@
+"""The owner of one batch's state. Every step, and every change that a user makes, goes through it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sfi_cuda._core.plan import DecodeTokens
+from sfi_cuda._core.prefill import QueryWindow
+from sfi_cuda._core.state import SlotState
+from sfi_cuda._core.stats import Tally
+from sfi_cuda._local.layers import Layers
+from sfi_cuda._local.steps import Chain, Decode, Prefill, Sequences, Step
+from sfi_cuda._native.device import mark_static
+from sfi_cuda._native.faults import CHANGED_MASK, FULL_CACHE
+from sfi_cuda.config import Config
+
+
+class _Undo(NamedTuple):
+    """What takes one decode step back: the sequences and the layers' selections before it."""
+
+    sequences: Sequences
+    selections: dict[int, tuple[Tensor, Tensor]]
+
+
+class LocalCache:
+    """Holds each row's real tokens from position 0 on: padding never enters the pages.
+
+    Every change is a transaction. It clears `is_whole` first and sets it last, so an interrupt
+    anywhere leaves the cache either consistent or refused.
+
+    With a `capacity` it is static: every tensor keeps its shape and its address, and the width is
+    on the device too, so that a step can be compiled or captured.
+    """
+
+    position: Tensor
+    """Only in a static cache: the width."""
+
+    def __init__(
+        self,
+        config: Config,
+        batch: int,
+        device: torch.device,
+        context: int,
+        capacity: int = 0,
+        depth: int = 1,
+    ) -> None:
+        """`context` is the length to expect at most, and `depth` the number of layers."""
+        self.capacity, self.is_whole = capacity, True
+        self.step: Step | Chain | None = None
+        """The step that is running."""
+        self._state = SlotState(config, batch, device, Tally(device, depth))
+        self.layers = Layers(self._state, depth, context, capacity > 0)
+        self._undo: list[_Undo] = []
+        with torch.inference_mode(False):
+            mask = torch.zeros(batch, capacity, dtype=torch.bool, device=device)
+            seq_lens, prompt_tokens = (mask.new_zeros(batch, dtype=torch.int32) for _ in range(2))
+            self._hold(mask, seq_lens, QueryWindow(prompt_tokens, {}), 0)
+
+    @property
+    def config(self) -> Config:
+        return self._state.config
+
+    @property
+    def tally(self) -> Tally:
+        return self._state.tally
+
+    @property
+    def batch(self) -> int:
+        return self._mask.shape[0]
+
+    @property
+    def width(self) -> int:
+        return int(self.position) if self.capacity else self._mask.shape[1]
+
+    @property
+    def mask(self) -> Tensor:
+        """[batch, width], False at padding."""
+        return self._mask[:, : self.width] if self.capacity else self._mask
+
+    def require_whole(self) -> None:
+        if self.step is not None:
+            raise ValueError("the cache cannot be changed or copied while a forward pass uses it")
+        if not self.is_whole:
+            raise ValueError(
+                "a change to the cache was interrupted halfway, or a step failed that its linear "
+                "or static sliding-window layers cannot take back: reset the cache"
+            )
+
+    def configure(self, config: Config) -> None:
+        if config is not self.config:
+            if config != self.config:
+                self.layers.invalidate()
+                self._forget()
+            self._state.configure(config)
+
+    def count_into(self, tally: Tally) -> None:
+        """Makes later steps add to another cache's statistics."""
+        self._state.tally = tally
+
+    def plan_prefill(self, mask: Tensor) -> Prefill:
+        """`mask` covers the cached tokens and the new ones."""
+        before = self._prepare(mask.shape[1])
+        return Prefill(self.config, self.layers, before, mask)
+
+    def plan(
+        self,
+        mask: Tensor,
+        prompt_end: int,
+        tokens: list[DecodeTokens | None],
+        faults: Tensor | None = None,
+    ) -> Step | Chain:
+        """New columns below `prompt_end` are a prefill. Each later one is a decode step."""
+        config, end = self.config, mask.shape[1]
+        before = self._prepare(end)
+        steps: list[Step] = []
+        if prompt_end > before.mask.shape[1]:
+            steps.append(Prefill(config, self.layers, before, mask[:, :prompt_end]))
+        for column, ids in enumerate(tokens, prompt_end):
+            so_far = mask if column + 1 == end else mask[:, : column + 1]
+            before = steps[-1].after if steps else before
+            steps.append(Decode(config, self.layers, before, so_far, mask[:, column], ids, faults))
+        return steps[0] if len(steps) == 1 else Chain(self.layers, steps)
+
+    def plan_static(self, mask: Tensor, tokens: DecodeTokens | None) -> Decode:
+        """A decode step in tensor operations only. `mask` is [batch, capacity]."""
+        column = self.position.clamp(max=self.capacity - 1)[None]
+        new = mask.index_select(1, column)
+        changed = (mask != self._mask.index_copy(1, column, new)).any(1)
+        faults = torch.where(self.position >= self.capacity, FULL_CACHE, changed * CHANGED_MASK)
+        before = Sequences(self._mask, self._seq_lens, self._state.fast_left(), self._window)
+        return Decode(self.config, self.layers, before, mask, new[:, 0], tokens, faults.int())
+
+    def begin(self, step: Step | Chain) -> None:
+        self.is_whole, self.step = False, step
+
+    def commit(self) -> None:
+        """The one point at which a step's tokens become part of the sequences."""
+        running, self.step = self.step, None
+        assert running is not None
+        undo = []
+        for step in _steps_of(running):
+            if isinstance(step, Prefill):
+                self.tally.reset()
+            elif isinstance(running, Chain):
+                fast_left = self._state.fast_left().clone()
+                before = Sequences(self._mask, self._seq_lens, fast_left, self._window)
+                undo.append(_Undo(before, running.replaced.get(step, {})))
+            self._state.commit(step.plan)
+            self._advance(step.after.mask, step.after.seq_lens, step.after.window, step.tokens)
+        self._undo = [] if self.capacity else undo
+        self.is_whole = True
+
+    def abort(self, host_is_whole: bool) -> None:
+        """Ends a failed step. The cache stays refused unless the host has undone its own part."""
+        running, self.step = self.step, None
+        assert running is not None
+        self._undo = []
+        for step in _steps_of(running):
+            self._state.abort(step.plan)
+        self.is_whole = host_is_whole
+
+    def crop(self, width: int) -> None:
+        self.require_whole()
+        if width >= self.width:
+            return
+        undone = [undo for undo in self._undo if undo.sequences.mask.shape[1] >= width]
+        self.is_whole = False
+        if undone and undone[0].sequences.mask.shape[1] == width:
+            self._take_back(undone)
+        else:
+            self._shorten(width)
+        self.is_whole = True
+
+    def reset(self) -> None:
+        """Empties a static cache in place, so that a compiled step goes on using its tensors."""
+        self.is_whole, self.step = False, None
+        self._shorten(0)
+        self.is_whole = True
+
+    def take_rows(self, rows: Tensor) -> None:
+        """Keeps these rows, in this order. They may repeat."""
+        self.require_whole()
+        device = self._mask.device
+        rows = torch.arange(self.batch, device=device)[rows.to(device)].flatten()
+        if not len(rows):
+            raise ValueError("the indices select no row of the cache")
+        self.layers.require_room_for(len(rows) - self.batch)
+        self.is_whole = False
+        self._copy_rows(self, rows, self.tally)
+        self.is_whole = True
+
+    def read(self, number: int) -> tuple[Tensor, Tensor] | None:
+        """A copy of a layer's K and V, shaped as a stock cache's, with zeros at padding."""
+        if self.step is None:
+            self.require_whole()
+        return self.layers.read(number, self._mask, self._seq_lens)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> LocalCache:
+        self.require_whole()
+        self.layers.require_room_for(self.batch)
+        new, device = object.__new__(LocalCache), self._mask.device
+        new.capacity, new.is_whole, new.step = self.capacity, True, None
+        rows = torch.arange(self.batch, device=device)
+        new._copy_rows(self, rows, Tally(device, self.layers.depth))
+        return new
+
+    def _prepare(self, width: int) -> Sequences:
+        self.require_whole()
+        self.layers.reserve(self.capacity or width, self._seq_lens)
+        return Sequences(self.mask, self._seq_lens, self._state.fast_left(), self._window)
+
+    def _hold(self, mask: Tensor, seq_lens: Tensor, window: QueryWindow, width: int) -> None:
+        self._mask, self._seq_lens, self._window = mask, seq_lens, window
+        if self.capacity:
+            self.position = torch.tensor(width, device=mask.device)
+            for tensor in (mask, seq_lens, window.prompt_tokens, self.position):
+                mark_static(tensor)
+
+    def _advance(self, mask: Tensor, seq_lens: Tensor, window: QueryWindow, tokens: int) -> None:
+        if not self.capacity:
+            self._mask, self._seq_lens, self._window = mask, seq_lens, window
+            return
+        self._mask.copy_(torch.nn.functional.pad(mask, (0, self.capacity - mask.shape[1])))
+        self._seq_lens.copy_(seq_lens)
+        self._window.prompt_tokens.copy_(window.prompt_tokens)
+        if window.queries is not self._window.queries:
+            self._window = QueryWindow(self._window.prompt_tokens, window.queries)
+        self.position.add_(tokens)
+
+    def _forget(self) -> None:
+        self._undo = []
+        self._state.forget()
+        window = QueryWindow(torch.zeros_like(self._seq_lens), {})
+        self._advance(self._mask, self._seq_lens, window, 0)
+
+    def _shorten(self, width: int) -> None:
+        mask = self._mask[:, :width]
+        self._advance(mask, mask.sum(1, dtype=torch.int32), self._window, width - self.width)
+        self._forget()
+
+    def _take_back(self, undone: list[_Undo]) -> None:
+        mask, seq_lens, fast_left, window = undone[0].sequences
+        earliest = {n: old for undo in reversed(undone) for n, old in undo.selections.items()}
+        for number, saved in earliest.items():
+            layer = self.layers.by_number[number]
+            layer.restore_selection(saved, self.layers.table, seq_lens, fast_left > 0)
+        self._state.set_fast_left(fast_left)
+        self._advance(mask, seq_lens, window, 0)
+        self._undo = self._undo[: -len(undone)]
+
+    def _copy_rows(self, source: LocalCache, rows: Tensor, tally: Tally) -> None:
+        width, window = source.width, source._window
+        self._undo, self._state = [], source._state.take_slots(rows, tally)
+        # In place, the layers are replaced one by one, so that the cache is never there twice.
+        self.layers = source.layers.take_rows(self._state, rows, release=source is self)
+        queries = {number: x[rows.to(x.device)] for number, x in window.queries.items()}
+        with torch.inference_mode(False):
+            window = QueryWindow(window.prompt_tokens[rows], queries)
+            self._hold(source._mask[rows], source._seq_lens[rows], window, width)
+        self.layers.reserve(self.capacity or width, self._seq_lens)
+
+
+def _steps_of(running: Step | Chain) -> list[Step]:
+    return running.steps if isinstance(running, Chain) else [running]

@@ -1,0 +1,199 @@
+"""One forward pass over a local cache. It writes only past the rows' lengths, until it commits.
+
+New tokens are [batch, heads, n, dim], and results are [batch, n, heads, dim].
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sfi_cuda._core.dense import causal_attention
+from sfi_cuda._core.gradients import without_gradient
+from sfi_cuda._core.layer import AttentionOptions, Layer
+from sfi_cuda._core.plan import DecodePlan, DecodeTokens, Rows, StepPlan
+from sfi_cuda._core.prefill import PrefillPlan, QueryWindow
+from sfi_cuda._local.layers import Layers
+from sfi_cuda._native import device as _device
+from sfi_cuda._native.faults import mark_invalid
+from sfi_cuda.config import Config
+
+
+class Sequences(NamedTuple):
+    """A batch between two steps. A step computes the next one, and never writes into this."""
+
+    mask: Tensor
+    """The host's view: [batch, width], False at padding."""
+    seq_lens: Tensor
+    fast_left: Tensor
+    window: QueryWindow
+
+
+class Step:
+    plan: StepPlan
+    after: Sequences
+    tokens = 1
+    """The columns that it adds to the mask."""
+
+    def __init__(self, layers: Layers, before: Sequences) -> None:
+        self._layers, self._before = layers, before
+
+    def attend(
+        self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions
+    ) -> Tensor:
+        """Adds the tokens to layer `number`, and returns their attention."""
+        raise NotImplementedError
+
+    def _layer_for(self, number: int, k: Tensor, v_dim: int | None) -> Layer:
+        return self._layers.for_tokens(number, k, v_dim, self._before.seq_lens)
+
+
+class Decode(Step):
+    """At most one new token in each row. Nothing here reads a device."""
+
+    plan: DecodePlan
+
+    def __init__(
+        self,
+        config: Config,
+        layers: Layers,
+        before: Sequences,
+        mask: Tensor,
+        live: Tensor,
+        tokens: DecodeTokens | None,
+        faults: Tensor | None = None,
+    ) -> None:
+        """`live` is `mask`'s new column. `faults` are `mark_invalid`'s causes."""
+        super().__init__(layers, before)
+        counts = live.int()
+        seq_lens = before.seq_lens + counts
+        if faults is not None:
+            seq_lens = mark_invalid(seq_lens, faults)
+        rows = Rows(layers.table, seq_lens, counts)
+        self.plan = DecodePlan(config, rows, mask.shape[1], before.fast_left, tokens)
+        # A row that sits this step out is still in its prompt.
+        window = QueryWindow(
+            before.window.prompt_tokens.masked_fill(live, 0), before.window.queries
+        )
+        self.after = Sequences(mask, seq_lens, self.plan.fast_left, window)
+        self._tracks_gradients = torch.is_grad_enabled()
+
+    def attend(
+        self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions
+    ) -> Tensor:
+        layer = self._layers.by_number.get(number)
+        if layer is not None and layer.dtype == k.dtype and not self._tracks_gradients:
+            return self.plan.attend(layer, q, k, v, options)
+        if layer is None or layer.dtype != k.dtype:
+            layer = self._layer_for(number, k, options.v_dim)
+        values = None if v is None else _stored(v, layer)
+        out = self.plan.attend(
+            layer, _stored(q, layer), _stored(k, layer), values, _for_kernels(options)
+        )
+        out = out.to(q.dtype)
+        if q.requires_grad or k.requires_grad or (v is not None and v.requires_grad):
+            return without_gradient(out, q, k, v)
+        return out
+
+
+class Prefill(Step):
+    """Any number of new tokens. Attention is dense, and the last queries make the selection."""
+
+    plan: PrefillPlan
+
+    def __init__(self, config: Config, layers: Layers, before: Sequences, mask: Tensor) -> None:
+        super().__init__(layers, before)
+        self._real = real = mask[:, before.mask.shape[1] :]
+        self.tokens, counts = real.shape[1], real.sum(1, dtype=torch.int32)
+        self.is_first, self._is_padded = not before.seq_lens.any(), not real.all()
+        self._seen: list[list[int]] = (before.seq_lens[:, None] + real.cumsum(1)).tolist()
+        rows = Rows(layers.table, before.seq_lens + counts, counts)
+        padding = real if self._is_padded else None
+        self.plan = PrefillPlan(
+            config, rows, mask.shape[1], before.fast_left, before.window, padding
+        )
+        self.after = Sequences(mask, rows.seq_lens, self.plan.fast_left, self.plan.window)
+
+    def attend(
+        self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions
+    ) -> Tensor:
+        layer = self.store_and_select(number, q, k, v, options)
+        if self.is_first:
+            return self.attend_to_new(q, k, k[..., : options.v_dim] if v is None else v, options)
+        rows = []
+        for b, seen in enumerate(self._seen):
+            keys, values = (x.to(q.dtype) for x in layer.read(self._layers.table[b], seen[-1]))
+            rows.append(causal_attention(q[b, None], keys, values, seen, options))
+        out = torch.cat(rows)[..., : options.v_dim].transpose(1, 2)
+        return without_gradient(out, q, k, v) if torch.is_grad_enabled() else out
+
+    def attend_to_new(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        """The attention of a first prefill, which needs no cache and keeps its gradient."""
+        if not self._is_padded:
+            return causal_attention(q, k, v, self._seen[0], options).transpose(1, 2)
+        rows = [
+            causal_attention(
+                q[b, None], k[b, None][:, :, real], v[b, None][:, :, real], seen, options
+            )
+            for b, (real, seen) in enumerate(zip(self._real.to(q.device), self._seen, strict=True))
+        ]
+        return torch.cat(rows).transpose(1, 2)
+
+    def store_and_select(
+        self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions
+    ) -> Layer:
+        layer = self.store(number, k, v, options.v_dim)
+        self.plan.select(layer, _stored(q, layer), _for_kernels(options))
+        return layer
+
+    def store(self, number: int, k: Tensor, v: Tensor | None, v_dim: int | None) -> Layer:
+        layer = self._layer_for(number, k, v_dim)
+        self.plan.store(layer, _stored(k, layer), None if v is None else _stored(v, layer))
+        return layer
+
+
+class Chain:
+    """Steps that share one forward pass, such as a prompt and a draft to verify.
+
+    Each draft token takes the step that it would take alone, and `crop` can take them back.
+    """
+
+    def __init__(self, layers: Layers, steps: list[Step]) -> None:
+        self._layers, self.steps = layers, steps
+        self.replaced: dict[Step, dict[int, tuple[Tensor, Tensor]]] = {
+            step: {} for step in steps if isinstance(step, Decode) and _may_select(step.plan)
+        }
+        """The selections from before each step that may replace some, by layer."""
+
+    def attend(
+        self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions
+    ) -> Tensor:
+        outs, end = [], 0
+        for step in self.steps:
+            part = slice(end, end := end + step.tokens)
+            if step in self.replaced and number in self._layers.by_number:
+                self.replaced[step][number] = self._layers.by_number[number].save_selection()
+            values = None if v is None else v[:, :, part]
+            outs.append(step.attend(number, q[:, :, part], k[:, :, part], values, options))
+            step.plan.join()
+        return torch.cat(outs, 1)
+
+
+def _may_select(plan: StepPlan) -> bool:
+    """Reading a CUDA flag would synchronise, so there it assumes that a row is slow."""
+    if plan.schedule is None:
+        return False
+    return _device.is_async_device(plan.schedule.slow) or bool(plan.schedule.slow.any())
+
+
+def _stored(x: Tensor, layer: Layer) -> Tensor:
+    return x.detach().to(layer.dtype)
+
+
+def _for_kernels(options: AttentionOptions) -> AttentionOptions:
+    scale, softcap, sink_logits, v_dim = options
+    return AttentionOptions(
+        scale, softcap, None if sink_logits is None else sink_logits.detach(), v_dim
+    )

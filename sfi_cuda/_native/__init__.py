@@ -1,0 +1,44 @@
+"""Loads the extension, which registers `torch.ops.sfi_cuda.*`, and adds the fake kernels."""
+
+from types import SimpleNamespace
+
+import torch
+
+try:
+    from sfi_cuda import _C
+except ImportError as error:
+    raise ImportError(
+        f"sfi_cuda's compiled extension does not load ({error}). It needs torch 2.11 or later, and "
+        f"this is {torch.__version__}. To build it, run `pip install --no-build-isolation .` in "
+        "sfi_cuda's source folder."
+    ) from error
+
+extension = _C
+
+OP_NAMES = tuple(sorted(extension.op_names()))
+_EAGER_ONLY = ("_bind_layer", "_bind_plan", "_bound_layer_step")
+
+# Naming the overload saves its look-up at each call.
+kernels = SimpleNamespace(
+    **{name: getattr(torch.ops.sfi_cuda, name).default for name in OP_NAMES + _EAGER_ONLY}
+)
+
+
+def _register_fake(name: str) -> None:
+    arguments = [argument.name for argument in getattr(kernels, name)._schema.arguments]
+
+    def fake(*values: object) -> None:
+        # The ops only write into their arguments, so there are no results to shape. But one meta
+        # tensor among real ones also leads here, and must not pass for a finished call.
+        pairs = zip(arguments, values, strict=False)
+        devices = {key: value.device for key, value in pairs if isinstance(value, torch.Tensor)}
+        first, expected = next(iter(devices.items()))
+        for key, device in devices.items():
+            if device != expected:
+                raise ValueError(f"{key} is on device {device}, but {first} is on {expected}")
+
+    torch.library.register_fake(f"sfi_cuda::{name}", fake)
+
+
+for _name in OP_NAMES:
+    _register_fake(_name)

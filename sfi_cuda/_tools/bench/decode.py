@@ -1,0 +1,129 @@
+"""A whole model's decode steps. Each row is fed another part of a text, so that slow and fast rows
+mix as they do in use, and the modes take turns."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import sfi_cuda
+from sfi_cuda._tools.bench.engine import Engine
+from sfi_cuda._tools.bench.models import Prompt, Source, Stepper
+from sfi_cuda._tools.bench.overhead import Overhead
+from sfi_cuda._tools.bench.report import Row
+from sfi_cuda._tools.bench.timing import WARM_UP, wall_time
+from sfi_cuda.integrations.transformers._layer import PagedLayer
+
+# All steps of a dense mode cost the same, so it takes only every fourth turn.
+_DENSE_TURN = 4
+
+COLUMNS = {
+    "context": ("Context", "{}"),
+    "batch": ("Batch", "{}"),
+    "mode": ("Mode", "{}"),
+    "ms": ("ms", "{:.1f}"),
+    "tokens_s": ("Tokens/s", "{:.1f}"),
+    "over_stock": ("Over stock", "{:.2f}x"),
+    "over_dense": ("Over fastest dense", "{:.2f}x"),
+    "slow": ("Slow steps", "{:.1%}"),
+    "read": ("Cache read", "{:.0%}"),
+    "fast_ms": ("Fast step ms", "{:.1f}"),
+    "controller": ("Controller", "{:.1%}"),
+}
+
+
+class _Local:
+    def __init__(self, stepper: Stepper, config: sfi_cuda.Config | None) -> None:
+        self._stepper, self.dense = stepper, config is None or config.budget is None
+        self._fast: list[tuple[float, float]] = []
+
+    def step(self, ids: Tensor) -> float:
+        model, overhead = self._stepper.model, Overhead()
+        before = 0 if self.dense else sfi_cuda.stats(model).fast_steps
+        with nullcontext() if self.dense else overhead.counting():
+            seconds = wall_time(partial(self._stepper, ids), model.device)
+        if not self.dense and sfi_cuda.stats(model).fast_steps - before == len(ids):
+            self._fast.append((seconds, overhead.seconds / seconds))
+        return seconds
+
+    def start_counting(self) -> None:
+        self._fast.clear()
+        for layer in self._stepper.cache.layers:
+            if isinstance(layer, PagedLayer):
+                layer.owner.tally.reset()
+
+    def figures(self) -> Row:
+        if self.dense:
+            return {}
+        stats = sfi_cuda.stats(self._stepper.model)
+        steps = stats.slow_steps + stats.fast_steps + stats.dense_steps
+        row = {"slow": stats.slow_steps / steps, "read": stats.kv_read_fraction}
+        if self._fast:
+            seconds, share = map(statistics.median, zip(*self._fast, strict=True))
+            row |= {"fast_ms": seconds * 1e3, "controller": share}
+        return row
+
+
+class Decoding:
+    def __init__(
+        self,
+        source: Source,
+        modes: dict[str, sfi_cuda.Config | None],
+        engines: dict[str, str],
+        settings: dict[str, Any],
+        synthetic: bool,
+    ) -> None:
+        self._source, self._modes, self._engines = source, modes, engines
+        self._settings = settings
+        self._stock, self._synthetic = source.load(), synthetic
+        self._models = {mode: source.twin(self._stock, config) for mode, config in modes.items()}
+
+    def measure(self, text: Tensor, context: int, batches: list[int], steps: int) -> Iterator[Row]:
+        """The context counts the steps. The text's end is fed, and its start is the prompt."""
+        steps += WARM_UP
+        length = context - steps
+        ids = text[:length]
+        prompt = Prompt(self._stock, ids, length, steps, self._synthetic)
+        for batch in batches:
+            with ExitStack() as stack:
+                runners: dict[str, _Local | Engine] = {}
+                for mode, model in self._models.items():
+                    runners[mode] = _Local(prompt.stepper(model, batch), self._modes[mode])
+                for name, command in self._engines.items():
+                    engine = Engine(command, self._job(length, context, batch))
+                    runners[name] = stack.enter_context(closing(engine))
+                fed = text[-batch * steps :].view(batch, steps)
+                for row in _compare(runners, fed):
+                    yield {"context": context, "batch": batch} | row
+
+    def _job(self, length: int, context: int, batch: int) -> dict[str, Any]:
+        job = {"model": self._source.model, "dtype": str(self._source.dtype).removeprefix("torch.")}
+        sizes = {"prompt": length, "context": context, "batch": batch}
+        machine = {"device": str(self._source.device), "threads": torch.get_num_threads()}
+        return {**job, **sizes, **machine, "settings": self._settings}
+
+
+def _compare(runners: dict[str, _Local | Engine], fed: Tensor) -> Iterator[Row]:
+    times: dict[str, list[float]] = {name: [] for name in runners}
+    for step, ids in enumerate(fed.split(1, dim=1), -WARM_UP):
+        for name, runner in runners.items():
+            if runner.dense and (step < -2 * _DENSE_TURN or step % _DENSE_TURN):
+                continue
+            if step == 0 and isinstance(runner, _Local):
+                runner.start_counting()
+            seconds = runner.step(ids)
+            if step >= 0:
+                times[name].append(seconds)
+    mean = {name: statistics.mean(seconds) for name, seconds in times.items()}
+    dense = min((mean[name] for name, x in runners.items() if x.dense), default=None)
+    for name, runner in runners.items():
+        row: Row = {"mode": name, "ms": mean[name] * 1e3, "tokens_s": len(fed) / mean[name]}
+        for key, base in (("over_stock", mean.get("stock")), ("over_dense", dense)):
+            row[key] = base and base / mean[name]
+        yield row | (runner.figures() if isinstance(runner, _Local) else {})

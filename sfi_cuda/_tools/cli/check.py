@@ -1,0 +1,51 @@
+"""`sfi-cuda check`: tests every kernel on this machine."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+from typing import Any
+
+import torch
+
+from sfi_cuda import ops
+from sfi_cuda._native import device as _device
+from sfi_cuda._selftest.check import errors
+from sfi_cuda._selftest.workload import Heads, Workload
+from sfi_cuda._tools.bench.timing import timer
+from sfi_cuda._tools.cli import options
+
+_HEADS = {64: None, 96: None, 128: None, 256: None, 288: 256, 576: 512}  # with v_dim, for MLA
+_TOKENS = 16384
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("check", help="test every kernel against the reference")
+    parser.set_defaults(run=run)
+    options.add_device(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    device = _device.choose(args.device)
+    batch = 16 if device.type == "cuda" else 2
+    print(f"Checking {_device.describe(device)} against float64, on GQA and MLA heads.")
+    print("Error is the worst one, as a share of what rounding explains.")
+    print(
+        f"Speed is at batch {batch}, {_TOKENS} tokens, 32 and 8 heads of 128, keeping an eighth.\n"
+    )
+    print(f"{'op':24}{'dtype':10}{'result':8}{'error':>6}{'us':>10}{'GB/s':>9}")
+    failures = 0
+    for name in ("bfloat16", "float16", "float32"):
+        dtype = getattr(torch, name)
+        lengths = [1500, 333, 130]
+        by_head = [errors(device, dtype, d, lengths, v_dim) for d, v_dim in _HEADS.items()]
+        large = Workload(Heads(32, 8, 128), dtype, [_TOKENS] * batch, device)
+        for op, (call, size, _) in large.calls(ops).items():
+            error, once = max(by_op[op] for by_op in by_head), timer(call, device)
+            seconds = statistics.median(once() for _ in range(5))
+            failures += error > 1
+            result = "WRONG" if error > 1 else "ok"
+            speed = f"{seconds * 1e6:10.0f}{size / seconds / 1e9:9.1f}"
+            print(f"{op:24}{name:10}{result:8}{error:6.2f}{speed}", flush=True)
+    print(f"\n{failures} kernels are wrong." if failures else "\nAll kernels are right.")
+    return 1 if failures else 0

@@ -1,0 +1,103 @@
+"""A layer's step, as the sequence of the single ops."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from sfi_cuda.config import Config
+from sfi_cuda.ops import Layer, Plan, Sketch
+from sfi_cuda.reference._cache import append_tokens, pack_tokens
+from sfi_cuda.reference._decode import dense_decode, scored_decode, sparse_decode
+from sfi_cuda.reference._scout import scout_tokens, sketch_tokens
+from sfi_cuda.reference._selection import select_tokens
+
+
+def layer_step(
+    q: Tensor | None,
+    k: Tensor | None,
+    v: Tensor | None,
+    layer: Layer,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    plan: Plan | None,
+    config: Config,
+    scale: float | None = None,
+    *,
+    attend: bool = True,
+    refresh: bool = True,
+    counts: Tensor | None = None,
+    slots: Tensor | None = None,
+    sketch_table: Tensor | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    picks: Tensor | None = None,
+) -> Tensor | None:
+    """With `picks`, fast rows read those in place of the scout's own, whose near-ties can differ."""
+    c, outs = config, []
+    if k is not None:
+        cache = (layer.k_cache, layer.v_cache, block_table, seq_lens)
+        append_tokens(k, v, *cache, counts=counts, key_norms=layer.key_norms)
+
+    for b in range(len(seq_lens)):
+        pages, length = block_table[b, None], seq_lens[b, None]
+        row = (layer.k_cache, layer.v_cache, pages, length)
+        groups = pages if sketch_table is None else sketch_table[b, None]
+        sketch = None if layer.sketch is None or not c.scouted else Sketch(layer.sketch, groups)
+        new = 0 if k is None else k.shape[1] if counts is None else int(counts[b])
+        if new and sketch is not None:
+            sketch_tokens(layer.k_cache, pages, length, sketch, last=new, recent=c.recent)
+        if q is None:
+            continue
+
+        query, slot = q[b, None], b if slots is None else int(slots[b])
+        if plan is None:
+            out, _ = dense_decode(query, *row, scale, softcap=softcap, sink_logits=sink_logits)
+        elif plan.slow[b]:
+            out, _, scores = scored_decode(
+                query,
+                *row,
+                c.sink,
+                c.recent,
+                scale,
+                alpha=c.alpha,
+                softcap=softcap,
+                sink_logits=sink_logits,
+            )
+            if refresh:
+                _refresh(layer, slot, scores, pages, length, c)
+        else:
+            start, indices = plan.recent_start[b, None], None
+            if plan.fast[b]:
+                assert layer.selection is not None
+                indices = layer.selection[slot, None]
+                if picks is not None:
+                    indices = torch.cat([indices, picks[b, None]], 2)
+                elif sketch is not None:
+                    keys = (layer.k_cache, pages, length, sketch, start)
+                    indices = scout_tokens(
+                        query,
+                        *keys,
+                        c.scouted,
+                        scale,
+                        selected=indices,
+                        keep_selected=True,
+                        sink_logits=sink_logits,
+                    )
+            out, _ = sparse_decode(
+                query, *row, indices, start, scale, softcap=softcap, sink_logits=sink_logits
+            )
+        outs.append(out)
+    return torch.cat(outs) if attend else None
+
+
+def _refresh(
+    layer: Layer, slot: int, scores: Tensor, pages: Tensor, length: Tensor, c: Config
+) -> None:
+    assert layer.key_norms is not None
+    indices = select_tokens(scores, layer.key_norms, pages, length, c)
+    k, v, lens = pack_tokens(layer.k_cache, layer.v_cache, pages, length, indices)
+    buffers = (layer.selection, layer.selection_lens, layer.k_packed, layer.v_packed)
+    for buffer, new in zip(buffers, (indices, lens, k, v), strict=True):
+        if buffer is not None and new is not None:
+            buffer[slot] = new[0]
