@@ -51,7 +51,11 @@ class MirroredOps(PoisonedOps):
             originals[id(view)] = x
             return view.requires_grad_(x.requires_grad)
 
+        def layer_there(layer):
+            return ops.Layer(*tree_map_only(torch.Tensor, there, list(vars(layer).values())))
+
         args, kwargs = tree_map_only(torch.Tensor, there, (args, kwargs))
+        args, kwargs = tree_map_only(ops.Layer, layer_there, (args, kwargs))
         try:
             result = super()._call(op, *args, **kwargs)
         finally:

@@ -6,15 +6,13 @@ import argparse
 import json
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
-from unittest import mock
 
 import torch
 from matplotlib.figure import Figure
 from transformers import AutoTokenizer
 
 import sfi_cuda
-from sfi_cuda import ops
+from sfi_cuda._core.plan import Scouting, observe_scout
 from sfi_cuda._tools.bench.models import Source, Stepper
 
 _DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -45,18 +43,18 @@ def selection(args: argparse.Namespace) -> Figure:
     ids = torch.tensor(AutoTokenizer.from_pretrained(_MODEL).encode(topics["types"], verbose=False))
     stepper = Stepper(source.twin(source.load(), sfi_cuda.Config(budget=256)))
     stepper(ids[None, :_PROMPT])
-    scout, calls = ops.scout_tokens, list[tuple[torch.Tensor, torch.Tensor]]()
+    calls: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def watched(*arguments: Any, **options: Any) -> torch.Tensor:
-        scouted = scout(*arguments, **options)
-        calls.append((options["selected"][0, _HEAD].clone(), scouted[0, _HEAD]))
-        return scouted
+    def observe(scouting: Scouting) -> None:
+        selection = scouting.layer.buffers.selection
+        if selection is not None and scouting.schedule.fast[0]:
+            calls.append((selection[0, _HEAD].clone(), scouting.picks[0, _HEAD]))
 
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes, marks = figure.subplots(), {}
     for step in range(_STEPS):
         calls.clear()
-        with mock.patch.object(ops, "scout_tokens", watched):
+        with observe_scout(observe):
             stepper(ids[None, _PROMPT + step, None])
         if not calls:
             marks["slow step"] = axes.axhline(step, color="black", linewidth=1)

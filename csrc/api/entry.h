@@ -25,10 +25,9 @@ sfi_status guarded(Body body) noexcept {
   }
 }
 
-// A struct's size when it was first released, which never changes. It is the whole struct until a
-// field is added: then name the last released field here.
+// Each struct's size when it was first released. These never change.
 template <class Struct>
-constexpr size_t kFirstSize = sizeof(Struct);
+constexpr size_t kFirstSize = 0;
 #define SFI_FIRST_ENDS_WITH(Struct, field) \
   template <>                              \
   inline constexpr size_t kFirstSize<Struct> = offsetof(Struct, field) + sizeof(Struct::field)
@@ -41,10 +40,16 @@ SFI_FIRST_ENDS_WITH(sfi_pack_params, packed_lens);
 SFI_FIRST_ENDS_WITH(sfi_append_params, key_norms);
 SFI_FIRST_ENDS_WITH(sfi_sketch_params, recent);
 SFI_FIRST_ENDS_WITH(sfi_scout_params, indices);
+SFI_FIRST_ENDS_WITH(sfi_config, eps);
+SFI_FIRST_ENDS_WITH(sfi_layer, v_packed);
+SFI_FIRST_ENDS_WITH(sfi_layer_shape, slots);
+SFI_FIRST_ENDS_WITH(sfi_plan, counters);
+SFI_FIRST_ENDS_WITH(sfi_layer_step_params, picks);
 
 // Converts a caller's struct of any release to this release's.
 template <class Struct>
 Struct current(const char* name, const Struct* given) {
+  static_assert(kFirstSize<Struct> > 0);
   constexpr size_t kLargest = 1 << 16;
   require(given != nullptr, name, " is NULL");
   const size_t size = given->struct_size;

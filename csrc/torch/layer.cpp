@@ -140,8 +140,16 @@ struct BoundStep {
     Bound<Plan>& plan = Bound<Plan>::of(plan_bytes);
     p.config = &plan.config, p.plan = &plan.plan, p.layer = &Bound<Layer>::of(layer_bytes).layer;
     p.phases = SFI_ALL_PHASES;
-    for (sfi_tensor* t : {&p.q, &p.k, &p.v}) {
-      std::swap(t->shape[1], t->shape[2]), std::swap(t->stride[1], t->stride[2]);
+    std::optional<Tensor> copies[3];
+    sfi_tensor* const tokens[3] = {&p.q, &p.k, &p.v};
+    for (size_t i = 0; i < 3; ++i) {
+      sfi_tensor& t = *tokens[i];
+      if (t.ndim == 4 && t.stride[3] != 1) {
+        copies[i] = torch::stable::contiguous(arguments.given(i));
+        t = dense_view(copies[i]->data_ptr(), t.dtype,
+                       {t.shape[0], t.shape[1], t.shape[2], t.shape[3]});
+      }
+      std::swap(t.shape[1], t.shape[2]), std::swap(t.stride[1], t.stride[2]);
     }
     p.out = dense_view(nullptr, p.q.dtype, {p.q.shape[0], p.q.shape[1], p.q.shape[2], v_dim});
     Tensor out = empty_like(arguments.given(0), p.out);

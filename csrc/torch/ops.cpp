@@ -1,4 +1,4 @@
-// The single ops of torch.ops.sfi_cuda. They write into their arguments, which ops.py allocates.
+// The single ops of torch.ops.sfi_cuda. They write into their arguments, which Python allocates.
 #include "torch/call.h"
 
 namespace sfi::binding {

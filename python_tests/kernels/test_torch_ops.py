@@ -3,15 +3,17 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from cases import Case
 from test_bad_input import arguments
+from test_layer_step import everything, prefilled
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sfi_cuda import _C, Config, ops
-from sfi_cuda._native import OP_NAMES
+from sfi_cuda._native import OP_NAMES, kernels
 
 
 class Record(TorchDispatchMode):
@@ -23,12 +25,18 @@ class Record(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", OP_NAMES)
 def test_opcheck(name):
+    values = everything(prefilled()) if name == "layer_step" else arguments(name)
     with Record() as record:
-        getattr(ops, name)(**arguments(name))
+        getattr(ops, name)(**values)
     op, args = record.call
     assert op.name() == f"sfi_cuda::{name}"
     args = [x.nan_to_num(0) if torch.is_tensor(x) else x for x in args]
     assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+def test_the_released_schemas_stay():
+    released = Path(__file__).with_name("schemas.txt").read_text().splitlines()
+    assert set(released) == {str(getattr(kernels, name)._schema) for name in OP_NAMES}
 
 
 def slow_then_fast(q, k, v, table, lens, norms):

@@ -83,6 +83,7 @@ class Oracle:
         self.model.config.get_text_config()._attn_implementation = "oracle"
         self.cache = DynamicCache(config=self.model.config.get_text_config())
         self.kept, self.fast_run, self.kinds = {}, 0, []
+        self.columns = None  # of its tokens in a padded batch: a sliding window counts the padding
 
     @torch.no_grad()
     def feed(self, tokens, prefill=False, **inputs):
@@ -126,7 +127,8 @@ class Oracle:
             sliding_window is not None
             and sliding_window < self.model.config.max_position_embeddings
         ):
-            visible = visible.triu(n - q_len - sliding_window + 1)
+            columns = torch.arange(n) if self.columns is None else self.columns[-n:]
+            visible &= columns > columns[-q_len:, None] - sliding_window
         elif self.kind == "slow":
             observed, keys = logits[:, :, -min(c.prefill_queries, c.recent) :], k[0]
             if hasattr(module, "kv_b_proj"):  # MLA: all heads form one group, over the latent

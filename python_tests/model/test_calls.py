@@ -255,7 +255,10 @@ def test_stats_go_on_when_phi3_reads_its_text_again():
     with model.model.embed_tokens.register_forward_hook(lambda m, x, y: widths.append(y.shape[1])):
         generate(model, [prompt(100)], 24)
     if 111 not in widths:  # transformers 5.17 drops the cache there, and goes on from one token
-        with patch(model), pytest.raises(ValueError, match="drops the cache.*upgrade transformers"):
+        with (
+            patch(model),
+            pytest.raises(ValueError, match=r"drops the cache.*upgrade transformers"),
+        ):
             generate(model, [prompt(100)], 24)
         return
     with patch(model):

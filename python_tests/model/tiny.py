@@ -1,6 +1,9 @@
 """Small random models of real transformers classes, and ways to run them."""
 
 import contextlib
+import linecache
+import sys
+from pathlib import Path
 
 import torch
 import transformers
@@ -11,6 +14,7 @@ import sfi_cuda
 from sfi_cuda import ops
 from sfi_cuda._core.plan import observe_scout
 
+LIBRARY = str(Path(sfi_cuda.__file__).parent)
 VOCABULARY = 128
 BOUNDARIES = set(range(5, VOCABULARY, 10))
 SMALL = sfi_cuda.Config(sink=2, recent=20, budget=24, max_fast_steps=6, min_fast_steps=0, scout=0)
@@ -142,6 +146,29 @@ def watching():
 
     with observe_scout(observe):
         yield picks
+
+
+@contextlib.contextmanager
+def interrupt_at(when):
+    """Ctrl-C before the library's line number `when`, counted as they run. Collects those lines."""
+    lines = []
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(LIBRARY):
+            return None
+        # An exception between a `with` block and its exit would leave torch's modes changed.
+        source = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        if event == "line" and not source.lstrip().startswith("with "):
+            if len(lines) == when:
+                raise KeyboardInterrupt
+            lines.append((frame.f_code, frame.f_lineno))
+        return trace
+
+    sys.settrace(trace)
+    try:
+        yield lines
+    finally:
+        sys.settrace(None)
 
 
 def assert_follows_the_method(model, prompts, count, config=SMALL, device="cpu", **options):

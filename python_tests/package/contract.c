@@ -39,6 +39,54 @@ static void* work(void* arg) {
   return NULL;
 }
 
+/* A step refuses what a forgetful caller would otherwise get wrong results from. */
+static void check_layer_step(void) {
+  static float q[16], new_k[16] = {1}, new_v[16] = {2};
+  sfi_config config = {.struct_size = 80};
+  sfi_layer layer = {.struct_size = 648};
+  const sfi_layer_shape shape = {40, SFI_FLOAT32, 1, 16, 0, SFI_SKETCH_TOKENS, 1, 1};
+  size_t bytes;
+  assert(sfi_config_defaults(&config) == SFI_OK);
+  assert(sfi_layer_layout(&config, &shape, NULL, &layer, &bytes) == SFI_OK && !layer.k.data);
+  void* memory = calloc(bytes, 1);
+  assert(sfi_layer_layout(&config, &shape, memory, &layer, &bytes) == SFI_OK);
+  assert(layer.selection.shape[2] == 4 + 512 && layer.struct_size == 648);
+
+  int32_t page = 0, length = 1;
+  const sfi_plan plan = {.struct_size = 728,
+                         .block_table = view(&page, SFI_INT32, 2, 1),
+                         .seq_lens = view(&length, SFI_INT32, 1, 1)};
+  sfi_layer_step_params step = {.struct_size = sizeof step,
+                                .config = &config,
+                                .plan = &plan,
+                                .layer = &layer,
+                                .phases = SFI_ALL_PHASES,
+                                .k = view(new_k, SFI_FLOAT32, 4, 16),
+                                .v = view(new_v, SFI_FLOAT32, 4, 16),
+                                .q = view(q, SFI_FLOAT32, 4, 16),
+                                .out = view(q, SFI_FLOAT32, 4, 16)};
+  sfi_context context = {.struct_size = sizeof context};
+#define REFUSES(cause) \
+  assert(sfi_layer_step(&context, &step) == SFI_INVALID_ARGUMENT && strstr(sfi_last_error(), cause))
+  REFUSES("scale is 0");
+  step.scale = 1;
+  REFUSES("the workspace has 0 bytes");
+  assert(sfi_layer_step_workspace(&context, &step, &context.workspace_bytes) == SFI_OK);
+  context.workspace = memory;
+  REFUSES("the workspace is written to, but it overlaps");
+  context.workspace = malloc(context.workspace_bytes);
+  step.out.data = layer.v.data;
+  REFUSES("out is written to, but it overlaps v_cache");
+  step.out.data = q, step.phases = 0;
+  REFUSES("phases is 0");
+  step.phases = SFI_ALL_PHASES, step.layer = NULL;
+  REFUSES("layer is NULL");
+  assert(*(float*)layer.k.data == 0);
+  step.layer = &layer;
+  assert(sfi_layer_step(&context, &step) == SFI_OK && *(float*)layer.k.data == 1 && q[0] == 2);
+  free(context.workspace), free(memory);
+}
+
 int main(void) {
   assert(sfi_version() == SFI_VERSION);
 
@@ -59,6 +107,8 @@ int main(void) {
   ACCEPTS(sfi_sketch_keys, sfi_sketch_params, 496);
   ACCEPTS(sfi_scout, sfi_scout_params, 984);
   ACCEPTS(sfi_schedule, sfi_schedule_params, 752);
+  ACCEPTS(sfi_layer_step, sfi_layer_step_params, 688);
+  check_layer_step();
 
   /* A caller from the future is served until it uses a field that this library lacks. */
   struct {
@@ -89,6 +139,13 @@ int main(void) {
   SHOW(select, gamma), SHOW(select, beta), SHOW(select, power), SHOW(select, eta);
   SHOW(select, lambda_clip), SHOW(select, alpha_soft), SHOW(select, alpha_cross);
   SHOW(select, temperature), SHOW(select, eps);
+  sfi_config config = {.struct_size = sizeof config};
+  assert(sfi_config_defaults(&config) == SFI_OK);
+  SHOW(config, sink), SHOW(config, recent), SHOW(config, budget), SHOW(config, scouted);
+  SHOW(config, pack), SHOW(config, block_size), SHOW(config, radius), SHOW(config, alpha);
+  SHOW(config, gamma), SHOW(config, beta), SHOW(config, power), SHOW(config, eta);
+  SHOW(config, lambda_clip), SHOW(config, alpha_soft), SHOW(config, alpha_cross);
+  SHOW(config, temperature), SHOW(config, eps);
   printf("selected %d\nalpha %g\n", select.budget, SFI_DEFAULT_ALPHA);
   return 0;
 }

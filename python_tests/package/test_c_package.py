@@ -42,6 +42,21 @@ def test_the_example_with_cmake(prefix, tmp_path, static):
     assert not re.search("torch|python|cuda", needed)
 
 
+def test_a_program_of_the_single_ops(prefix, tmp_path):
+    env = {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig", "LD_LIBRARY_PATH": f"{prefix}/lib"}
+    flags = run("pkg-config", "--cflags", "--libs", "sfi", env=env).split()
+    run(
+        "cc",
+        *STRICT,
+        Path(__file__).with_name("single_ops.c"),
+        *flags,
+        "-lm",
+        "-o",
+        tmp_path / "ops",
+    )
+    assert run(tmp_path / "ops", env=env) == "6 slow steps, 186 fast steps, 0 wrong\n"
+
+
 def test_the_contract_with_pkg_config(prefix, tmp_path):
     env = {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig", "LD_LIBRARY_PATH": f"{prefix}/lib"}
     version = run("pkg-config", "--modversion", "sfi", env=env).strip()
@@ -50,7 +65,7 @@ def test_the_contract_with_pkg_config(prefix, tmp_path):
     source = Path(__file__).with_name("contract.c")
     run("cc", *STRICT, "-pthread", source, *flags, "-o", tmp_path / "contract")
     defaults = [line.split() for line in run(tmp_path / "contract", env=env).splitlines()]
-    assert len(defaults) == 20
+    assert len(defaults) == 37
     for name, value in defaults:
         assert float(value) == getattr(sfi_cuda.Config(), name), name
 

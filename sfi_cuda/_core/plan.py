@@ -78,6 +78,10 @@ def needs_selection(config: Config, width: int) -> bool:
     return limit is not None and width > limit
 
 
+def _tokens_first(x: Tensor) -> Tensor:
+    return (x if x.stride(3) == 1 else x.contiguous()).transpose(1, 2)
+
+
 class _OnDevice:
     """A plan's tensors on the device of some layers."""
 
@@ -98,7 +102,7 @@ class _OnDevice:
             self.binding = kernels._bind_plan(
                 *plan_arguments(table, seq_lens, schedule, config, counts, slots, self.counters)
             )
-        elif schedule is not None and _device.is_async_device(table):
+        elif decodes and schedule is not None and _device.is_async_device(table):
             self.overlap = Overlap(table.device)
 
     def store(self, layer: Layer, k: Tensor, v: Tensor | None) -> None:
@@ -123,7 +127,7 @@ class _OnDevice:
             out = self._step(layer, q, k, v, **own)
         else:
             scores = self.overlap.scores((*heads, self.rows.table.shape[1] * PAGE_SIZE), q)
-            out = self._step(layer, q, k, v, **own | {"attend": True}, refresh=False, scores=scores)
+            out = self._step(layer, q, k, v, **own, refresh=False, scores=scores)
             with self.overlap.aside():
                 self._step(layer, None, None, None, attend=False, scores=scores)
         if self.observer is not None and self.schedule is not None:
@@ -133,7 +137,7 @@ class _OnDevice:
     def _step(
         self, layer: Layer, q: Tensor | None, k: Tensor | None, v: Tensor | None, **options: Any
     ) -> Tensor | None:
-        q, k, v = (x if x is None else x.transpose(1, 2) for x in (q, k, v))
+        q, k, v = (x if x is None else _tokens_first(x) for x in (q, k, v))
         table, seq_lens, counts, slots = self.rows
         rows = (table, seq_lens, self.schedule, self.config)
         return ops.layer_step(

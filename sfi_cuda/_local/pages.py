@@ -88,7 +88,11 @@ class LayerPages:
         return self._pages * self._batch
 
     def _by_row(self, name: str) -> Tensor:
-        return self._pools[name].first(self._used).view(self._pages, self._batch, self._items[name].size)
+        return (
+            self._pools[name]
+            .first(self._used)
+            .view(self._pages, self._batch, self._items[name].size)
+        )
 
     def _capacity(self, pages: int) -> int:
         if self._is_static:

@@ -121,12 +121,13 @@ class Prefill(Step):
     ) -> Tensor:
         layer = self.store_and_select(number, q, k, v, options)
         if self.is_first:
-            return self.attend_to_new(q, k, k[..., : options.v_dim] if v is None else v, options)
+            values = k[..., : options.v_dim] if v is None else v
+            return self.attend_to_new(q, k, values, options).contiguous()
         rows = []
         for b, seen in enumerate(self._seen):
             keys, values = (x.to(q.dtype) for x in layer.read(self._layers.table[b], seen[-1]))
             rows.append(causal_attention(q[b, None], keys, values, seen, options))
-        out = torch.cat(rows)[..., : options.v_dim].transpose(1, 2)
+        out = torch.cat(rows)[..., : options.v_dim].transpose(1, 2).contiguous()
         return without_gradient(out, q, k, v) if torch.is_grad_enabled() else out
 
     def attend_to_new(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import math
 from collections.abc import Callable
 from types import ModuleType
@@ -110,6 +111,7 @@ class Workload:
         c, q, kv, heads, start = self.config, self.q, self.cache, self.heads, self.start
         key, rows, scores = self.k[0, 0].nbytes, kv[2:], self.scores.clone()
         token, fast = key * (1 if heads.v_dim else 2), c.selected + c.recent
+        without_sink = dataclasses.replace(c, sink=0)
         sketch = ops.Sketch(self.records, self.groups)
         fresh = ops.Sketch(torch.zeros_like(self.records), self.groups)
 
@@ -129,6 +131,19 @@ class Workload:
         def build() -> Tensor:
             impl.sketch_tokens(self.k, *rows, fresh)
             return fresh.records
+
+        kept = [
+            x if x is None else x.clone()
+            for x in (self.indices, self.packed.lens, *self.packed[:2])
+        ]
+        layer = ops.Layer(self.k, self.v, self.norms, None, *kept)
+        plan = ops.Plan(self.slow, ~self.slow, start * ~self.slow, self.lens)
+        slots = torch.arange(len(q), dtype=torch.int32, device=q.device)
+
+        def step() -> Tensor:
+            k, v = self.new[:, :1], None if heads.v_dim else self.new[:, 1:2]
+            out: Tensor = impl.layer_step(q, k, v, layer, *rows, plan, without_sink, slots=slots)
+            return out
 
         tokens = {"tokens": self.table[:, 0] % len(q), "boundaries": self.slow}
         left, total = (~self.slow).int(), sum(self.lengths)
@@ -160,6 +175,7 @@ class Workload:
                 self.records.nbytes,
             ),
             "append_tokens": Call(append, 2 * self.new.nbytes),
+            "layer_step": attention(step, self.lengths[0] + (len(q) - 1) * fast),
             "schedule_step": Call(
                 lambda: impl.schedule_step(self.lens, left, c, **tokens), 3 * self.lens.nbytes
             ),

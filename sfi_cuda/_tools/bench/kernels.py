@@ -26,7 +26,7 @@ SHAPES = {
 }
 _WHOLE = ("dense_decode", "scored_decode", "sketch_tokens", "append_tokens", "schedule_step")
 _KEEPING = ("sparse_decode:packed", "sparse_decode:indices", "mixed_decode", "scout_tokens")
-OPS = (*_WHOLE, *_KEEPING, "select_tokens", "topk_blocks", "pack_tokens")
+OPS = (*_WHOLE, *_KEEPING, "select_tokens", "topk_blocks", "pack_tokens", "layer_step")
 
 COLUMNS = {
     "op": ("Op", "{}"),

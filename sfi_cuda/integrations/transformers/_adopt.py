@@ -101,5 +101,4 @@ def _contents(layer: Any, number: int, batch: int, width: int) -> tuple[Tensor, 
             f"layer {number} of the cache has {k.shape[2]} keys and {v.shape[2]} values"
         )
     dtype = torch.promote_types(k.dtype, v.dtype)  # Under autocast they can differ.
-    k, v = (x[:, :, :width].to(dtype) for x in (k, v))
-    return (k if k.stride(3) == 1 else k.contiguous()), (v if v.stride(3) == 1 else v.contiguous())
+    return k[:, :, :width].to(dtype), v[:, :, :width].to(dtype)

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from sfi_cuda._core.layer import AttentionOptions
+from sfi_cuda._local.steps import Decode
 from sfi_cuda.integrations.transformers._layer import PagedLayer
 from sfi_cuda.integrations.transformers._masks import MORE_THAN_CAUSAL, LazyMask, make_mask
 from sfi_cuda.integrations.transformers._mla import KeepLatent
@@ -62,20 +64,17 @@ def _attention(
         causal = getattr(module, "is_causal", True) if causal is None else causal
         if not (causal and type(attention_mask) is LazyMask and attention_mask.is_causal):
             raise _refusal(module, f"has a mask of its own: {MORE_THAN_CAUSAL}")
-    if mla is None and key.shape != value.shape:
+    # The kernels would refuse this too, but less clearly. `patch` runs a prefill, so it gets here.
+    if type(layer.owner.step) is not Decode and mla is None and key.shape != value.shape:
         raise _refusal(module, "has keys and values of different sizes")
     shared.attended.add(layer.number)
 
-    sinks = kwargs.get("s_aux")
-    declared = AttentionOptions(
-        scaling or query.shape[3] ** -0.5,
-        kwargs.get("softcap") or 0.0,
-        None if sinks is None else sinks.float(),
-    )
+    softcap, sinks = kwargs.get("softcap") or 0.0, kwargs.get("s_aux")
+    scale = scaling or query.shape[3] ** -0.5
+    declared = AttentionOptions(scale, softcap, None if sinks is None else sinks.float())
     # A cache that grows is bookkeeping on the host, which the compiler should not trace.
-    if not shared.is_static_step and torch.compiler.is_compiling():
-        return _paged_uncompiled(layer, mla, query, key, value, declared), None
-    return _paged(layer, mla, query, key, value, declared), None
+    run = _paged_uncompiled if not shared.is_static_step and is_compiling() else _paged
+    return run(layer, mla, query, key, value, declared), None
 
 
 def _paged(
@@ -88,13 +87,13 @@ def _paged(
 ) -> Tensor:
     dtype, step = v.dtype, layer.owner.step
     assert step is not None
-    if q.dtype != dtype or k.dtype != dtype:  # Under autocast, rotary embedding widens q and k.
+    if (
+        q.dtype is not dtype or k.dtype is not dtype
+    ):  # Under autocast, rotary embedding widens them.
         q, k = q.to(dtype), k.to(dtype)
-    if q.stride(3) != 1 or k.stride(3) != 1 or v.stride(3) != 1:
-        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     if mla is not None:
         return mla.attend(layer, q, k, v, options).contiguous()
-    return step.attend(layer.number, q, k, v, options).contiguous()
+    return step.attend(layer.number, q, k, v, options)
 
 
 _paged_uncompiled = torch.compiler.disable(_paged)

@@ -21,6 +21,7 @@ class _Edit(NamedTuple):
     argument: int | Tensor
     """The width that a crop kept, or the rows that a reorder took."""
     width_before: int
+    batch_before: int
 
 
 class Shared:
@@ -133,7 +134,8 @@ class PagedLayer(CacheLayerMixin):
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        batch = self.owner.batch if self._next_edit() is None else self.owner.batch // repeats
+        edit = self._next_edit()
+        batch = self.owner.batch if edit is None else edit.batch_before
         self.batch_select_indices(torch.arange(batch).repeat_interleave(repeats))
 
     def _next_edit(self) -> _Edit | None:
@@ -149,7 +151,7 @@ class PagedLayer(CacheLayerMixin):
 
     def _edit(self, apply: Callable[[Any], None], argument: int | Tensor) -> None:
         if (made := self._next_edit()) is None:
-            edit = _Edit(argument, self.owner.width)
+            edit = _Edit(argument, self.owner.width, self.owner.batch)
             apply(argument)
             self.shared.recent_edits.append(edit)
             self.shared.edit_count += 1
