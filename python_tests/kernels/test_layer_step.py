@@ -1,4 +1,4 @@
-"""`layer_step` against its reference, over runs of steps in which rows change their slots' order."""
+"""`layer_step` against its reference, over runs of steps between which the rows move."""
 
 import dataclasses
 import re

@@ -161,7 +161,7 @@ class StepPlan:
     def __init__(
         self, config: Config, rows: Rows, width: int, fast_left: Tensor, tokens: DecodeTokens | None
     ) -> None:
-        """No row is longer than `width`. `fast_left` is by row. Without `tokens`, long rows are slow."""
+        """No row is longer than `width`. Without `tokens`, every long row is slow."""
         self.config, self.rows = config, rows
         self.schedule: ops.Plan | None = None
         """None if the budget covers every row."""

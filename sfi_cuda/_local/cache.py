@@ -1,4 +1,4 @@
-"""The owner of one batch's state. Every step, and every change that a user makes, goes through it."""
+"""The owner of one batch's state. Every step and every edit goes through it."""
 
 from __future__ import annotations
 

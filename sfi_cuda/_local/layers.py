@@ -96,7 +96,7 @@ class Layers:
         require_room(rows * sum(x.kv_bytes() for x in self._pages.values()), self._device)
 
     def take_rows(self, state: SlotState, rows: Tensor, release: bool) -> Layers:
-        """A copy of these rows over `state`. With `release`, each layer is freed once it is copied."""
+        """A copy of these rows over `state`. `release` frees each layer once it is copied."""
         new = Layers(state, self.depth, self._context, self._is_static)
         for number in list(self._pages):
             new._pages[number] = self._pages[number].take_rows(rows)

@@ -20,7 +20,7 @@ def bytes_per_token(config: Config, dim: int, dtype: torch.dtype) -> int:
 
 
 def page_buffers(memory: Tensor, config: Config, dim: int) -> dict[str, Tensor]:
-    """Views of `memory`, which is [pages, kv_heads, PAGE_SIZE, ...] and contiguous in the last two."""
+    """Views of `memory`: [pages, kv_heads, PAGE_SIZE, ...], contiguous in the last two."""
     raw, buffers = memory.view(*memory.shape[:2], -1).view(torch.uint8), {}
     for name, item in _one_head(config, dim, memory.dtype).items():
         part, raw = raw[..., : item.nbytes].view(item.dtype), raw[..., item.nbytes :]

@@ -33,7 +33,7 @@ def layer_step(
     sink_logits: Tensor | None = None,
     picks: Tensor | None = None,
 ) -> Tensor | None:
-    """With `picks`, fast rows read those in place of the scout's own, whose near-ties can differ."""
+    """Fast rows read `picks`, if given, in place of the scout's, whose near-ties can differ."""
     c, outs = config, []
     if k is not None:
         cache = (layer.k_cache, layer.v_cache, block_table, seq_lens)

@@ -24,7 +24,7 @@ class Adopted(NamedTuple):
 
 
 def find_adopted(cache: Any) -> Adopted | None:
-    """None unless the cache still holds every layer that `adopt` gave it, and no other paged one."""
+    """None unless the cache's paged layers are exactly those that one `adopt` gave it."""
     shared, paged, stock_layers = None, [], []
     for layer in getattr(cache, "layers", ()):
         if type(layer) is not PagedLayer:

@@ -59,7 +59,7 @@ def rereads(decoder: nn.Module, tokens: int) -> bool:
 
 
 def refuse_lost_context(decoder: nn.Module, cache: Any, tokens: Tensor) -> None:
-    """Checks a pass that begins a cache. transformers 5.17 drops Phi-3's, and reads nothing again."""
+    """Checks a pass that begins a cache, since transformers 5.17 drops Phi-3's halfway."""
     generation = _generation.get()
     if generation is None or generation.decoder is not decoder or generation.cache is None:
         return

@@ -61,7 +61,7 @@ class PagedLayer(CacheLayerMixin):
         self.shared, self.owner, self.number = shared, shared.owner, number
         self.edit_count = shared.edit_count
         self.projection: Tensor | None = None
-        """An MLA matrix that had to be computed. It belongs to the adapter that filled this cache."""
+        """A computed MLA matrix. It belongs to the adapter that filled this cache."""
         self.is_compileable = self.owner.capacity > 0
         self.max_cache_len = self.owner.capacity or -1
 
@@ -94,7 +94,7 @@ class PagedLayer(CacheLayerMixin):
         if self.owner.step is None:  # A model that is not patched needs the whole history.
             self._become_stock()
             return self.update(key_states, value_states, *args, **kwargs)
-        # The attention function stores the tokens. This label is how it finds the layer and the step.
+        # The attention function stores the tokens. This label leads it to the layer and its step.
         key_states.sfi_destination = (self, value_states)  # type: ignore[attr-defined]
         return key_states, value_states
 
