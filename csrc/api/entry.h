@@ -25,9 +25,10 @@ sfi_status guarded(Body body) noexcept {
   }
 }
 
-// Each struct's size when it was first released. These never change.
+// A struct's size when it was first released, which never changes. Before a struct gains its first
+// new field, name its last released one here.
 template <class Struct>
-constexpr size_t kFirstSize = 0;
+constexpr size_t kFirstSize = sizeof(Struct);
 #define SFI_FIRST_ENDS_WITH(Struct, field) \
   template <>                              \
   inline constexpr size_t kFirstSize<Struct> = offsetof(Struct, field) + sizeof(Struct::field)
@@ -49,7 +50,6 @@ SFI_FIRST_ENDS_WITH(sfi_layer_step_params, picks);
 // Converts a caller's struct of any release to this release's.
 template <class Struct>
 Struct current(const char* name, const Struct* given) {
-  static_assert(kFirstSize<Struct> > 0);
   constexpr size_t kLargest = 1 << 16;
   require(given != nullptr, name, " is NULL");
   const size_t size = given->struct_size;

@@ -94,6 +94,7 @@ class Sequence {
     p.cache = s_.cache(), p.out = out_, p.lse = lse_;
     p.slow = s_.rows.slow, p.recent_start = s_.rows.recent_start;
     if (scores) p.scores = scores_, p.sink = c_.sink, p.recent = c_.recent, p.alpha = c_.alpha;
+    if (!s_.attends) p.step.counters = {};  // Only the pass that attends counts its rows.
     if (!s_.attends || !s_.is_scheduled()) return p;
     if (scouts_ || !c_.pack) p.indices = scouts_ ? picks_ : layer_.selection;
     if (c_.pack) {

@@ -5,9 +5,7 @@
 namespace sfi::cpu {
 namespace {
 
-bool uses_slot(const LayerStep& s, int64_t b) {
-  return (s.refreshes && *at(s.rows.slow, b)) || (s.attends && *at(s.rows.fast, b));
-}
+bool uses_slot(const LayerStep& s, int64_t b) { return *at(s.rows.slow, b) || *at(s.rows.fast, b); }
 
 void check_slot(const LayerStep& s, int64_t b) {
   if (!present(s.rows.slots) || !uses_slot(s, b)) return;
@@ -27,6 +25,9 @@ void check_schedule(const LayerStep& s, int64_t b, int32_t length) {
   const int32_t start = *at<int32_t>(s.rows.recent_start, b), window = length - s.settings.recent;
   require((start == 0 && !fast) || (start == window && start > 0), "recent_start[", b, "] is ",
           start, ", but the row's recent window starts at ", window);
+  const bool sits_out = present(s.rows.counts) && *at<int32_t>(s.rows.counts, b) == 0;
+  require(!s.attends || start == 0 || slow || fast || sits_out, "recent_start[", b, "] is ", start,
+          ", but the row has a token and is neither slow nor fast");
   check_slot(s, b);
   if (!fast || !s.attends) return;
 

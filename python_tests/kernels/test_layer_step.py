@@ -8,7 +8,7 @@ import torch
 from cases import DTYPES, ints
 from hypothesis import given
 from hypothesis import strategies as st
-from tolerances import assert_as_accurate
+from tolerances import assert_as_accurate, assert_lse
 
 from sfi_cuda import Config, ops, reference
 
@@ -97,10 +97,17 @@ def check_step(backend, engine, arguments):
     plain = arguments | {"layer": mapped(engine.layer, torch.clone)}
     picks = engine.new_picks() if arguments.get("attend", True) else None
     counters = torch.zeros(5, dtype=torch.int64)
-    out = backend.ops.layer_step(**arguments, picks=picks, counters=counters)
-    wanted = reference.layer_step(**exact, picks=picks)
+    lse = (
+        poisoned(torch.empty(len(engine.lens), 4 * engine.heads, 1))
+        if arguments.get("attend", True)
+        else None
+    )
+    out = backend.ops.layer_step(**arguments, picks=picks, counters=counters, lse=lse)
+    exact_lse = None if lse is None else lse.double()
+    wanted = reference.layer_step(**exact, given_picks=picks, lse=exact_lse)
     if out is not None:
-        assert_as_accurate(out, wanted, reference.layer_step(**plain, picks=picks))
+        assert_as_accurate(out, wanted, reference.layer_step(**plain, given_picks=picks))
+        assert_lse(lse, exact_lse)
 
     ours, theirs = engine.layer, exact["layer"]
     for name in ("k_cache", "key_norms", *(() if engine.mla else ("v_cache",))):
@@ -123,7 +130,8 @@ def check_step(backend, engine, arguments):
 
 def run(backend, engine, steps=6, **options):
     lengths = engine.lens.tolist()
-    check_step(backend, engine, engine.arguments(lengths, q_len=3) | options | {"attend": False})
+    prompts = engine.arguments(lengths, q_len=3) | options | {"attend": False}
+    assert not check_step(backend, engine, prompts)[:3].any()
     total = torch.zeros(5, dtype=torch.int64)
     for step in range(steps):
         engine.shuffle()
@@ -289,6 +297,23 @@ def test_impossible_calls(backend, change, message):
     assert_refused(backend, good | change(good), message)
 
 
+def test_arguments_of_the_wrong_kind():
+    good = everything(prefilled())
+    for name, value in {"plan": good["plan"].slow, "config": None, "layer": ()}.items():
+        with pytest.raises(TypeError, match=f"{name} is a"):
+            ops.layer_step(**good | {name: value})
+    sizes = {"pages": 1, "slots": 1, "kv_heads": 1, "head_dim": 32, "dtype": torch.float32}
+    for name, value in [
+        ("v_dim", 0),
+        ("v_dim", 48),
+        ("pages", 2**31),
+        ("head_dim", 20),
+        ("dtype", torch.int32),
+    ]:
+        with pytest.raises(ValueError, match=name):
+            ops.Layer.empty(SMALL, **sizes | {name: value})
+
+
 @given(st.data())
 def test_overlap_is_decided_exactly(data):
     """`out` and `q` are any two views of one buffer."""
@@ -345,6 +370,13 @@ def test_the_cpu_refuses_a_plan_that_contradicts_the_layer(backend):
     assert_refused(
         backend, good | {"slots": engine.slots[[0, 0]]}, r"slots\[1\] is \d, and so is slots\[0\]"
     )
+    mixed = good["plan"]._replace(
+        slow=torch.tensor([False, True]), fast=torch.tensor([True, False])
+    )
+    split = {"slots": engine.slots[[0, 0]], "plan": mixed, "refresh": False}
+    assert_refused(backend, good | split, r"and so is slots\[0\]")
+    plan = good["plan"]._replace(fast=torch.tensor([False, True]))
+    assert_refused(backend, good | {"plan": plan}, "neither slow nor fast")
     plan = good["plan"]._replace(recent_start=good["plan"].recent_start - 1)
     assert_refused(
         backend, good | {"plan": plan}, r"recent_start\[0\] is 235, but .* starts at 236"

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tolerances import BF16_ROUNDING, SCOUT
 
-from sfi_cuda import ops, reference
+from sfi_cuda import ops
+from sfi_cuda.reference._cache import row_tokens
 from sfi_cuda.reference._scout import GAIN_UNIT, Record, scout_scores
 
 
@@ -18,7 +19,7 @@ def uneven(case):
 
 def check_records(case, sketch, recent=0):
     for b, length in enumerate(case.lengths):
-        keys = reference._tokens(case.k.double(), case.table[b], length)
+        keys = row_tokens(case.k.double(), case.table[b], length)
         for group, exact in enumerate(keys.split(128, 1) if length else []):
             words, n = sketch.records[sketch.table[b, group]], exact.shape[1]
             if n <= min(recent, 127):

@@ -80,6 +80,10 @@ def test_a_changed_mask_gives_nan_and_then_an_error(cuda):
     assert logits[1].isnan().all()
     with pytest.raises(ValueError, match="attention_mask"):
         sfi_cuda.stats(model)
+    cache.crop(-1)
+    assert feed(model, cache, ids[:, 60:], attention_mask=mask)[1].isnan().all()
+    with pytest.raises(ValueError, match="a length out of range"):
+        sfi_cuda.stats(model)
 
 
 @needs_emulator

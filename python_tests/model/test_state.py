@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import weakref
 
 import pytest
 import torch
@@ -64,8 +65,57 @@ def test_an_edit_of_one_layer_alone_is_refused(number):
     cache.layers[number].reorder_cache(torch.tensor([1, 0]))
     with pytest.raises(ValueError, match="only some of them"):
         steps(model, cache, 2)
-    with pytest.raises(ValueError, match="reordered differently"):
+    with pytest.raises(ValueError, match="differently"):
         cache.layers[1 - number].reorder_cache(torch.tensor([0, 0]))
+
+
+def test_a_reset_of_one_static_layer_alone_is_refused():
+    model, text = build(), [prompt(60)]
+    cache = StaticCache(model.config, max_cache_len=70)
+    patch(model)
+    expected = feed(model, cache, text)
+    cache.layers[1].reset()
+    with pytest.raises(ValueError, match="only some of them"):
+        steps(model, cache)
+    cache.reset()
+    assert_logits(feed(model, cache, text), expected)
+
+
+def test_a_fork_of_shallow_copies_and_a_copy_in_mid_pass():
+    model, text = build(), [prompt(70)]
+
+    def call():
+        feed(model, cache := DynamicCache(), text)
+        fork, copies = copy.copy(cache), []
+        fork.layers = [copy.copy(layer) for layer in cache.layers]
+        with model.model.layers[0].register_forward_pre_hook(
+            lambda *_: copies.append(copy.deepcopy(cache))
+        ):
+            feed(model, cache, [[9]])
+        return [steps(model, x) for x in (fork, cache, *copies)]
+
+    assert_like_stock(model, call)
+
+
+def test_logits_with_a_gradient_do_not_keep_the_cache():
+    model, cache = build(), DynamicCache()
+    patch(model)
+    logits = model(torch.tensor([prompt(70)]), **{cache_name(): cache}).logits
+    owner = weakref.ref(cache.layers[0].owner)
+    del cache
+    assert logits.requires_grad
+    assert owner() is None
+
+
+def test_a_static_cache_takes_another_dtype_after_a_reset():
+    model, text = build(), [prompt(60)]
+    cache = StaticCache(model.config, max_cache_len=70)
+    patch(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        feed(model, cache, text)
+    cache.reset()
+    results = [(feed(model, x, text), steps(model, x)) for x in (cache, DynamicCache())]
+    assert_logits(*results)
 
 
 def test_an_assignment_in_mid_pass_is_refused():

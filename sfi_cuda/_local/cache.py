@@ -82,7 +82,7 @@ class LocalCache:
 
     def require_whole(self) -> None:
         if self.step is not None:
-            raise ValueError("the cache cannot be changed or copied while a forward pass uses it")
+            raise ValueError("the cache cannot be changed while a forward pass uses it")
         if not self.is_whole:
             raise ValueError(
                 "a change to the cache was interrupted halfway, or a step failed that its linear "
@@ -199,12 +199,18 @@ class LocalCache:
         return self.layers.read(number, self._mask, self._seq_lens)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> LocalCache:
-        self.require_whole()
+        """During a forward pass, it copies the cache as it was before that pass."""
+        if self.step is None:
+            self.require_whole()
+        for step in (running := [] if self.step is None else _steps_of(self.step)):
+            step.plan.join()
         self.layers.require_room_for(self.batch)
         new, device = object.__new__(LocalCache), self._mask.device
         new.capacity, new.is_whole, new.step = self.capacity, True, None
         rows = torch.arange(self.batch, device=device)
         new._copy_rows(self, rows, Tally(device, self.layers.depth))
+        for step in running:
+            new._state.abort(step.plan)
         return new
 
     def _prepare(self, width: int) -> Sequences:
@@ -238,7 +244,10 @@ class LocalCache:
 
     def _shorten(self, width: int) -> None:
         mask = self._mask[:, :width]
-        self._advance(mask, mask.sum(1, dtype=torch.int32), self._window, width - self.width)
+        seq_lens = mask.sum(1, dtype=torch.int32)
+        if width:  # A row that a step refused has a wrong mask, so it stays refused.
+            seq_lens = torch.where(self._seq_lens < 0, self._seq_lens, seq_lens)
+        self._advance(mask, seq_lens, self._window, width - self.width)
         self._forget()
 
     def _take_back(self, undone: list[_Undo]) -> None:

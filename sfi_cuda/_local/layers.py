@@ -14,6 +14,12 @@ from sfi_cuda._local.pages import LayerPages, block_table
 from sfi_cuda._native.device import mark_static
 
 
+def require_valid(seq_lens: Tensor) -> None:
+    """On CUDA a step cannot raise, and gives the rows that it refuses a negative length."""
+    if (seq_lens < 0).any():
+        raise ValueError("an earlier step refused a row of this cache: reset the cache")
+
+
 class Layers:
     """Growing changes no token, and can be repeated after a failure at any point."""
 
@@ -51,7 +57,9 @@ class Layers:
             self._prepare(number, seq_lens)
         self._sized_for = size
 
-    def for_tokens(self, number: int, k: Tensor, v_dim: int | None, seq_lens: Tensor) -> Layer:
+    def for_tokens(
+        self, number: int, k: Tensor, v_dim: int | None, seq_lens: Tensor, is_empty: bool
+    ) -> Layer:
         """Layer `number`, which is created or widened if it cannot hold keys like `k`."""
         pages, size = self._pages.get(number), self._sized_for
         if pages is None:
@@ -62,8 +70,8 @@ class Layers:
                 require_room(total, k.device)
         else:
             # As in a stock cache, the wider dtype wins. A static cache must stay where it is.
-            dtype = torch.promote_types(pages.shape.dtype, k.dtype)
-            if self._is_static or dtype == pages.shape.dtype:
+            dtype = k.dtype if is_empty else torch.promote_types(pages.shape.dtype, k.dtype)
+            if (self._is_static and not is_empty) or dtype == pages.shape.dtype:
                 return self.by_number[number]
             require_room(self._batch * pages.kv_bytes(), pages.device)
             pages = pages.take_rows(torch.arange(self._batch), dtype)
@@ -80,12 +88,11 @@ class Layers:
         """
         if number not in self.by_number:
             return None
+        require_valid(seq_lens)
         layer, shape = self.by_number[number], self._pages[number].shape
         size = (self._batch, shape.kv_heads, mask.shape[1], shape.dim)
         parts = [layer.buffers.k_cache.new_zeros(size) for _ in range(1 if shape.v_dim else 2)]
         for row, length in enumerate(seq_lens.tolist()):
-            if length < 0:
-                raise ValueError(f"row {row} of the cache was refused in an earlier step: reset it")
             for part, tokens in zip(parts, layer.read(self.table[row], length), strict=False):
                 part[row, :, mask[row].to(layer.device)] = tokens[0]
         k, v = parts[0].tensor_split([shape.v_dim], 3) if shape.v_dim else parts

@@ -15,7 +15,7 @@ from sfi_cuda._core.gradients import without_gradient
 from sfi_cuda._core.layer import AttentionOptions, Layer
 from sfi_cuda._core.plan import DecodePlan, DecodeTokens, Rows, StepPlan
 from sfi_cuda._core.prefill import PrefillPlan, QueryWindow
-from sfi_cuda._local.layers import Layers
+from sfi_cuda._local.layers import Layers, require_valid
 from sfi_cuda._native import device as _device
 from sfi_cuda._native.faults import mark_invalid
 from sfi_cuda.config import Config
@@ -36,6 +36,8 @@ class Step:
     after: Sequences
     tokens = 1
     """The columns that it adds to the mask."""
+    is_first = False
+    """Whether it is a prefill of an empty cache."""
 
     def __init__(self, layers: Layers, before: Sequences) -> None:
         self._layers, self._before = layers, before
@@ -47,7 +49,7 @@ class Step:
         raise NotImplementedError
 
     def _layer_for(self, number: int, k: Tensor, v_dim: int | None) -> Layer:
-        return self._layers.for_tokens(number, k, v_dim, self._before.seq_lens)
+        return self._layers.for_tokens(number, k, v_dim, self._before.seq_lens, self.is_first)
 
 
 class Decode(Step):
@@ -105,6 +107,7 @@ class Prefill(Step):
 
     def __init__(self, config: Config, layers: Layers, before: Sequences, mask: Tensor) -> None:
         super().__init__(layers, before)
+        require_valid(before.seq_lens)
         self._real = real = mask[:, before.mask.shape[1] :]
         self.tokens, counts = real.shape[1], real.sum(1, dtype=torch.int32)
         self.is_first, self._is_padded = not before.seq_lens.any(), not real.all()

@@ -10,6 +10,8 @@ from sfi_cuda._native.faults import fault_flag
 from sfi_cuda.ops._arguments import refuse_gradients, shape_of, values_of
 from sfi_cuda.ops._types import Packed, Sketch
 
+__all__ = ["append_tokens", "pack_tokens", "sketch_tokens"]
+
 
 def pack_tokens(
     k_cache: Tensor,

@@ -12,6 +12,16 @@ from sfi_cuda._native.faults import fault_flag
 from sfi_cuda.ops._arguments import refuse_gradients, shape_of, values_of
 from sfi_cuda.ops._types import Packed
 
+__all__ = [
+    "dense_decode",
+    "mixed_decode",
+    "mla_dense_decode",
+    "mla_scored_decode",
+    "mla_sparse_decode",
+    "scored_decode",
+    "sparse_decode",
+]
+
 
 def dense_decode(
     q: Tensor,

@@ -14,6 +14,8 @@ from sfi_cuda.config import Config
 from sfi_cuda.ops._arguments import refuse_gradients, selector_settings, shape_of, values_of
 from sfi_cuda.ops._types import SKETCH_TOKENS, Plan
 
+__all__ = ["Layer", "layer_step"]
+
 _STORE, _ATTEND, _REFRESH = 1, 2, 4  # sfi_phase
 
 
@@ -53,6 +55,15 @@ class Layer:
         device: torch.device | str | None = None,
     ) -> Layer:
         """Allocates the buffers that `config` needs. Give `v_dim` for MLA."""
+        _require_type("config", config, Config)
+        sizes = {"pages": pages, "slots": slots, "kv_heads": kv_heads, "head_dim": head_dim}
+        for name, size in (sizes | {"page_size": page_size}).items():
+            if not 0 <= size < 2**31:
+                raise ValueError(f"{name} is {size}, but must be from 0 to {2**31 - 1}")
+        if v_dim is not None and v_dim not in range(16, min(head_dim, 512) + 1, 16):
+            raise ValueError(
+                f"v_dim is {v_dim}, but must be a multiple of 16 up to head_dim and 512"
+            )
         settings = (config.sink, config.budget or 0, config.scouted, config.pack)
         heads = (str(dtype).removeprefix("torch."), kv_heads, head_dim, v_dim is not None)
         layout = extension.layer_layout(*settings, *heads, page_size, pages, slots)
@@ -92,8 +103,10 @@ def layer_step(
 
     `plan` is `schedule_step`'s; without one every row is dense. Returns `out` if it attends.
     """
-    if not isinstance(layer, Layer):
-        raise TypeError(f"layer is a {type(layer).__name__}, but must be an ops.Layer")
+    _require_type("layer", layer, Layer)
+    _require_type("config", config, Config)
+    if plan is not None:
+        _require_type("plan", plan, Plan)
     refuse_gradients(q=q, k=k, v=v, sink_logits=sink_logits)
     refuse_gradients(k_cache=layer.k_cache, v_cache=layer.v_cache)
     buffers, head_dim = layer_arguments(layer), shape_of("k_cache", layer.k_cache, 4)[3]
@@ -114,6 +127,11 @@ def layer_step(
     results = (out, lse, scores, picks, fault_flag(layer.k_cache))
     kernels.layer_step(*buffers, *rows, phases, q, k, v, *options, *results)
     return out
+
+
+def _require_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be a {kind.__name__}")
 
 
 def layer_arguments(layer: Layer) -> tuple[Tensor | None, ...]:

@@ -11,6 +11,8 @@ from sfi_cuda.config import Config
 from sfi_cuda.ops._arguments import refuse_gradients, selector_settings, shape_of
 from sfi_cuda.ops._types import Plan, Sketch
 
+__all__ = ["schedule_step", "scout_tokens", "select_tokens", "topk_blocks"]
+
 
 def schedule_step(
     seq_lens: Tensor,

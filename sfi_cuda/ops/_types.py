@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+__all__ = ["SKETCH_TOKENS", "Packed", "Plan", "Sketch", "sketch_words"]
+
 SKETCH_TOKENS = 128
 
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from sfi_cuda.ops import Packed
 
+__all__ = ["append_tokens", "pack_tokens"]
+
 
 def row_tokens(cache: Tensor, pages: Tensor, length: int) -> Tensor:
     """One row of a paged tensor, as [kv_heads, length, ...]."""

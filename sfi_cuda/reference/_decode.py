@@ -10,6 +10,17 @@ from torch import Tensor
 from sfi_cuda.ops import Packed
 from sfi_cuda.reference._cache import row_tokens
 
+__all__ = [
+    "dense_decode",
+    "evidence",
+    "mixed_decode",
+    "mla_dense_decode",
+    "mla_scored_decode",
+    "mla_sparse_decode",
+    "scored_decode",
+    "sparse_decode",
+]
+
 
 def _logits(q: Tensor, k: Tensor, scale: float | None, softcap: float | None) -> Tensor:
     """[q_len, q_heads, d] and [kv_heads, n, d] give [kv_heads, group, q_len, n]."""

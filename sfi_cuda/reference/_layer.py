@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,8 @@ from sfi_cuda.reference._cache import append_tokens, pack_tokens
 from sfi_cuda.reference._decode import dense_decode, scored_decode, sparse_decode
 from sfi_cuda.reference._scout import scout_tokens, sketch_tokens
 from sfi_cuda.reference._selection import select_tokens
+
+__all__ = ["layer_step"]
 
 
 def layer_step(
@@ -31,10 +35,13 @@ def layer_step(
     sketch_table: Tensor | None = None,
     softcap: float | None = None,
     sink_logits: Tensor | None = None,
-    picks: Tensor | None = None,
+    lse: Tensor | None = None,
+    scores: Tensor | None = None,
+    given_picks: Tensor | None = None,
 ) -> Tensor | None:
-    """Fast rows read `picks`, if given, in place of the scout's, whose near-ties can differ."""
+    """Fast rows read `given_picks` in place of the scout's own, whose near-ties can differ."""
     c, outs = config, []
+    options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sink_logits": sink_logits}
     if k is not None:
         cache = (layer.k_cache, layer.v_cache, block_table, seq_lens)
         append_tokens(k, v, *cache, counts=counts, key_norms=layer.key_norms)
@@ -47,47 +54,43 @@ def layer_step(
         new = 0 if k is None else k.shape[1] if counts is None else int(counts[b])
         if new and sketch is not None:
             sketch_tokens(layer.k_cache, pages, length, sketch, last=new, recent=c.recent)
-        if q is None:
-            continue
 
-        query, slot = q[b, None], b if slots is None else int(slots[b])
-        if plan is None:
-            out, _ = dense_decode(query, *row, scale, softcap=softcap, sink_logits=sink_logits)
-        elif plan.slow[b]:
-            out, _, scores = scored_decode(
-                query,
-                *row,
-                c.sink,
-                c.recent,
-                scale,
-                alpha=c.alpha,
-                softcap=softcap,
-                sink_logits=sink_logits,
-            )
-            if refresh:
-                _refresh(layer, slot, scores, pages, length, c)
-        else:
-            start, indices = plan.recent_start[b, None], None
-            if plan.fast[b]:
-                assert layer.selection is not None
-                indices = layer.selection[slot, None]
-                if picks is not None:
-                    indices = torch.cat([indices, picks[b, None]], 2)
-                elif sketch is not None:
-                    keys = (layer.k_cache, pages, length, sketch, start)
-                    indices = scout_tokens(
-                        query,
-                        *keys,
-                        c.scouted,
-                        scale,
-                        selected=indices,
-                        keep_selected=True,
-                        sink_logits=sink_logits,
-                    )
-            out, _ = sparse_decode(
-                query, *row, indices, start, scale, softcap=softcap, sink_logits=sink_logits
-            )
-        outs.append(out)
+        slot, slow = b if slots is None else int(slots[b]), plan is not None and bool(plan.slow[b])
+        evidence = None if scores is None else scores[b, None]
+        if q is not None:
+            query = q[b, None]
+            if plan is None:
+                out, row_lse = dense_decode(query, *row, **options)
+            elif slow:
+                out, row_lse, evidence = scored_decode(
+                    query, *row, c.sink, c.recent, alpha=c.alpha, **options
+                )
+                if scores is not None:
+                    scores[b] = evidence[0]
+            else:
+                start, indices = plan.recent_start[b, None], None
+                if plan.fast[b]:
+                    assert layer.selection is not None
+                    indices = layer.selection[slot, None]
+                    if given_picks is not None:
+                        indices = torch.cat([indices, given_picks[b, None]], 2)
+                    elif sketch is not None:
+                        keys = (layer.k_cache, pages, length, sketch, start)
+                        indices = scout_tokens(
+                            query,
+                            *keys,
+                            c.scouted,
+                            scale,
+                            selected=indices,
+                            keep_selected=True,
+                            sink_logits=sink_logits,
+                        )
+                out, row_lse = sparse_decode(query, *row, indices, start, **options)
+            outs.append(out)
+            if lse is not None:
+                lse[b] = row_lse[0]
+        if slow and refresh and evidence is not None:
+            _refresh(layer, slot, evidence, pages, length, c)
     return torch.cat(outs) if attend else None
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from sfi_cuda.ops import SKETCH_TOKENS, Sketch
 
+__all__ = ["scout_tokens", "sketch_tokens"]
+
 GAIN_UNIT = 1 / 16
 
 

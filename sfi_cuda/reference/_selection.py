@@ -10,6 +10,8 @@ from sfi_cuda.config import Config
 from sfi_cuda.ops import Plan
 from sfi_cuda.reference._cache import row_tokens
 
+__all__ = ["schedule_step", "select_tokens", "selector_scores", "topk_blocks"]
+
 
 def schedule_step(
     seq_lens: Tensor,

@@ -305,8 +305,9 @@ SFI_API sfi_status sfi_config_defaults(sfi_config*);
 
 /* One layer's buffers. None needs initialising. Views may interleave, but not share an element.
  *
- * The first four belong to pages, and go wherever an engine shares or copies one. The others belong
- * to slots: a slot holds one sequence's selection from a slow step to the next. */
+ * The first four belong to tokens, and go wherever an engine shares or copies those; with pages of
+ * SFI_SKETCH_TOKENS, each page has one record of the sketch. The others belong to slots: a slot
+ * holds one sequence's selection from a slow step to the next. */
 typedef struct sfi_layer {
   size_t struct_size;
   sfi_tensor k, v;      /* as in sfi_cache; for MLA, leave out `v` and `v_packed` */
@@ -337,7 +338,8 @@ typedef struct sfi_layer_shape {
 SFI_API sfi_status sfi_layer_layout(const sfi_config*, const sfi_layer_shape*, void* memory,
                                     sfi_layer* layer, size_t* bytes);
 
-/* What the kernels count. Each layer's step adds to them, for the rows that have a token. */
+/* What the kernels count. Each layer's step adds to them, for the rows that have a token. A
+ * refresh that takes `q` but does not attend leaves out its own pass over K and V. */
 typedef enum sfi_counter {
   SFI_SLOW_ROWS = 0,
   SFI_FAST_ROWS = 1,

@@ -48,11 +48,12 @@ def _attention(
         return _stock(module, query, key, value, attention_mask, sfi_eager, options), None
 
     layer, cached_value = destination
+    key.sfi_destination = None  # type: ignore[attr-defined]  # Autograd may keep the key for long.
     shared = layer.shared
     if cached_value is not value:
         raise _refusal(module, "attends to something other than the keys and values it caches")
     if layer.number in shared.attended:
-        raise _refusal(module, "reads the keys of another layer")
+        raise _refusal(module, "caches its keys more than once")
     for keyword, setting in kwargs.items():
         if keyword not in _UNDERSTOOD and setting is not None and keyword not in shared.keywords:
             raise _refusal(module, f"uses {keyword}, which sfi_cuda does not support")
@@ -119,7 +120,7 @@ def _stock(
             # While it drafts, transformers 5.17 hands over keys that have left the window too.
             k, v = k[:, :, -mask.keys :], v[:, :, -mask.keys :]
         if mask.keys != k.shape[2]:
-            raise _refusal(module, "attends to something other than the keys and values it caches")
+            raise _refusal(module, "reads the keys of another layer")
         mask = mask.tensor if eager else mask.tensor_if_needed
     if not eager:
         return sdpa_attention_forward(module, q, k, v, mask, **options)[0]

@@ -72,7 +72,7 @@ class Forward(Override):
             if len(shared.attended) != owner.layers.depth:
                 raise ValueError(
                     f"{type(self.owner).__name__} does not call its attention function once for "
-                    "each full-attention layer of its cache"
+                    "each full-attention layer, with the keys that it caches"
                 )
             owner.commit()
         except BaseException as error:

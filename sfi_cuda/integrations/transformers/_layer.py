@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +13,14 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, StaticLayer
 from sfi_cuda._local.cache import LocalCache
 
 _PARTLY_EDITED = (
-    "the cache's full-attention layers were cropped or reordered differently, or only some of them "
-    "were: change them all alike, through the cache's own methods, or reset the cache"
+    "the cache's full-attention layers were cropped, reordered or reset differently, or only "
+    "some of them were: change them all alike, through the cache's own methods, or reset the cache"
 )
 
 
 class _Edit(NamedTuple):
-    argument: int | Tensor
-    """The width that a crop kept, or the rows that a reorder took."""
+    argument: int | list[int] | None
+    """The width that a crop kept, or the rows that a reorder took. A reset has none."""
     width_before: int
     batch_before: int
 
@@ -113,8 +114,12 @@ class PagedLayer(CacheLayerMixin):
         if not self.owner.capacity:
             self._replace_with(DynamicLayer())
             return
-        if not self.owner.is_whole or self.owner.width:
+        # A reset also mends a cache whose layers were edited differently.
+        edits = self.shared.recent_edits
+        if edits and edits[-1].argument is None:
             self.owner.reset()
+        else:
+            self._make(self.owner.reset, None)
         self.edit_count = self.shared.edit_count
 
     def crop(self, tokens: int) -> None:
@@ -125,10 +130,11 @@ class PagedLayer(CacheLayerMixin):
             width = self._width()
             kept = min(tokens, width) if tokens > 0 else max(width + tokens, 0)
             if kept < width:
-                self._edit(self.owner.crop, kept)
+                self._edit(partial(self.owner.crop, kept), kept)
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self._edit(self.owner.take_rows, torch.as_tensor(indices))
+        rows = torch.as_tensor(indices)
+        self._edit(partial(self.owner.take_rows, rows), rows.flatten().tolist())
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -149,36 +155,37 @@ class PagedLayer(CacheLayerMixin):
         edit = self._next_edit()
         return self.owner.width if edit is None else edit.width_before
 
-    def _edit(self, apply: Callable[[Any], None], argument: int | Tensor) -> None:
+    def _edit(self, apply: Callable[[], None], argument: int | list[int]) -> None:
         if (made := self._next_edit()) is None:
-            edit = _Edit(argument, self.owner.width, self.owner.batch)
-            apply(argument)
-            self.shared.recent_edits.append(edit)
-            self.shared.edit_count += 1
-        elif not _same(made.argument, argument):
+            self._make(apply, argument)
+        elif made.argument != argument:
             raise ValueError(_PARTLY_EDITED)
         self.edit_count += 1
+
+    def _make(self, apply: Callable[[], None], argument: int | list[int] | None) -> None:
+        edit = _Edit(argument, self.owner.width, self.owner.batch)
+        apply()
+        self.shared.recent_edits.append(edit)
+        self.shared.edit_count += 1
 
     def _contents(self) -> tuple[Tensor, Tensor] | None:
         if self._next_edit() is not None:
             raise ValueError(_PARTLY_EDITED)
         return self.owner.read(self.number)
 
-    def _become_stock(self) -> None:
-        """The next patched step reads the whole cache in again."""
-        self.owner.require_whole()
+    def __copy__(self) -> Any:
+        """A stock layer with the same tokens, since two caches cannot share one owner."""
         capacity, width = self.owner.capacity, self.owner.width
         stock = StaticLayer(max_cache_len=capacity) if capacity else DynamicLayer()
         if (contents := self._contents()) is not None:
             stock.update(*(x[:, :, :width] for x in contents))
-        self._replace_with(stock)
+        return stock
+
+    def _become_stock(self) -> None:
+        """The next patched step reads the whole cache in again."""
+        self.owner.require_whole()
+        self._replace_with(self.__copy__())
 
     def _replace_with(self, stock: Any) -> None:
         """Changes its class in place, since it does not know the cache that holds it."""
         self.__class__, self.__dict__ = type(stock), vars(stock)
-
-
-def _same(a: int | Tensor, b: int | Tensor) -> bool:
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return a is b or a.tolist() == b.tolist()
-    return type(a) is type(b) and bool(a == b)
