@@ -74,16 +74,16 @@ class Case:
         unused = (indices < 0).transpose(1, 2)[..., None]
         return ops.Packed(k.masked_fill(unused, torch.nan), v.masked_fill(unused, torch.nan), lens)
 
-    def empty_sketch(self):
+    def empty_sketch(self, fine=False):
         """Shuffled records of NaN. Groups past a row's length have none."""
         batch, groups = len(self.lengths), -(-self.table.shape[1] * self.k.shape[1] // 128)
         table = torch.randperm(batch * groups, dtype=torch.int32).view(batch, groups)
         table[torch.arange(groups) * 128 >= self.lens[:, None]] = -1
-        shape = (batch * groups, self.heads, ops.sketch_words(self.k.shape[3]))
+        shape = (batch * groups, self.heads, ops.sketch_words(self.k.shape[3], fine))
         return ops.Sketch(torch.full(shape, -1, dtype=torch.int32), table)
 
-    def sketch(self):
-        sketch = self.empty_sketch()
+    def sketch(self, fine=False):
+        sketch = self.empty_sketch(fine)
         reference.sketch_tokens(self.k.double(), self.table, self.lens, sketch)
         return sketch
 

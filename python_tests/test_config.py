@@ -17,6 +17,8 @@ def test_paper_is_the_published_method():
         "max_fast_steps": 64,
         "prefill_queries": 16,
         "pack": True,
+        "fine_sketch": False,
+        "estimate_unread": False,
         "alpha": 0.5,
         "gamma": 0.5,
         "beta": 0.3973,

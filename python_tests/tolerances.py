@@ -9,6 +9,8 @@ EVIDENCE = 1e-4
 KEY_NORM = 1e-6
 LSE = 2e-5
 SELECTOR = 1e-4
+# Absolute and relative, for the fit of values to keys: sums of 512 products in fp32.
+FIT = 2e-5
 BF16_ROUNDING = 1.01 * 2**-8
 # How far below a token that the scout misses one that it takes may be, in deviations of the scores.
 SCOUT = 0.4

@@ -10,6 +10,8 @@ def layer_layout(
     budget: int,
     scouted: int,
     pack: bool,
+    fine_sketch: bool,
+    estimate_unread: bool,
     dtype: str,
     kv_heads: int,
     head_dim: int,

@@ -57,6 +57,10 @@ class Config:
     """The prompt's last queries that make the first selection; at most `recent` are used."""
     pack: bool = True
     """Copy the selected tokens into a compact buffer: faster steps for more memory."""
+    fine_sketch: bool = True
+    """Give the sketch's widest channels a second bit: a better scout for a slower scan."""
+    estimate_unread: bool = True
+    """Let one extra key stand for the tokens that a fast step does not read. It needs the scout."""
 
     # The Selector: evidence, prior, fusion, suppression, exclusivity.
     alpha: float = 0.5
@@ -84,8 +88,9 @@ class Config:
             if not low <= number <= high:
                 raise ValueError(f"{name} is {value!r}, but must be from {low} to {high}")
             object.__setattr__(self, name, number)
-        if not isinstance(self.pack, bool):
-            raise TypeError(f"pack is {self.pack!r}, but must be True or False")
+        for name in ("pack", "fine_sketch", "estimate_unread"):
+            if not isinstance(flag := getattr(self, name), bool):
+                raise TypeError(f"{name} is {flag!r}, but must be True or False")
         if self.budget is None:
             return
         for name, size in (("budget", self.budget), ("scout", self.scout or 0)):
@@ -112,4 +117,4 @@ class Config:
     @classmethod
     def paper(cls) -> Config:
         """The published method, whatever the defaults become. A test pins every value."""
-        return cls(scout=0, min_fast_steps=0)
+        return cls(scout=0, min_fast_steps=0, fine_sketch=False, estimate_unread=False)

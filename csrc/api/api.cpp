@@ -56,6 +56,7 @@ sfi_status sfi_config_defaults(sfi_config* p) {
     sfi::current("config", p);
     sfi::set_selector_defaults(p);
     p->budget = sfi::kBudget, p->scouted = sfi::kScouted, p->pack = 1, p->alpha = SFI_DEFAULT_ALPHA;
+    p->fine_sketch = p->estimate_unread = 1;
   });
 }
 

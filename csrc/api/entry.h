@@ -42,7 +42,7 @@ SFI_FIRST_ENDS_WITH(sfi_append_params, key_norms);
 SFI_FIRST_ENDS_WITH(sfi_sketch_params, recent);
 SFI_FIRST_ENDS_WITH(sfi_scout_params, indices);
 SFI_FIRST_ENDS_WITH(sfi_config, eps);
-SFI_FIRST_ENDS_WITH(sfi_layer, v_packed);
+SFI_FIRST_ENDS_WITH(sfi_layer, value_fit);
 SFI_FIRST_ENDS_WITH(sfi_layer_shape, slots);
 SFI_FIRST_ENDS_WITH(sfi_plan, counters);
 SFI_FIRST_ENDS_WITH(sfi_layer_step_params, picks);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/sketch.h"
+
 namespace sfi {
 namespace {
 
@@ -108,8 +110,10 @@ void Paging::expect_key_norms(const sfi_tensor& key_norms, int flags) {
   expect("key_norms", key_norms, SFI_FLOAT32, {&pages, &page_size, &kv_heads}, flags | kAnyStride);
 }
 
-void Paging::expect_sketch(const sfi_sketch& sketch, int flags) {
+void Paging::expect_sketch(const sfi_sketch& sketch, int flags, std::optional<bool> is_fine) {
   Dim records{"records"}, words{"5 * head_dim + 32", SFI_SKETCH_WORDS(head_dim.size)};
+  const Dim fine_words{"5 * (head_dim + 16) + 32", SFI_SKETCH_WORDS(head_dim.size + kFine)};
+  if (is_fine.value_or(sketch.records.shape[2] == fine_words.size)) words = fine_words;
   Dim groups{"max_groups"};
   expect("sketch", sketch.records, SFI_INT32, {&records, &kv_heads, &words}, flags);
   expect("sketch_table", sketch.table, SFI_INT32, {&batch, &groups});

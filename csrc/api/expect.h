@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 
 #include "common/tensor.h"
 
@@ -52,7 +53,8 @@ struct Paging {
   void expect_table(const sfi_tensor& block_table, const sfi_tensor& seq_lens);
   void expect_cache(const sfi_cache&, int flags);
   void expect_key_norms(const sfi_tensor&, int flags);
-  void expect_sketch(const sfi_sketch&, int flags);
+  // Without `is_fine`, either kind of record will do.
+  void expect_sketch(const sfi_sketch&, int flags, std::optional<bool> is_fine = {});
   void expect_new_tokens(const sfi_tensor& k, const sfi_tensor& v);
   void expect_queries(const sfi_tensor& q, float scale, float softcap,
                       const sfi_tensor& sink_logits);

@@ -21,6 +21,11 @@ void validate_schedule(const LayerStep& s, Paging& d) {
   expect("selection", layer.selection, SFI_INT32, {&slots, &d.kv_heads, &length}, flags);
   expect("selection_lens", layer.selection_lens, SFI_INT32, {&slots, &d.kv_heads}, flags);
   if (c.pack) d.expect_packed(layer.k_packed, layer.v_packed, slots, length, flags);
+  if (estimates_unread(c)) {
+    Dim rows{"rows", fit_rows(d.head_dim.size, d.mla)};
+    expect("value_fit", layer.value_fit, SFI_FLOAT32, {&slots, &d.kv_heads, &rows, &d.head_dim},
+           flags);
+  }
   require(present(s.rows.slots) || slots.size >= d.batch.size, "selection has ", slots.size,
           " slots, but the step has ", d.batch.size, " rows");
 }
@@ -56,6 +61,7 @@ void drop_unused_inputs(LayerStep& s) {
   if (!s.is_scheduled())
     s.refreshes = false, s.rows.slots = layer.selection = layer.selection_lens = {};
   if (!s.is_scheduled() || !s.settings.pack) layer.k_packed = layer.v_packed = {};
+  if (!s.is_scheduled() || !estimates_unread(s.settings)) layer.value_fit = {};
   if (!s.settings.budget || !s.settings.scouted) layer.sketch = {};
   if (!present(layer.sketch)) s.rows.sketch_table = {};
   if (!s.attends && !s.refreshes) s.q = {};
@@ -102,7 +108,7 @@ LayerStep validated(const sfi_layer_step_params* given) {
   if (present(s.buffers.sketch) || (s.is_scheduled() && s.settings.scouted)) {
     if (!present(s.rows.sketch_table) && d.page_size.size == SFI_SKETCH_TOKENS)
       s.rows.sketch_table = s.rows.block_table;
-    d.expect_sketch(s.sketch(), flags);
+    d.expect_sketch(s.sketch(), flags, s.settings.fine_sketch != 0);
   }
   Dim counters{"SFI_COUNTERS", SFI_COUNTERS};
   expect("counts", s.rows.counts, SFI_INT32, {&d.batch}, kOptional);
@@ -137,6 +143,7 @@ void require_no_aliasing(const LayerStep& s, const sfi_tensor& workspace) {
       {"selection_lens", layer.selection_lens, s.refreshes},
       {"k_packed", layer.k_packed, s.refreshes},
       {"v_packed", layer.v_packed, s.refreshes},
+      {"value_fit", layer.value_fit, s.refreshes},
       {"q", s.q, false},
       {"k", s.k, false},
       {"v", s.v, false},

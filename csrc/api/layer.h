@@ -8,6 +8,8 @@ namespace sfi {
 inline int32_t selected(const sfi_config& c) { return c.budget - c.scouted; }
 inline int64_t selection_length(const sfi_config& c) { return int64_t{c.sink} + selected(c); }
 
+inline bool estimates_unread(const sfi_config& c) { return c.scouted && c.estimate_unread; }
+
 // Without a packed copy, the scout's list holds the selection too.
 inline int64_t picks_length(const sfi_config& c) {
   return c.scouted + (c.pack ? 0 : selection_length(c));

@@ -15,6 +15,7 @@ class Sequence {
         c_(step.settings),
         layer_(step.buffers),
         scouts_(s_.attends && s_.is_scheduled() && c_.scouted),
+        estimates_(scouts_ && c_.estimate_unread),
         scores_rows_(present(s_.q) && (s_.refreshes || present(s_.scores))) {
     const int64_t batch = s_.rows.seq_lens.shape[0], heads = layer_.k.shape[2];
     const int64_t q_len = s_.q.shape[1], q_heads = s_.q.shape[2];
@@ -31,6 +32,13 @@ class Sequence {
     lse_ = provide(s_.lse, present(s_.q), SFI_FLOAT32, {batch, q_heads, q_len});
     picks_ = provide(s_.picks, scouts_, SFI_INT32, {batch, heads, scouts_ ? picks_length(c_) : 0});
     scores_ = provide(s_.scores, s_.refreshes, SFI_FLOAT32, {batch, heads, capacity(s_.cache())});
+    if (estimates_) {
+      const int64_t groups = round_up(ceil_div(capacity(s_.cache()), kGroup), kGroupPadding);
+      group_logits_ =
+          provide({}, true, SFI_FLOAT32, {batch * heads, ceil_div(q_heads / heads, 4), groups, 4});
+      unread_logits_ = provide({}, true, SFI_FLOAT32, {batch, q_heads});
+      unread_values_ = provide({}, true, SFI_FLOAT32, {batch, q_heads, out_.shape[3]});
+    }
     own_bytes_ = arena.bytes();
     backend_.context.workspace = arena.take<char>(0);
   }
@@ -55,14 +63,18 @@ class Sequence {
     if (s_.stores) use(append());
     if (s_.stores && present(layer_.sketch)) use(sketch());
     if (scouts) use(scout());
+    if (estimates_ && any_fast) use(estimate());
     if (s_.attends || (scores_rows_ && any_slow)) use(decode(scores_rows_ && any_slow));
     if (s_.refreshes && any_slow) use(select());
     if (s_.refreshes && any_slow && c_.pack) use(pack());
+    if (s_.refreshes && any_slow && present(layer_.value_fit)) use(fit());
   }
 
   template <class Params>
   Args<Params> in_step() const {
-    return {{}, {s_.rows.slots, s_.rows.counts, s_.rows.fast, s_.rows.counters, !scouts_}};
+    return {{},
+            {s_.rows.slots, s_.rows.counts, s_.rows.fast, s_.rows.counters, !scouts_, group_logits_,
+             unread_logits_, unread_values_}};
   }
 
   Args<sfi_append_params> append() const {
@@ -85,6 +97,15 @@ class Sequence {
     p.cache = s_.cache(), p.sketch = s_.sketch();
     p.recent_start = s_.rows.recent_start, p.rows = s_.rows.fast;
     p.selected = layer_.selection, p.keep_selected = !c_.pack, p.indices = picks_;
+    return p;
+  }
+
+  Args<EstimateParams> estimate() const {
+    auto p = in_step<EstimateParams>();
+    p.q = s_.q, p.scale = s_.scale, p.softcap = s_.softcap;
+    p.cache = s_.cache(), p.recent_start = s_.rows.recent_start;
+    p.value_fit = layer_.value_fit, p.picks = picks_;
+    if (c_.pack) p.selection = layer_.selection;
     return p;
   }
 
@@ -125,12 +146,20 @@ class Sequence {
     return p;
   }
 
+  Args<FitParams> fit() const {
+    auto p = in_step<FitParams>();
+    p.cache = s_.cache(), p.rows = s_.rows.slow, p.value_fit = layer_.value_fit;
+    p.sink = c_.sink, p.recent = c_.recent;
+    return p;
+  }
+
   Backend backend_;
   const LayerStep& s_;
   const sfi_config& c_;
   const sfi_layer& layer_;
-  const bool scouts_, scores_rows_;
+  const bool scouts_, estimates_, scores_rows_;
   sfi_tensor out_, lse_, picks_, scores_;
+  sfi_tensor group_logits_{}, unread_logits_{}, unread_values_{};
   size_t own_bytes_;
 };
 

@@ -58,12 +58,16 @@ sfi_layer lay_out(const sfi_config& c, const sfi_layer_shape& s, Layout& layout)
   if (c.scouted) {
     const int64_t records = ceil_div(int64_t{s.pages} * s.page_size, SFI_SKETCH_TOKENS) +
                             (s.page_size % SFI_SKETCH_TOKENS ? s.slots : 0);
-    layer.sketch =
-        layout.contiguous(SFI_INT32, {records, s.kv_heads, SFI_SKETCH_WORDS(s.head_dim)});
+    const int64_t channels = s.head_dim + (c.fine_sketch ? kFine : 0);
+    layer.sketch = layout.contiguous(SFI_INT32, {records, s.kv_heads, SFI_SKETCH_WORDS(channels)});
   }
   const int64_t n = selection_length(c);
   layer.selection = layout.contiguous(SFI_INT32, {s.slots, s.kv_heads, n});
   layer.selection_lens = layout.contiguous(SFI_INT32, {s.slots, s.kv_heads});
+  if (estimates_unread(c)) {
+    layer.value_fit = layout.contiguous(
+        SFI_FLOAT32, {s.slots, s.kv_heads, fit_rows(s.head_dim, s.mla), s.head_dim});
+  }
   if (!c.pack) return layer;
   layer.k_packed = layout.head_major(s.dtype, {s.slots, s.kv_heads, n, s.head_dim});
   if (!s.mla) layer.v_packed = layout.head_major(s.dtype, {s.slots, s.kv_heads, n, s.head_dim});

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/tensor.h"
+#include "common/unread.h"
 
 namespace sfi {
 
@@ -12,7 +13,14 @@ struct StepInfo {
   sfi_tensor fast;       // only these rows have a selection that decode may read
   sfi_tensor counters;   // indexed by sfi_counter
   bool indices_by_slot;  // decode's `indices` is the selection, and not the scout's picks
+
+  // The extra key, for fast rows. All are fp32 and contiguous.
+  sfi_tensor group_logits;  // the scout's: [batch * kv_heads, queries / 4, groups, 4], of the means
+  sfi_tensor unread_logits,
+      unread_values;  // decode's: [batch, q_heads] and [batch, q_heads, v_dim]
 };
+
+constexpr int64_t kGroupPadding = 4;  // group_logits has a multiple of this many groups
 
 template <class Params>
 struct Args : Params {
@@ -48,6 +56,8 @@ struct LayerStep : sfi_layer_step_params {
   SFI_DECLARE_OP(sfi_select_params)                                               \
   SFI_DECLARE_OP(sfi_topk_params)                                                 \
   SFI_DECLARE_OP(sfi_pack_params)                                                 \
+  SFI_DECLARE_OP(FitParams)                                                       \
+  SFI_DECLARE_OP(EstimateParams)                                                  \
   void check(const LayerStep&);                                                   \
   /* False only if the back end can see, without waiting, that no flag is set. */ \
   bool may_have_any(const sfi_tensor& flags);                                     \

@@ -6,6 +6,11 @@
 
 namespace sfi {
 
+// The channels of a record, the fine ones included.
+SFI_ANYWHERE int32_t record_channels(const sfi_sketch& sketch) {
+  return static_cast<int32_t>((sketch.records.shape[2] - SFI_SKETCH_WORDS(0)) / 5);
+}
+
 struct Groups {
   int32_t begin, end;
 };

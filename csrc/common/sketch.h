@@ -8,6 +8,7 @@
 namespace sfi {
 
 constexpr int32_t kGroup = SFI_SKETCH_TOKENS;
+constexpr int32_t kFine = SFI_FINE_CHANNELS;
 constexpr float kGainUnit = 1.f / 16;
 
 // A query's guesses are measured against its exact attention to this many of the row's tokens.

@@ -143,10 +143,14 @@ class Decode {
 
   void merge(int64_t b, int64_t h, int64_t place) const {
     const int64_t q_head = h * shape_.group;
+    const bool has_unread = present(p_.step.unread_logits) && enabled(p_.step.fast, b);
     simd_.merge(shape_, {states_ + place * max_chunks_ * chunk_bytes(), used_[place],
                          present(p_.sink_logits) ? at<float>(p_.sink_logits, q_head) : nullptr,
                          at(p_.out, b, 0, q_head), byte_stride(p_.out, 1), byte_stride(p_.out, 2),
-                         at<float>(p_.lse, b, q_head), p_.lse.stride[1]});
+                         at<float>(p_.lse, b, q_head), p_.lse.stride[1],
+                         has_unread ? at<float>(p_.step.unread_logits, b, q_head) : nullptr,
+                         has_unread ? at<float>(p_.step.unread_values, b, q_head) : nullptr,
+                         unread_share(p_.cache)});
   }
 
   void score(int64_t b, int64_t h, float* logits) const {

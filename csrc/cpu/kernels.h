@@ -68,6 +68,8 @@ struct Merge {
   int64_t out_token_stride, out_head_stride;
   float* lse;
   int64_t lse_head_stride;
+  const float *unread_logits, *unread_values;  // optional: the extra key of each query
+  float unread_share;                          // of its weight, which goes to its value
 };
 
 // Scores groups [begin, end) of one KV head of one row from their records.
@@ -77,8 +79,23 @@ struct Scan {
   const int32_t* table;
   int32_t begin, end, head_dim, queries;
   const float* q;        // [queries, head_dim], scaled
-  const float* anchors;  // [queries]
+  const float* anchors;  // [queries], with room for a whole quad
   float* scores;         // out, by position
+  bool is_fine;
+  float* group_logits;  // optional out: [quads, groups, kQuad]
+  int64_t quad_stride;
+};
+
+// The extra key of one quad of queries. common/unread.h explains the terms.
+struct Estimate {
+  int32_t queries, groups, head_dim, v_dim;
+  const float* q;                      // [kQuad, head_dim], scaled
+  const float *group_logits, *counts;  // [groups, kQuad]; the counts are 0 up to a whole vector
+  const float *value_mean, *key_size;
+  const float *value_deviation, *slope;  // null for MLA
+  int64_t slope_stride;
+  float softcap, rounding, boost, slope_share;
+  float *logits, *values;  // out: [queries] and [queries, v_dim]
 };
 
 // Arrays in the Selector's steps start at the first position of J and have `n` entries.
@@ -105,8 +122,14 @@ struct Kernels {
   // Of one query's logits with at most kSlack keys, and of `extra`.
   float (*lse)(int32_t dtype, const char* q, const char* const* keys, int32_t count,
                int32_t head_dim, float scale, float extra);
-  // `scratch` is aligned, and holds the queries with head_dim rounded up to 64.
+  // `scratch` is aligned, and holds whole quads of queries twice, with head_dim rounded up to 64.
   void (*scan)(const Scan&, float* scratch);
+  // Subtracts each channel's mean from [count, dim], and gives it with the standard deviation.
+  void (*centre)(float* rows, int32_t count, int32_t dim, float* mean, float* deviation);
+  // Of centred rows, as [key channel, value channel].
+  void (*covariance)(const float* keys, const float* values, int32_t count, int32_t dim, float* out,
+                     int64_t out_stride);
+  void (*estimate)(const Estimate&);
 };
 
 }  // namespace sfi::cpu

@@ -99,10 +99,14 @@ inline int32_t count_below(const sfi_tensor& indices, int64_t b, int64_t h, int3
   return static_cast<int32_t>(std::lower_bound(list, end, static_cast<uint32_t>(limit)) - list);
 }
 
+inline const char* token_at(const sfi_tensor& pool, const sfi_tensor& block_table, int64_t b,
+                            int64_t h, int32_t position) {
+  const auto page_size = static_cast<int32_t>(pool.shape[1]);
+  return at(pool, *at<int32_t>(block_table, b, position / page_size), position % page_size, h);
+}
+
 inline const char* key_at(const sfi_cache& cache, int64_t b, int64_t h, int32_t position) {
-  const auto page_size = static_cast<int32_t>(cache.k.shape[1]);
-  return at(cache.k, *at<int32_t>(cache.block_table, b, position / page_size), position % page_size,
-            h);
+  return token_at(cache.k, cache.block_table, b, h, position);
 }
 
 inline Rows rows_of(const sfi_tensor& t, int64_t page, int64_t head) {

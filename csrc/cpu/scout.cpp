@@ -25,7 +25,8 @@ class Scout {
         // With lists to spare each thread takes whole ones, whose scores then stay in its cache.
         pieces_(threads_ == 1 || lists_ >= 4 * threads_ ? 1 : threads_),
         stride_(round_up(capacity(p_.cache), kGroup) + kSlack),
-        own_floats_(round_up(queries_ * (2 * round_up(dim_, 64) + 1), 16) + stride_),
+        scan_floats_(2 * round_up(queries_, kQuad) * round_up(dim_, 64)),
+        own_floats_(scan_floats_ + round_up(queries_ * (dim_ + 1) + kQuad, 16) + stride_),
         unfinished_(arena.take<std::atomic<int64_t>>(lists_)),
         scores_(arena.take<float>((pieces_ == 1 ? threads_ : lists_) * stride_)),
         scratch_(arena.take<float>(threads_ * own_floats_)) {}
@@ -54,7 +55,7 @@ class Scout {
  private:
   void scan(int64_t b, int64_t h, int64_t begin, int64_t end, float* scores, float* scratch) const {
     if (begin == end) return;
-    float *q = scratch + queries_ * round_up(dim_, 64), *anchors = q + queries_ * dim_;
+    float *q = scratch + scan_floats_, *anchors = q + queries_ * dim_;
     for (int32_t r = 0; r < queries_; ++r) {
       simd_.widen(p_.q.dtype, at(p_.q, b, 0, h * queries_ + r), dim_, q + r * dim_);
     }
@@ -65,15 +66,17 @@ class Scout {
     for (int32_t i = 0; i < count; ++i) {
       __builtin_prefetch(keys[i] = key_at(p_.cache, b, h, anchor_position(i, length)));
     }
+    std::fill_n(anchors + queries_, kQuad, 0.f);
     for (int32_t r = 0; r < queries_; ++r) {
       const int64_t head = h * queries_ + r;
       const float own = present(p_.sink_logits) ? *at<float>(p_.sink_logits, head) : -INFINITY;
       anchors[r] = simd_.lse(p_.q.dtype, at(p_.q, b, 0, head), keys, count, dim_, p_.scale, own);
     }
-    const sfi_tensor& records = p_.sketch.records;
+    const sfi_tensor &records = p_.sketch.records, &logits = p_.step.group_logits;
     simd_.scan({at(records, 0, h), byte_stride(records, 0), at<int32_t>(p_.sketch.table, b),
                 static_cast<int32_t>(begin), static_cast<int32_t>(end), dim_, queries_, q, anchors,
-                scores},
+                scores, record_channels(p_.sketch) > dim_,
+                present(logits) ? at<float>(logits, b * heads_ + h) : nullptr, logits.stride[1]},
                scratch);
   }
 
@@ -94,7 +97,7 @@ class Scout {
   const Args<sfi_scout_params>& p_;
   const int64_t heads_, lists_;
   const int32_t queries_, dim_;
-  const int64_t threads_, pieces_, stride_, own_floats_;
+  const int64_t threads_, pieces_, stride_, scan_floats_, own_floats_;
   std::atomic<int64_t>* const unfinished_;  // pieces, for each list
   float *const scores_, *const scratch_;
 };

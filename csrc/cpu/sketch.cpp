@@ -44,10 +44,33 @@ void build(const Kernels& simd, const sfi_sketch_params& p, int64_t b, int64_t h
   });
   for (int32_t c = 0; c < dim; ++c) words[c] |= narrow(deviation[c] /= count);
 
-  auto* bytes = reinterpret_cast<uint8_t*>(words + dim);
-  std::memset(bytes, 0, (dim / 8 + 1) * kGroup);
+  // The fine channels: the widest first, and among equals the lowest.
+  const int32_t channels = record_channels(p.sketch), fine = channels - dim;
+  uint32_t order[SFI_MAX_MLA_DIM], wide[kFine];
+  float second[kFine] = {};
+  const auto left_over = [&](int32_t i) {
+    const float rest = key[wide[i]] - mean[wide[i]];
+    return rest > 0 ? rest - deviation[wide[i]] : rest + deviation[wide[i]];
+  };
+  if (fine) {
+    for (int32_t c = 0; c < dim; ++c) order[c] = ~words[c] << 16 | c;
+    std::partial_sort(order, order + kFine, order + dim);
+    for (int32_t i = 0; i < kFine; ++i) wide[i] = order[i] & 0xffff;
+    for_keys([&](int32_t) {
+      for (int32_t i = 0; i < kFine; ++i) second[i] += std::abs(left_over(i));
+    });
+    for (int32_t i = 0; i < kFine; ++i) words[dim + i] = wide[i] << 16 | narrow(second[i] /= count);
+  }
+
+  auto* bytes = reinterpret_cast<uint8_t*>(words + channels);
+  std::memset(bytes, 0, (channels / 8 + 1) * kGroup);
   for_keys([&](int32_t t) {
     float squares[8] = {}, overlaps[8] = {}, square = 0, overlap = 0;
+    for (int32_t i = 0; i < fine; ++i) {
+      const bool above = left_over(i) > 0;
+      overlaps[i % 8] += (key[wide[i]] - mean[wide[i]]) * second[i] * (2 * above - 1);
+      bytes[(dim + i) / 8 * kGroup + t] |= above << i % 8;
+    }
     for (int32_t c = 0; c < dim; c += 8) {
       uint32_t signs = 0;
       for (int32_t i = 0; i < 8; ++i) {
@@ -59,7 +82,8 @@ void build(const Kernels& simd, const sfi_sketch_params& p, int64_t b, int64_t h
     }
     for (int32_t i = 0; i < 8; ++i) square += squares[i], overlap += overlaps[i];
     const float gain = square / (overlap * kGainUnit);  // NaN for a key that is the mean
-    bytes[dim / 8 * kGroup + t] = gain > 0 ? static_cast<uint8_t>(std::min(gain, 255.f) + 0.5f) : 0;
+    bytes[channels / 8 * kGroup + t] =
+        gain > 0 ? static_cast<uint8_t>(std::min(gain, 255.f) + 0.5f) : 0;
   });
 }
 

@@ -58,11 +58,16 @@ SFI_DEVICE bool index_is_good(int32_t index, int32_t previous, bool first, int32
   return index >= 0 && index < seq_len && (first || (previous >= 0 && previous < index));
 }
 
-// The key at a position of a row, or null if its page is bad.
+// The key or value at a position of a row, or null if its page is bad.
+SFI_DEVICE const char* checked_token(const sfi_tensor& pool, const sfi_tensor& block_table, int b,
+                                     int h, int32_t position) {
+  const auto page_size = static_cast<int32_t>(pool.shape[1]);
+  const int32_t page = read<int32_t>(block_table, b, position / page_size);
+  return within(page, pool.shape[0] - 1) ? at(pool, page, position % page_size, h) : nullptr;
+}
+
 SFI_DEVICE const char* checked_key(const sfi_cache& cache, int b, int h, int32_t position) {
-  const auto page_size = static_cast<int32_t>(cache.k.shape[1]);
-  const int32_t page = read<int32_t>(cache.block_table, b, position / page_size);
-  return within(page, cache.k.shape[0] - 1) ? at(cache.k, page, position % page_size, h) : nullptr;
+  return checked_token(cache.k, cache.block_table, b, h, position);
 }
 
 // e^x on the special function unit.

@@ -14,6 +14,7 @@ void check(const LayerStep& s) {
   require_aligned("sketch", s.buffers.sketch);
   require_aligned("k_packed", s.buffers.k_packed);
   require_aligned("v_packed", s.buffers.v_packed);
+  require_aligned("value_fit", s.buffers.value_fit);
 }
 
 // Reading a flag would synchronise, so assume that one is set. The kernels skip unflagged rows.

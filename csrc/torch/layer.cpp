@@ -23,6 +23,7 @@ struct Layer {
     a.optional_output("selection_lens", layer.selection_lens);
     a.optional_output("k_packed", layer.k_packed);
     a.optional_output("v_packed", layer.v_packed);
+    a.optional_output("value_fit", layer.value_fit);
   }
 };
 
@@ -45,6 +46,8 @@ struct Plan {
     a.integer("budget", config.budget);
     a.integer("scouted", config.scouted);
     a.flag("pack", config.pack);
+    a.flag("fine_sketch", config.fine_sketch);
+    a.flag("estimate_unread", config.estimate_unread);
     a.real("alpha", config.alpha);
     selector_settings(a, config);
   }

@@ -18,12 +18,13 @@ int32_t dtype_named(const std::string& name) {
 }
 
 // Gives (dtype, shape, strides) for each buffer that the layer has, under its name in ops.Layer.
-py::dict layer_layout(int32_t sink, int32_t budget, int32_t scouted, bool pack,
-                      const std::string& dtype, int32_t kv_heads, int32_t head_dim, bool mla,
-                      int32_t page_size, int32_t pages, int32_t slots) {
+py::dict layer_layout(int32_t sink, int32_t budget, int32_t scouted, bool pack, bool fine_sketch,
+                      bool estimate_unread, const std::string& dtype, int32_t kv_heads,
+                      int32_t head_dim, bool mla, int32_t page_size, int32_t pages, int32_t slots) {
   auto config = sized<sfi_config>();
   check(sfi_config_defaults(&config));
   config.sink = sink, config.budget = budget, config.scouted = scouted, config.pack = pack;
+  config.fine_sketch = fine_sketch, config.estimate_unread = estimate_unread;
   auto shape = sized<sfi_layer_shape>();
   shape.dtype = dtype_named(dtype), shape.kv_heads = kv_heads, shape.head_dim = head_dim;
   shape.mla = mla, shape.page_size = page_size, shape.pages = pages, shape.slots = slots;
@@ -42,6 +43,7 @@ py::dict layer_layout(int32_t sink, int32_t budget, int32_t scouted, bool pack,
   add("key_norms", layer.key_norms), add("sketch", layer.sketch);
   add("selection", layer.selection), add("selection_lens", layer.selection_lens);
   add("k_packed", layer.k_packed), add("v_packed", layer.v_packed);
+  add("value_fit", layer.value_fit);
   return buffers;
 }
 

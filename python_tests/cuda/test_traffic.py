@@ -75,11 +75,11 @@ def test_mla_reads_each_latent_once(dim, v_dim):
 @pytest.mark.parametrize(("dim", "group"), [(64, 3), (128, 4), (128, 8), (576, 16)])
 def test_the_scan_reads_the_sketch_once(dim, group):
     case = Case([8192 + 256], heads=1, group=group, dim=dim, page_size=64)
-    args = (case.q, case.k, case.table, case.lens, case.sketch(), case.window(256))
+    args = (case.q, case.k, case.table, case.lens, case.sketch(fine=True), case.window(256))
     with emulating(counting=True):
         ops.scout_tokens(*args, 1536)
         anchor, scan, choose = machine.take_counts()
-    size = 64 * 4 * ops.sketch_words(dim)
+    size = 64 * 4 * ops.sketch_words(dim, fine=True)
     ratios = (f"{c.kernel} {c.bytes_moved / size:.3f}x" for c in (anchor, scan, choose))
     print(f"\n{dim}, {group} queries: {', '.join(ratios)}; {scan.bank_conflicts} conflicts")
     assert 1 <= scan.bytes_moved / size <= 1.1

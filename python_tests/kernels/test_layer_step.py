@@ -8,7 +8,7 @@ import torch
 from cases import DTYPES, ints
 from hypothesis import given
 from hypothesis import strategies as st
-from tolerances import assert_as_accurate, assert_lse
+from tolerances import FIT, assert_as_accurate, assert_lse
 
 from sfi_cuda import Config, ops, reference
 
@@ -31,9 +31,19 @@ def tensors(layer):
 class Engine:
     """Sequences on shuffled pages and slots, in buffers that start as garbage."""
 
-    def __init__(self, lengths, config=SMALL, dtype=torch.float32, v_dim=None, page_size=128):
+    def __init__(
+        self,
+        lengths,
+        config=SMALL,
+        dtype=torch.float32,
+        v_dim=None,
+        page_size=128,
+        dim=None,
+        group=4,
+    ):
         self.config, self.dtype, self.mla = config, dtype, v_dim is not None
-        self.heads, self.dim = (1, 48) if self.mla else (2, 32)
+        self.heads, self.dim = (1, dim or 48) if self.mla else (2, dim or 32)
+        self.q_heads = group * self.heads
         batch, pages = len(lengths), -(-(max(lengths) + 16) // page_size)
         shape = {"kv_heads": self.heads, "head_dim": self.dim, "dtype": dtype, "v_dim": v_dim}
         self.layer = ops.Layer.empty(
@@ -50,7 +60,11 @@ class Engine:
     def arguments(self, counts, tokens=None, q_len=1):
         """The next step's, after which the lengths count its tokens."""
         batch, c = len(self.lens), self.config
-        k, v = torch.randn(2, batch, max(*counts, 1), self.heads, self.dim).to(self.dtype)
+        k, v = torch.randn(2, batch, max(*counts, 1), self.heads, self.dim)
+        k, v = (
+            (k + 0.5).to(self.dtype),
+            (v + k.roll(1, 3) - 1).to(self.dtype),
+        )  # for the fit to find
         counts, plan = ints(counts), None
         if tokens is not None:
             self.lens = self.lens + counts
@@ -59,7 +73,7 @@ class Engine:
             plan = reference.schedule_step(self.lens, self.fast_left, c, counts=counts, **given)
             self.fast_left = plan.fast_left
         return {
-            "q": (2 * torch.randn(batch, q_len, 4 * self.heads, self.dim)).to(self.dtype),
+            "q": (2 * torch.randn(batch, q_len, self.q_heads, self.dim)).to(self.dtype),
             "k": k,
             "v": None if self.mla else v,
             "layer": self.layer,
@@ -98,7 +112,7 @@ def check_step(backend, engine, arguments):
     picks = engine.new_picks() if arguments.get("attend", True) else None
     counters = torch.zeros(5, dtype=torch.int64)
     lse = (
-        poisoned(torch.empty(len(engine.lens), 4 * engine.heads, 1))
+        poisoned(torch.empty(len(engine.lens), engine.q_heads, 1))
         if arguments.get("attend", True)
         else None
     )
@@ -122,6 +136,10 @@ def check_step(backend, engine, arguments):
     assert torch.equal(ours.selection_lens, theirs.selection_lens)
     for a, b in zip(ours.selection.flatten(0, 1), theirs.selection.flatten(0, 1), strict=True):
         assert len(set(a.tolist()) ^ set(b.tolist())) <= 2  # Near-ties may trade places.
+    if ours.value_fit is not None:
+        torch.testing.assert_close(
+            ours.value_fit.double(), theirs.value_fit, rtol=FIT, atol=FIT, equal_nan=True
+        )
     if picks is not None:
         fast = arguments["plan"].fast
         assert ((picks >= 0).sum(2) == picks.shape[2] * fast[:, None]).all()
@@ -156,6 +174,8 @@ def test_steps(backend, dtype, v_dim):
     "change",
     [
         {"pack": False},
+        {"fine_sketch": False},
+        {"estimate_unread": False},
         {"scout": 0},
         {"scout": 0, "pack": False},
         {"scout": 32, "sink": 0},
@@ -170,6 +190,43 @@ def test_settings(backend, change):
 def test_small_pages_a_softcap_and_sink_logits(backend):
     engine = Engine([253, 140], page_size=16)
     run(backend, engine, 4, softcap=3.0, sink_logits=torch.randn(8), scale=0.2)
+
+
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "group"), [(16, None, 1), (80, None, 7), (256, None, 3), (576, 512, 20)]
+)
+def test_the_extra_key_of_long_rows_and_other_heads(backend, dim, v_dim, group):
+    engine = Engine([700, 129], dtype=torch.bfloat16, v_dim=v_dim, dim=dim, group=group)
+    run(backend, engine, 2, softcap=20.0, sink_logits=torch.randn(engine.q_heads))
+
+
+def fast_step_errors(backend, keys, q):
+    """Of a fast step against dense attention, without the extra key and with it."""
+    errors, values = [], torch.randn_like(keys) + (keys - keys.mean(1)).roll(1, 3)
+    for estimates in (False, True):
+        engine = Engine([keys.shape[1]], dataclasses.replace(SMALL, estimate_unread=estimates))
+        prompt = engine.arguments(engine.lens.tolist()) | {"k": keys, "v": values}
+        backend.ops.layer_step(**prompt, attend=False)
+        step = engine.arguments([1], [0]) | {"q": q, "k": keys[:, :1], "v": values[:, :1]}
+        out, layer = backend.ops.layer_step(**step), engine.layer
+        cache = (layer.k_cache, layer.v_cache, engine.table, engine.lens)
+        errors.append((out - reference.dense_decode(q, *cache)[0]).norm())
+    return errors
+
+
+def test_the_extra_key_brings_a_diffuse_head_near_dense(backend):
+    plain, estimated = fast_step_errors(
+        backend, torch.randn(1, 2000, 2, 32), 0.7 * torch.randn(1, 1, 8, 32)
+    )
+    assert estimated < 0.5 * plain
+
+
+def test_huge_key_channels_do_not_hand_the_attention_to_the_extra_key(backend):
+    """As in Qwen2. Rounding such a channel's mean to bf16 moves a group's logit by many nats."""
+    keys, q = torch.randn(1, 2000, 2, 32), 6 * torch.randn(1, 1, 8, 32)
+    keys[..., 0], q[..., 0] = 257.01, 200
+    plain, estimated = fast_step_errors(backend, keys, q)
+    assert estimated < 1.05 * plain
 
 
 def prefilled(config=SMALL):
@@ -211,9 +268,10 @@ def test_the_counted_bytes(backend, pack):
     engine.fast_left[1] = 0
     counters = torch.full((5,), 7)
     backend.ops.layer_step(**engine.arguments([1, 1], [0, 0]), counters=counters)
-    key, token, record = 32 * 4, 2 * 32 * 4, 4 * ops.sketch_words(32)
-    fast = 54 * token + 2 * record + 32 * key + 128 * key  # It also completes a group.
-    slow = 141 * token + (141 - 22) * 4 + pack * 10 * token
+    key, token, record = 32 * 4, 2 * 32 * 4, 4 * ops.sketch_words(32, fine=True)
+    fit, built = (3 + 32) * 32 * 4, 128 * key  # The fast row also completes a group.
+    fast = 54 * token + 2 * record + 32 * key + fit + built
+    slow = 141 * token + (141 - 22) * (4 + token) + pack * 10 * token
     assert (counters - 7).tolist() == [1, 1, 0, 2 * (fast + slow), 2 * (256 + 141) * token]
 
 
@@ -260,7 +318,8 @@ def test_each_damaged_tensor_is_named(backend, damage):
 
 
 @pytest.mark.parametrize(
-    "name", ["key_norms", "sketch", "selection", "selection_lens", "k_packed", "v_packed"]
+    "name",
+    ["key_norms", "sketch", "selection", "selection_lens", "k_packed", "v_packed", "value_fit"],
 )
 def test_each_missing_buffer_is_named(backend, name):
     good = everything(prefilled())
@@ -277,6 +336,7 @@ def test_each_missing_buffer_is_named(backend, name):
         (lambda a: {"attend": False}, "out is given, but only a step that attends"),
         (lambda a: {"plan": None}, "picks is given"),
         (lambda a: {"config": Config(budget=None), "picks": None}, "dense mode"),
+        (lambda a: {"config": dataclasses.replace(SMALL, fine_sketch=False)}, "sketch has shape"),
         (lambda a: {"config": Config(sink=2, recent=20, budget=64)}, "selection has shape"),
         (
             lambda a: {"q": a["q"].repeat(1, 2, 1, 1), "out": None, "lse": None},

@@ -26,21 +26,30 @@ def check_records(case, sketch, recent=0):
                 assert (words == -1).all()
                 continue
             mean, deviation, above, gain = Record.unpacked(words)
-            rest = exact - mean[:, None]
-            assert ((mean - exact.mean(1)).abs() <= BF16_ROUNDING * exact.abs().mean(1)).all()
-            torch.testing.assert_close(
-                deviation.double(), rest.abs().mean(1), rtol=BF16_ROUNDING, atol=0
+            dim = exact.shape[2]
+            rest = exact - mean[:, None, :dim]
+            assert (rest.mean(1).abs() <= BF16_ROUNDING * exact.abs().mean(1)).all()
+            steps = torch.where(above[:, :n], 1.0, -1.0).double() * deviation[:, None]
+            wide = mean.view(torch.int16)[:, dim:].long()
+            widest = deviation[:, :dim].argsort(descending=True, stable=True)
+            assert torch.equal(wide, widest[:, : wide.shape[1]])
+            left, own = (
+                x.take_along_dim(wide[:, None], 2) for x in (rest - steps[..., :dim], rest)
             )
-            assert torch.equal(above[:, :n], rest > 0)
-            wanted = rest.square().sum(2) / (rest.abs() * deviation[:, None]).sum(2) / GAIN_UNIT
+            described = torch.cat([rest, left], 2)
+            torch.testing.assert_close(
+                deviation.double(), described.abs().mean(1), rtol=BF16_ROUNDING, atol=1e-7
+            )
+            assert (above[:, :n] == (described > 0))[described.abs() > 1e-6].all()
+            wanted = rest.square().sum(2) / (torch.cat([rest, own], 2) * steps).sum(2) / GAIN_UNIT
             assert (gain[:, :n] - wanted.nan_to_num(0).clamp(max=255)).abs().max() <= 0.501
             assert not above[:, n:].any()
             assert not gain[:, n:].any()
 
 
-def check_scout(backend, case, start, k, scale=None, **options):
+def check_scout(backend, case, start, k, scale=None, fine=False, **options):
     """The reference's choice, except for tokens whose scores tie with its threshold."""
-    args = (case.q, case.k, case.table, case.lens, case.sketch(), start)
+    args = (case.q, case.k, case.table, case.lens, case.sketch(fine), start)
     actual = backend.ops.scout_tokens(*args, k, scale, **options)
     exact = exactly("scout_tokens", *args, k, scale, **options)
     assert torch.equal(actual == -1, exact == -1)
@@ -60,9 +69,10 @@ def check_scout(backend, case, start, k, scale=None, **options):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("dim", "page_size"), [(16, 1), (64, 16), (80, 48), (576, 256)])
-def test_sketch(backend, dtype, dim, page_size):
+@pytest.mark.parametrize("fine", [False, True])
+def test_sketch(backend, dtype, dim, page_size, fine):
     case = uneven(Case([300, 0, 1, 128], dim=dim, page_size=page_size, dtype=dtype))
-    sketch = case.empty_sketch()
+    sketch = case.empty_sketch(fine)
     backend.ops.sketch_tokens(case.k, case.table, case.lens, sketch)
     check_records(case, sketch)
 
@@ -91,18 +101,40 @@ def test_a_record_packs_and_unpacks():
     assert all(map(torch.equal, Record.unpacked(record.packed()), record))
 
 
-@pytest.mark.parametrize(("dim", "halves", "most"), [(64, 2, 0.05), (288, 1, 0.08), (576, 1, 0.08)])
+@pytest.mark.parametrize(
+    ("dim", "halves", "most"), [(64, 2, 0.053), (288, 1, 0.085), (576, 1, 0.085)]
+)
 def test_the_sketch_is_small(dim, halves, most):
-    assert 4 * ops.sketch_words(dim) <= most * 128 * halves * dim * 2
+    assert 4 * ops.sketch_words(dim, fine=True) <= most * 128 * halves * dim * 2
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("dim", "group"), [(16, 1), (48, 7), (64, 3), (96, 2), (128, 4), (256, 9), (288, 16), (576, 20)]
 )
-def test_scout(backend, dtype, dim, group):
+@pytest.mark.parametrize("fine", [False, True])
+def test_scout(backend, dtype, dim, group, fine):
     case = uneven(Case([1100, 0, 5, 257], dim=dim, group=group, dtype=dtype))
-    check_scout(backend, case, case.window(20), 100)
+    check_scout(backend, case, case.window(20), 100, fine=fine)
+
+
+def test_a_fine_sketch_finds_more_of_the_best_tokens(backend):
+    case = uneven(Case([3000], heads=8, group=1))
+    logits = row_tokens(case.k, case.table[0], 2900).double() @ case.q[0, 0, :, :, None].double()
+    best, found = logits[..., 0].topk(100).indices, []
+    for fine in (False, True):
+        args = (case.k, case.table, case.lens, case.sketch(fine), ints([2900]), 100)
+        picks = backend.ops.scout_tokens(case.q, *args)[0]
+        found.append(sum(torch.isin(a, b).sum() for a, b in zip(picks, best, strict=True)))
+    assert found[1] > 1.15 * found[0]
+
+
+def test_a_fine_channel_out_of_range_is_not_followed(backend):
+    case = Case([400], dim=32)
+    sketch = case.sketch(fine=True)
+    sketch.records[..., 32:48] |= 0x7FFF0000
+    picks = backend.ops.scout_tokens(case.q, case.k, case.table, case.lens, sketch, ints([300]), 50)
+    assert ((picks >= 0) & (picks < 300)).all()
 
 
 @given(

@@ -45,13 +45,18 @@ def choose(c, logits, norms):
     return torch.from_numpy(keep)
 
 
-def guessed(keys):
+def guessed(c, keys):
     """[n, channels], as the sketch has them."""
     parts = []
     for group in keys.split(128):
         mean = group.mean(0).bfloat16()
         rest = group - mean
-        shape = rest.sign() * rest.abs().mean(0)
+        width = rest.abs().mean(0).bfloat16()
+        shape = rest.sign() * width
+        if c.fine_sketch:
+            wide = width.argsort(descending=True, stable=True)[:16]
+            left = (rest - shape)[:, wide]
+            shape[:, wide] += left.sign() * left.abs().mean(0)
         gain = rest.square().sum(1) / (rest * shape).sum(1)
         parts.append(mean + gain.nan_to_num(0)[:, None] * shape)
     return torch.cat(parts)
@@ -69,11 +74,31 @@ def scout(c, q, keys, scale, sinks, in_view, picks):
     chosen &= ~in_view
     assert chosen.sum() == c.scouted
     anchors = torch.cat([q @ torch.cat([keys[:4], keys[-28:]]).T * scale, sinks], 1)
-    scores = (q @ guessed(keys).T * scale - anchors.logsumexp(1, keepdim=True)).amax(0)
+    scores = (q @ guessed(c, keys).T * scale - anchors.logsumexp(1, keepdim=True)).amax(0)
     # One token on each side is excused: a key that is almost the mean may get the other sign.
     missed, taken = scores[~chosen & ~in_view].sort().values, scores[chosen].sort().values
     assert len(missed) < 2 or missed[-2] - taken[1] <= SCOUT * scores.std()
     return chosen
+
+
+def unread_key(c, q, keys, values, fitted, in_view, cap):
+    """The logit and value that stand for the tokens out of view, for one KV head's scaled queries.
+
+    `fitted` is the row's length at its last slow step. For MLA there are no `values`, and the value
+    is a latent.
+    """
+    span = fitted - c.sink - c.recent
+    sample = [c.sink + i * span // min(span, 512) for i in range(min(span, 512))]
+    means = torch.cat([g.mean(0).bfloat16().float().expand_as(g) for g in keys.split(128)])
+    rounding = q.abs() @ keys[sample].square().mean(0).sqrt() / 256
+    logits = q @ means[~in_view].T - rounding[:, None]
+    logit = (cap * (logits / cap).tanh() if cap else logits).logsumexp(1) + 0.5
+    if values is None:
+        return logit, keys[sample].mean(0)
+    dim, v = keys.shape[1], values[sample]
+    covariance = torch.cov(torch.cat([keys[sample], v], 1).T, correction=0)
+    bound = covariance.diag()[dim:].sqrt()
+    return logit, v.mean(0) + (0.7 * q @ covariance[:dim, dim:]).clamp(-bound, bound)
 
 
 class Oracle:
@@ -122,7 +147,7 @@ class Oracle:
         logits = q[0].unflatten(0, (heads, -1)) @ k[0, :, None].mT * scaling
         if cap := declared.get("softcap"):
             logits = cap * (logits / cap).tanh()
-        visible = torch.ones(q_len, n, dtype=torch.bool).tril(n - q_len)
+        visible, unread = torch.ones(q_len, n, dtype=torch.bool).tril(n - q_len), None
         if (
             sliding_window is not None
             and sliding_window < self.model.config.max_position_embeddings
@@ -145,22 +170,44 @@ class Oracle:
             visible[:, : kept.shape[1]] |= kept
             if c.scouted:
                 visible |= self.scouted(module, q[0, :, 0], k[0], scaling, declared, visible)
+            if c.scouted and c.estimate_unread:
+                unread = self.unread(module, q[0, :, 0], k[0], v[0], scaling, cap, visible)
             visible = visible[:, None, None]
         logits = logits.masked_fill(~visible, -torch.inf)
-        weights = logits.softmax(-1)
+        total = logits.logsumexp(-1, keepdim=True)
         if (sinks := declared.get("s_aux")) is not None:
-            weights *= (logits.logsumexp(-1, keepdim=True) - sinks.view(heads, -1, 1, 1)).sigmoid()
-        return (weights @ v[0, :, None]).flatten(0, 1).transpose(0, 1)[None], None
+            total = torch.logaddexp(total, sinks.view(heads, -1, 1, 1))
+        out = ((logits - total).exp() @ v[0, :, None]).flatten(0, 1)
+        if unread is not None:
+            logit, value, trust = unread
+            share = trust * (logit - total.flatten()).sigmoid()
+            out = out.lerp(value[:, None], share[:, None, None])
+        return out.transpose(0, 1)[None], None
+
+    def unread(self, module, q, keys, values, scale, cap, in_view):
+        fitted = self.kept[module.layer_idx].shape[1]
+        if not hasattr(module, "kv_b_proj"):
+            heads = zip(q.chunk(len(keys)), keys, values, in_view, strict=True)
+            pairs = [unread_key(self.c, x * scale, k, v, fitted, s, cap) for x, k, v, s in heads]
+            return *map(torch.cat, zip(*pairs, strict=True)), 1
+        q, keys = self.absorbed(module, q)
+        logit, latent = unread_key(self.c, q * scale, keys[0], None, fitted, in_view[0], cap)
+        weight = module.kv_b_proj.weight.unflatten(0, (len(q), -1))[:, -values.shape[2] :]
+        return logit, weight @ latent[: weight.shape[2]], 0.6
+
+    def absorbed(self, module, q):
+        """MLA's queries and keys over the latent."""
+        layer = self.cache.layers[module.layer_idx]
+        plain = q.shape[1] - layer.values.shape[3]
+        weight = module.kv_b_proj.weight.unflatten(0, (len(q), -1))[:, :plain]
+        q = torch.cat([(q[:, None, :plain] @ weight)[:, 0], q[:, plain:]], 1)
+        return q, torch.cat([layer.keys, layer.values], 3)[0]
 
     def scouted(self, module, q, keys, scale, declared, in_view):
         sinks = declared.get("s_aux")
         sinks = q[:, :0] if sinks is None else sinks[:, None]
         if hasattr(module, "kv_b_proj"):
-            layer = self.cache.layers[module.layer_idx]
-            plain = q.shape[1] - layer.values.shape[3]
-            weight = module.kv_b_proj.weight.unflatten(0, (len(q), -1))[:, :plain]
-            q = torch.cat([(q[:, None, :plain] @ weight)[:, 0], q[:, plain:]], 1)
-            keys = torch.cat([layer.keys, layer.values], 3)[0]
+            q, keys = self.absorbed(module, q)
         heads = zip(q.chunk(len(keys)), keys, sinks.chunk(len(keys)), in_view, strict=False)
         return torch.stack([scout(self.c, x, k, scale, s, v, self.picks) for x, k, s, v in heads])
 

@@ -1,6 +1,11 @@
+import hashlib
 import json
+import os
 import random
+import re
 import sys
+from collections import Counter
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
@@ -12,8 +17,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 import sfi_cuda
 from sfi_cuda._tools.cli import main
 from sfi_cuda._tools.eval import intervals, measure
+from sfi_cuda._tools.eval.hard import HARD_TASKS, make_hard_documents
 from sfi_cuda._tools.eval.runner import Runner
 from sfi_cuda._tools.eval.tasks import TASKS, make_documents
+from sfi_cuda._tools.eval.verdict import verdict
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -34,6 +41,22 @@ def test_the_paired_interval_covers_the_truth():
         _, low, high = intervals.paired_difference(*zip(*pairs, strict=True))
         covered += low <= -0.04 <= high
     assert 930 <= covered <= 975
+
+
+@pytest.mark.parametrize(
+    ("small", "large", "questions", "sentence"),
+    [
+        ((-0.03, 0.02), (-0.02, 0.02), 200, "within the noise is 512 (-3.0 to +2.0 points"),
+        ((-0.18, -0.07), (-0.04, 0.02), 200, "within the noise is 2048"),
+        ((-0.15, 0.01), (-0.04, 0.02), 50, "within the noise is 2048"),
+        ((-0.03, 0.02), (-0.09, -0.01), 200, "largest budget tried, 2048, loses"),
+        ((-0.4, 0.3), (-0.3, 0.3), 5, "too small to say"),
+        ((0, 0), (0, 0), 0, "fails every task"),
+    ],
+)
+def test_the_verdict(small, large, questions, sentence):
+    changes = {2048: intervals.Estimate(0, *large), 512: intervals.Estimate(0, *small)}
+    assert sentence in verdict(changes, questions)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +94,30 @@ class TestWithARealTokenizer:
                 assert words
                 assert all(word in far for word in words)
 
+    @pytest.mark.parametrize("text", [topics["types"], "no end " * 5000], ids=["prose", "endless"])
+    def test_the_hard_answers_follow_from_the_document(self, text):
+        tokenizer = AutoTokenizer.from_pretrained(SMOL)
+        for d in make_hard_documents(text, tokenizer, 2000, 2, 15, 0):
+            assert len(d.context) + sum(len(q.tokens) + q.limit for q in d.questions) == 2000
+            assert sorted(q.task for q in d.questions) == sorted(HARD_TASKS * 3)
+            far = tokenizer.decode(d.context[:-256])
+            for q in d.questions:
+                asked = tokenizer.decode(q.tokens)
+                if q.task == "commonest":
+                    cue = re.search(r"\w+ of the day is", asked)[0]
+                    right, wrong, _ = dict(Counter(re.findall(rf"{cue} (\w+)", far)).most_common())
+                elif q.task == "count":
+                    right = far.count(re.search(r"letter came from \w+", asked)[0])
+                    wrong = right + 1
+                else:
+                    right = re.search(re.search(r"code of the \w+", asked)[0] + r" is (\d+)", far)[
+                        1
+                    ]
+                    wrong = right + "0"
+                assert q.judge(f" It is {right}, not {wrong}.")
+                assert not q.judge(f" It is {wrong}, not {right}.")
+                assert not q.judge("")
+
     @pytest.fixture
     def command(self, tmp_path):
         tokenizer = AutoTokenizer.from_pretrained(SMOL)
@@ -102,7 +149,12 @@ class TestWithARealTokenizer:
         assert window["read"] < given["read"] < dense["read"]
         early, *_, late = (part["value"] for part in given["reasoning"])
         assert early < 1e-6 < late
-        assert "| given 64 |" in capsys.readouterr().out
+        assert given["answer_kl"]["value"] > 0 == dense["answer_kl"]["value"]
+        assert tuple(given["hard"]["tasks"]) == HARD_TASKS
+        printed = capsys.readouterr().out
+        assert "| given 64 |" in printed
+        assert "so they prove nothing: one needle," in printed
+        assert printed.endswith("so this run cannot say which budget is enough.\n")
         assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
         assert main([*command, "--seed", "1"]) == 2
@@ -136,10 +188,46 @@ class TestWithARealTokenizer:
         assert "is no result of eval" in capsys.readouterr().err
         assert (tmp_path / "out.json").read_bytes() == content
 
-    def test_a_missing_plotting_library_names_its_extra(self, command, monkeypatch, capsys):
+    def test_a_short_run_without_matplotlib_notices_other_weights(
+        self, command, tmp_path, monkeypatch
+    ):
+        def run():
+            assert main([*command, "--skip", "paper", "window", "hard"]) == 0
+            return json.loads((tmp_path / "out.json").read_text())
+
         monkeypatch.setitem(sys.modules, "matplotlib", None)
-        assert main(command) == 2
-        assert "[eval]" in capsys.readouterr().err
+        first = run()
+        assert [(row["setting"], row["hard"]) for row in first["rows"]] == [
+            ("dense", None),
+            ("given", None),
+        ]
+        assert not (tmp_path / "out.png").exists()
+        assert run() == first
+        model = AutoModelForCausalLM.from_pretrained(tmp_path)
+        model.model.layers[0].self_attn.q_proj.weight.data.neg_()
+        model.save_pretrained(tmp_path)
+        second = run()
+        assert second["results"][:3] == [x | {"outdated": True} for x in first["results"]]
+        assert len(second["results"]) == 6
+        assert second["rows"][1]["kl"] != first["rows"][1]["kl"]
+
+    @pytest.mark.parametrize("weights_are_newer", [False, True])
+    def test_a_file_of_format_1_from_the_first_release_resumes(
+        self, command, tmp_path, weights_are_newer
+    ):
+        old = json.loads(Path(__file__).with_name("eval_format_1.json").read_text())
+        text = (tmp_path / "text").read_bytes()
+        old["run"] |= {"model": str(tmp_path), "text_sha256": hashlib.sha256(text).hexdigest()}
+        (tmp_path / "out.json").write_text(json.dumps(old))
+        if weights_are_newer:
+            os.utime(tmp_path / "out.json", (0, 0))
+        assert main(command) == 0
+        results = json.loads((tmp_path / "out.json").read_text())["results"]
+        for before, now in zip(old["results"], results, strict=False):
+            assert before.items() <= now.items()
+            assert now.get("outdated", False) == (weights_are_newer or now["config"]["scout"] > 0)
+        current = Counter(x["part"] for x in results if not x.get("outdated"))
+        assert current == {"document 1": 4, "hard document 1": 4, "reasoning": 3}
 
 
 @pytest.mark.real_model

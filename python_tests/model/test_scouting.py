@@ -34,6 +34,7 @@ def test_every_family_follows_the_method(family):
     "change",
     [
         {"pack": False},
+        {"fine_sketch": False, "estimate_unread": False},
         {"scout": 24},
         {"scout": 24, "sink": 0},
         {"scout": 8, "block_size": 8, "pack": False},
@@ -83,11 +84,12 @@ def test_the_sketch_follows_a_crop_and_a_copy(recent, kept):
 def test_the_sketch_catches_up_after_other_settings():
     model, cache = build(), DynamicCache()
     with watching() as picks:
-        for settings in ({}, {"scout": 0}, {"recent": 200}, {"recent": 3}, {"budget": None}, {}):
+        others = ({"scout": 0}, {"recent": 200}, {"fine_sketch": False}, {"recent": 3})
+        for settings in ({}, *others, {"budget": None}, {}):
             patch(model, SCOUTING, **settings)
             feed(model, cache, [prompt(131)])
             feed(model, cache, [[1]])
-    assert len(picks) == 4 * 2 * 2
+    assert len(picks) == 5 * 2 * 2
 
 
 def test_drafts_that_are_taken_back_leave_no_trace():
@@ -128,7 +130,8 @@ def test_read_fraction_counts_the_sketch():
     feed(model, cache, [prompt(255)])
     feed(model, cache, [[1]])
     token = 2 * 16 * 4
-    scan, keys = 2 * (20 * 16 + 128) / token, (32 + 128) / 2  # anchors, and a group to sketch
+    scan, keys = 2 * (20 * 32 + 128) / token, (32 + 128) / 2  # anchors, and a group to sketch
+    scan += (3 + 16) * 16 * 4 / token  # the fit
     assert sfi_cuda.stats(model).kv_read_fraction == pytest.approx((46 + scan + keys) / 256)
 
 

@@ -42,8 +42,8 @@ static void* work(void* arg) {
 /* A step refuses what a forgetful caller would otherwise get wrong results from. */
 static void check_layer_step(void) {
   static float q[16], new_k[16] = {1}, new_v[16] = {2};
-  sfi_config config = {.struct_size = 80};
-  sfi_layer layer = {.struct_size = 648};
+  sfi_config config = {.struct_size = 88};
+  sfi_layer layer = {.struct_size = 728};
   const sfi_layer_shape shape = {40, SFI_FLOAT32, 1, 16, 0, SFI_SKETCH_TOKENS, 1, 1};
   size_t bytes;
   assert(sfi_config_defaults(&config) == SFI_OK);
@@ -146,6 +146,7 @@ int main(void) {
   SHOW(config, gamma), SHOW(config, beta), SHOW(config, power), SHOW(config, eta);
   SHOW(config, lambda_clip), SHOW(config, alpha_soft), SHOW(config, alpha_cross);
   SHOW(config, temperature), SHOW(config, eps);
+  SHOW(config, fine_sketch), SHOW(config, estimate_unread);
   printf("selected %d\nalpha %g\n", select.budget, SFI_DEFAULT_ALPHA);
   return 0;
 }

@@ -65,7 +65,7 @@ def test_the_contract_with_pkg_config(prefix, tmp_path):
     source = Path(__file__).with_name("contract.c")
     run("cc", *STRICT, "-pthread", source, *flags, "-o", tmp_path / "contract")
     defaults = [line.split() for line in run(tmp_path / "contract", env=env).splitlines()]
-    assert len(defaults) == 37
+    assert len(defaults) == 39
     for name, value in defaults:
         assert float(value) == getattr(sfi_cuda.Config(), name), name
 

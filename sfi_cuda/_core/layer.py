@@ -13,6 +13,9 @@ from sfi_cuda._native import device as _device
 from sfi_cuda._native import kernels
 from sfi_cuda.ops._layer import layer_arguments
 
+SavedSelection = dict[str, Tensor]
+_SAVED = ("selection", "selection_lens", "value_fit")
+
 
 class AttentionOptions(NamedTuple):
     """What a model's layer declares about its attention."""
@@ -59,20 +62,20 @@ class Layer:
         sketch = ops.Sketch(self.buffers.sketch, table)
         ops.sketch_tokens(self.buffers.k_cache, table, seq_lens, sketch, recent=recent)
 
-    def save_selection(self) -> tuple[Tensor, Tensor]:
-        assert self.buffers.selection is not None
-        assert self.buffers.selection_lens is not None
-        return self.buffers.selection.clone(), self.buffers.selection_lens.clone()
+    def save_selection(self) -> SavedSelection:
+        """All that a slow step replaces, except the packed copy, which is quick to make again."""
+        buffers = vars(self.buffers)
+        return {name: buffers[name].clone() for name in _SAVED if buffers[name] is not None}
 
     def restore_selection(
-        self, saved: tuple[Tensor, Tensor], table: Tensor, seq_lens: Tensor, rows: Tensor
+        self, saved: SavedSelection, table: Tensor, seq_lens: Tensor, rows: Tensor
     ) -> None:
         """Brings `save_selection`'s result back, and packs it for the `rows` that will read it."""
         b = self.buffers
         assert b.selection is not None
         assert b.selection_lens is not None
-        b.selection.copy_(saved[0])
-        b.selection_lens.copy_(saved[1])
+        for name, x in saved.items():
+            getattr(b, name).copy_(x)
         if b.k_packed is not None:
             table, seq_lens, rows = (x.to(self.device) for x in (table, seq_lens, rows))
             packed = ops.Packed(b.k_packed, b.v_packed, b.selection_lens)

@@ -10,6 +10,7 @@ from torch import Tensor
 from sfi_cuda._native import extension
 from sfi_cuda.config import Config
 from sfi_cuda.ops import SKETCH_TOKENS
+from sfi_cuda.ops._layer import layout_settings
 
 PAGE_SIZE = SKETCH_TOKENS  # One table then serves both the cache and its sketch.
 
@@ -58,9 +59,7 @@ def pages_for(tokens: int) -> int:
 
 def _items(c: Config, shape: HeadShape) -> dict[str, Item]:
     heads = (str(shape.dtype).removeprefix("torch."), shape.kv_heads, shape.dim, bool(shape.v_dim))
-    layout = extension.layer_layout(
-        c.sink, c.budget or 0, c.scouted, c.pack, *heads, PAGE_SIZE, 1, 1
-    )
+    layout = extension.layer_layout(*layout_settings(c), *heads, PAGE_SIZE, 1, 1)
     return {
         name: Item(getattr(torch, dtype), sizes[1:], strides[1:], strides[0])
         for name, (dtype, sizes, strides) in layout.items()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sfi_cuda._core.layer import SavedSelection
 from sfi_cuda._core.plan import DecodeTokens
 from sfi_cuda._core.prefill import QueryWindow
 from sfi_cuda._core.state import SlotState
@@ -22,7 +23,7 @@ class _Undo(NamedTuple):
     """What takes one decode step back: the sequences and the layers' selections before it."""
 
     sequences: Sequences
-    selections: dict[int, tuple[Tensor, Tensor]]
+    selections: dict[int, SavedSelection]
 
 
 class LocalCache:

@@ -118,8 +118,8 @@ class Layers:
         # Short rows never scout, so their sketch waits until one is long.
         if not (self._selects and config.scouted):
             pages.set_sketch(None)
-        elif not pages.has_sketch:
-            sketch = pages.new_sketch()
+        elif not pages.has_sketch(config):
+            sketch = pages.new_sketch(config.fine_sketch)
             layer = Layer(number, pages.shape, pages.buffers(sketch=sketch))
             layer.rebuild_sketch(self.table, seq_lens, config.recent)
             pages.set_sketch(sketch)

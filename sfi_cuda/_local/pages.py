@@ -27,13 +27,13 @@ class LayerPages:
         self.shape, self.device = shape, device
         self._batch, self._context, self._is_static = batch, context, is_static
         # The norms are kept in dense mode too, since the settings can change later.
-        self._items = page_items(Config(), shape)
+        self._items, self._is_fine = page_items(Config(), shape), Config.fine_sketch
         self._pools: dict[str, Reservation] = {}
         self._pages = 0  # for each row
 
-    @property
-    def has_sketch(self) -> bool:
-        return "sketch" in self._pools
+    def has_sketch(self, config: Config) -> bool:
+        """Whether it keeps a sketch of the kind that `config` needs."""
+        return "sketch" in self._pools and self._is_fine == config.fine_sketch
 
     def kv_bytes(self, pages: int | None = None) -> int:
         """One row's K and V, with its present number of pages or with `pages`."""
@@ -51,8 +51,10 @@ class LayerPages:
             self._pools = pools
         self._pages = pages
 
-    def new_sketch(self) -> Reservation:
-        """Room for the sketch, which `set_sketch` takes once it is filled."""
+    def new_sketch(self, is_fine: bool) -> Reservation:
+        """Drops the sketch, and gives room for one that `set_sketch` takes once it is filled."""
+        self.set_sketch(None)
+        self._items, self._is_fine = page_items(Config(fine_sketch=is_fine), self.shape), is_fine
         return self._pool("sketch", len(self._pools["k_cache"].array))
 
     def set_sketch(self, sketch: Reservation | None) -> None:
@@ -75,8 +77,8 @@ class LayerPages:
         shape = self.shape._replace(dtype=dtype or self.shape.dtype)
         new = LayerPages(shape, len(rows), self.device, self._context, self._is_static)
         new.reserve(self._pages)
-        if self.has_sketch:
-            new.set_sketch(new.new_sketch())
+        if "sketch" in self._pools:
+            new.set_sketch(new.new_sketch(self._is_fine))
         rows = rows.to(self.device)
         for name in self._pools:
             source, target = self._by_row(name), new._by_row(name)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sfi_cuda._core.dense import causal_attention
 from sfi_cuda._core.gradients import without_gradient
-from sfi_cuda._core.layer import AttentionOptions, Layer
+from sfi_cuda._core.layer import AttentionOptions, Layer, SavedSelection
 from sfi_cuda._core.plan import DecodePlan, DecodeTokens, Rows, StepPlan
 from sfi_cuda._core.prefill import PrefillPlan, QueryWindow
 from sfi_cuda._local.layers import Layers, require_valid
@@ -166,7 +166,7 @@ class Chain:
 
     def __init__(self, layers: Layers, steps: list[Step]) -> None:
         self._layers, self.steps = layers, steps
-        self.replaced: dict[Step, dict[int, tuple[Tensor, Tensor]]] = {
+        self.replaced: dict[Step, dict[int, SavedSelection]] = {
             step: {} for step in steps if isinstance(step, Decode) and _may_select(step.plan)
         }
         """The selections from before each step that may replace some, by layer."""

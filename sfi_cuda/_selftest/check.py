@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,6 +14,7 @@ from torch import Tensor
 from sfi_cuda import ops, reference
 from sfi_cuda._native import device as _device
 from sfi_cuda._selftest.workload import Heads, Workload
+from sfi_cuda.config import Config
 
 
 def errors(
@@ -18,14 +22,38 @@ def errors(
 ) -> dict[str, float]:
     """Each op's largest error, as a share of what rounding explains: above 1 it is wrong."""
     inputs = Workload(Heads(8, 2, dim, v_dim), dtype, lengths, torch.device("cpu"))
-    actual = inputs.moved(lambda x: x.to(device, copy=True)).calls(ops)
-    exact = inputs.moved(lambda x: x.double() if x.is_floating_point() else x).calls(reference)
-    result = {}
+    there, wide = inputs.moved(lambda x: x.to(device, copy=True)), inputs.moved(_widened)
+    result = {"layer_step:scouted": _scouted_step_error(there, wide)}
+    actual, exact = there.calls(ops), wide.calls(reference)
     for name, call in actual.items():
         pairs = zip(_as_tuple(call.run()), _as_tuple(exact[name].run()), strict=True)
         result[name] = max(_error(name, ours.cpu(), theirs) for ours, theirs in pairs)
     ops.check_faults()
     return result
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.cpu().double() if x.is_floating_point() else x.cpu()
+
+
+def _scouted_step_error(there: Workload, wide: Workload) -> float:
+    """A refresh, then a fast step with its extra key. The reference takes the kernel's picks."""
+    config, heads, batch = Config(recent=16, budget=32, scout=32), there.heads, len(there.q)
+    shape: dict[str, Any] = {"kv_heads": heads.kv, "head_dim": heads.dim, "v_dim": heads.v_dim}
+    empty = ops.Layer.empty(config, pages=0, slots=batch, dtype=there.k.dtype, **shape)
+    picks = there.lens.new_empty(batch, heads.kv, config.scouted)
+
+    def step(impl: ModuleType, w: Workload, move: Callable[[Tensor], Tensor], **own: Tensor) -> Any:
+        layer = ops.Layer(*(move(x) if torch.is_tensor(x) else x for x in vars(empty).values()))
+        layer = replace(layer, k_cache=w.k, v_cache=w.v, key_norms=w.norms, sketch=w.records)
+        is_long = w.lens > config.sink + config.recent + config.scouted
+        no_row, start = torch.zeros_like(is_long), (w.lens - config.recent) * is_long
+        run = partial(impl.layer_step, w.q, None, None, layer, w.table, w.lens)
+        run(ops.Plan(is_long, no_row, 0 * start, start), config, sketch_table=w.groups)
+        return run(ops.Plan(no_row, is_long, start, start), config, sketch_table=w.groups, **own)
+
+    ours = step(ops, there, lambda x: x.to(there.q.device), picks=picks).cpu()
+    return _error("layer_step", ours, step(reference, wide, _widened, given_picks=picks.cpu()))
 
 
 def _as_tuple(result: Any) -> tuple[Tensor, ...]:

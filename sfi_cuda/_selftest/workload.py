@@ -76,7 +76,8 @@ class Workload:
         self.scores = noise((batch, heads.kv, pages * page_size), torch.float32, random).softmax(2)
         groups = -(-pages * page_size // ops.SKETCH_TOKENS)
         self.groups = torch.arange(batch * groups, device=device).int().view(batch, groups)
-        self.records = self.groups.new_zeros(batch * groups, heads.kv, ops.sketch_words(heads.dim))
+        words = ops.sketch_words(heads.dim, Config.fine_sketch)
+        self.records = self.groups.new_zeros(batch * groups, heads.kv, words)
         ops.sketch_tokens(self.k, self.table, self.lens, ops.Sketch(self.records, self.groups))
         self._keep(min(lengths) // 8 + 16)
 

@@ -40,6 +40,8 @@ class Layer:
     k_packed: Tensor | None = None
     """[slots, sink + selected, kv_heads, head_dim]"""
     v_packed: Tensor | None = None
+    value_fit: Tensor | None = None
+    """[slots, kv_heads, 3 + head_dim, head_dim] fp32, with 2 rows for MLA"""
 
     @staticmethod
     def empty(
@@ -64,9 +66,8 @@ class Layer:
             raise ValueError(
                 f"v_dim is {v_dim}, but must be a multiple of 16 up to head_dim and 512"
             )
-        settings = (config.sink, config.budget or 0, config.scouted, config.pack)
         heads = (str(dtype).removeprefix("torch."), kv_heads, head_dim, v_dim is not None)
-        layout = extension.layer_layout(*settings, *heads, page_size, pages, slots)
+        layout = extension.layer_layout(*layout_settings(config), *heads, page_size, pages, slots)
         buffers: dict[str, Any] = {"v_cache": v_dim}
         for name, (kind, shape, strides) in layout.items():
             buffers[name] = torch.empty_strided(
@@ -137,7 +138,13 @@ def _require_type(name: str, value: object, kind: type) -> None:
 def layer_arguments(layer: Layer) -> tuple[Tensor | None, ...]:
     """A layer's part of the op's schema."""
     pages = (layer.k_cache, values_of(layer.v_cache), layer.key_norms, layer.sketch)
-    return (*pages, layer.selection, layer.selection_lens, layer.k_packed, layer.v_packed)
+    packed = (layer.k_packed, layer.v_packed)
+    return (*pages, layer.selection, layer.selection_lens, *packed, layer.value_fit)
+
+
+def layout_settings(c: Config) -> tuple[int, int, int, bool, bool, bool]:
+    """The settings that shape a layer's buffers."""
+    return c.sink, c.budget or 0, c.scouted, c.pack, c.fine_sketch, c.estimate_unread
 
 
 def plan_arguments(
@@ -153,5 +160,5 @@ def plan_arguments(
     """A plan's part of the op's schema, with the settings."""
     schedule = (None, None, None) if plan is None else plan[:3]
     rows = (block_table, seq_lens, counts, sketch_table, slots, *schedule, counters)
-    sizes = (c.sink, c.recent, c.budget or 0, c.scouted, c.pack)
+    sizes = (c.sink, c.recent, c.budget or 0, c.scouted, c.pack, c.fine_sketch, c.estimate_unread)
     return (*rows, *sizes, c.alpha, *selector_settings(c))

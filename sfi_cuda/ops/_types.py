@@ -9,6 +9,7 @@ from torch import Tensor
 __all__ = ["SKETCH_TOKENS", "Packed", "Plan", "Sketch", "sketch_words"]
 
 SKETCH_TOKENS = 128
+FINE_CHANNELS = 16
 
 
 class Packed(NamedTuple):
@@ -26,7 +27,7 @@ class Sketch(NamedTuple):
     """The keys at about a bit a channel: a record for each SKETCH_TOKENS tokens and KV head."""
 
     records: Tensor
-    """[records, kv_heads, sketch_words(head_dim)] int32"""
+    """[records, kv_heads, sketch_words(head_dim, fine)] int32"""
     table: Tensor
     """[batch, max_groups] int32. With pages of SKETCH_TOKENS tokens, the block table serves."""
 
@@ -41,5 +42,6 @@ class Plan(NamedTuple):
     """The fast steps that the row's selection can serve after this step; 0 without one."""
 
 
-def sketch_words(head_dim: int) -> int:
-    return 5 * head_dim + 32
+def sketch_words(head_dim: int, fine: bool = False) -> int:
+    """A fine record gives its widest channels a second bit. The ops tell it by its size."""
+    return 5 * (head_dim + FINE_CHANNELS * fine) + 32

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from sfi_cuda.config import Config
 from sfi_cuda.ops import Layer, Plan, Sketch
-from sfi_cuda.reference._cache import append_tokens, pack_tokens
+from sfi_cuda.reference._cache import append_tokens, pack_tokens, row_tokens
 from sfi_cuda.reference._decode import dense_decode, scored_decode, sparse_decode
-from sfi_cuda.reference._scout import scout_tokens, sketch_tokens
+from sfi_cuda.reference._scout import row_records, scout_tokens, sketch_tokens
 from sfi_cuda.reference._selection import select_tokens
+from sfi_cuda.reference._unread import add_key, extra_key, fit_values
 
 __all__ = ["layer_step"]
 
@@ -86,12 +87,34 @@ def layer_step(
                             sink_logits=sink_logits,
                         )
                 out, row_lse = sparse_decode(query, *row, indices, start, **options)
+                if indices is not None and sketch is not None and c.estimate_unread:
+                    key = _extra_key(
+                        query, layer, slot, sketch, indices, int(start), scale, softcap
+                    )
+                    out, row_lse = add_key(out, row_lse, *key, isinstance(layer.v_cache, int))
             outs.append(out)
             if lse is not None:
                 lse[b] = row_lse[0]
         if slow and refresh and evidence is not None:
             _refresh(layer, slot, evidence, pages, length, c)
     return torch.cat(outs) if attend else None
+
+
+def _extra_key(
+    q: Tensor,
+    layer: Layer,
+    slot: int,
+    sketch: Sketch,
+    indices: Tensor,
+    end: int,
+    scale: float | None,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor]:
+    assert layer.value_fit is not None
+    fit, dim, j = layer.value_fit[slot], q.shape[3], torch.arange(end, device=q.device)
+    is_unread = torch.stack([~torch.isin(j, read) for read in indices[0]])
+    q = q.to(fit.dtype).reshape(len(fit), -1, dim) * (dim**-0.5 if scale is None else scale)
+    return extra_key(q, row_records(sketch, 0, end).mean[..., :dim], is_unread, fit, softcap)
 
 
 def _refresh(
@@ -104,3 +127,9 @@ def _refresh(
     for buffer, new in zip(buffers, (indices, lens, k, v), strict=True):
         if buffer is not None and new is not None:
             buffer[slot] = new[0]
+    if c.scouted and c.estimate_unread:
+        assert layer.value_fit is not None
+        keys, values = row_tokens(layer.k_cache, pages[0], int(length)), None
+        if isinstance(layer.v_cache, Tensor):
+            values = row_tokens(layer.v_cache, pages[0], int(length))
+        layer.value_fit[slot] = fit_values(keys, values, c)

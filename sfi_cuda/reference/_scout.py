@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfi_cuda.ops import SKETCH_TOKENS, Sketch
+from sfi_cuda.ops import SKETCH_TOKENS, Sketch, sketch_words
+from sfi_cuda.ops._types import FINE_CHANNELS
 
 __all__ = ["scout_tokens", "sketch_tokens"]
 
@@ -16,31 +17,41 @@ GAIN_UNIT = 1 / 16
 
 
 class Record(NamedTuple):
-    """One group of keys. Key t is about `mean + gain[t] * sign[t] * deviation`."""
+    """One group of keys. Key t is about `mean + gain[t] * sign[t] * deviation`.
+
+    A fine record has FINE_CHANNELS more channels. Each adds to the channel whose number it holds
+    in the bits of its mean.
+    """
 
     mean: Tensor
-    """[..., head_dim] bf16"""
+    """[..., channels] bf16"""
     deviation: Tensor
     above: Tensor
-    """[..., tokens, head_dim] bool: the signs"""
+    """[..., tokens, channels] bool: the signs"""
     gain: Tensor
     """[..., tokens] uint8, in units of GAIN_UNIT"""
 
     @staticmethod
-    def of(keys: Tensor) -> Record:
+    def of(keys: Tensor, fine: bool = False) -> Record:
         mean = keys.mean(-2).bfloat16()
         rest = keys - mean[..., None, :]
-        deviation = rest.abs().mean(-2).bfloat16()
+        deviation, above = rest.abs().mean(-2).bfloat16(), rest > 0
+        if fine:
+            wide = deviation.argsort(descending=True, stable=True)[..., :FINE_CHANNELS]
+            left = (rest - _signed(deviation, above)).take_along_dim(wide[..., None, :], -1)
+            mean = torch.cat([mean, wide.short().view(torch.bfloat16)], -1)
+            deviation = torch.cat([deviation, left.abs().mean(-2).bfloat16()], -1)
+            above = torch.cat([above, left > 0], -1)
+        shape = _shape(mean, deviation.to(keys.dtype), above, keys.shape[-1])
         # With this gain, the guess has the key's own length along the key's own direction.
-        gain = rest.square().sum(-1) / (rest.abs() * deviation[..., None, :]).sum(-1)
-        gain = (gain / GAIN_UNIT).nan_to_num(0).clamp(max=255).round().byte()
+        gain = rest.square().sum(-1) / (rest * shape).sum(-1)
+        gain = (gain / GAIN_UNIT).nan_to_num(0).clamp(0, 255).round().byte()
         absent = SKETCH_TOKENS - keys.shape[-2]
-        return Record(mean, deviation, F.pad(rest > 0, (0, 0, 0, absent)), F.pad(gain, (0, absent)))
+        return Record(mean, deviation, F.pad(above, (0, 0, 0, absent)), F.pad(gain, (0, absent)))
 
-    def keys(self, dtype: torch.dtype) -> Tensor:
-        mean, deviation = (x[..., None, :].to(dtype) for x in self[:2])
-        size = self.gain[..., None].to(dtype) * GAIN_UNIT * deviation
-        return mean + size.where(self.above, -size)
+    def keys(self, dtype: torch.dtype, dim: int) -> Tensor:
+        shape = _shape(self.mean, self.deviation.to(dtype), self.above, dim)
+        return self.mean[..., None, :dim] + self.gain[..., None].to(dtype) * GAIN_UNIT * shape
 
     def packed(self) -> Tensor:
         statistics = torch.stack([self.deviation, self.mean], -1).flatten(-2).view(torch.uint8)
@@ -54,6 +65,23 @@ class Record(NamedTuple):
         rows = words[..., dim:].contiguous().view(torch.uint8).unflatten(-1, (-1, SKETCH_TOKENS))
         above = (rows[..., :-1, :].mT[..., None] & _bits(words)).flatten(-2) > 0
         return Record(pairs[..., 1::2], pairs[..., 0::2], above, rows[..., -1, :])
+
+
+def _signed(deviation: Tensor, above: Tensor) -> Tensor:
+    return deviation[..., None, :].where(above, -deviation[..., None, :])
+
+
+def _shape(mean: Tensor, deviation: Tensor, above: Tensor, dim: int) -> Tensor:
+    """`sign * deviation`, with the fine channels added to their own."""
+    first, second = _signed(deviation, above).tensor_split([dim], -1)
+    wide = mean.view(torch.int16)[..., None, dim:].long()
+    return first.scatter_add(-1, wide.expand_as(second), second)
+
+
+def row_records(sketch: Sketch, b: int, end: int) -> Record:
+    """Those of row b's tokens below `end`, as [kv_heads, groups, ...]."""
+    words = sketch.records[sketch.table[b, : -(-end // SKETCH_TOKENS)].long()]
+    return Record.unpacked(words.transpose(0, 1))
 
 
 def _bits(like: Tensor) -> Tensor:
@@ -73,11 +101,12 @@ def sketch_tokens(
     last: int | None = None,
     recent: int = 0,
 ) -> None:
+    fine = sketch.records.shape[2] == sketch_words(k_cache.shape[3], fine=True)
     for b, length in enumerate(seq_lens.tolist()):
         first = max(length - (last or length), 0) // SKETCH_TOKENS
         for group in range(first, length // SKETCH_TOKENS + (length % SKETCH_TOKENS > recent)):
             j = torch.arange(length, device=k_cache.device).split(SKETCH_TOKENS)[group]
-            record = Record.of(_keys(k_cache, block_table[b], j))
+            record = Record.of(_keys(k_cache, block_table[b], j), fine)
             sketch.records[sketch.table[b, group]] = record.packed()
 
 
@@ -99,8 +128,7 @@ def scout_scores(
         anchors = q[b] @ _keys(k_cache, block_table[b], j[(j < 4) | (j >= length - 28)]).mT
         if sink_logits is not None:
             anchors = torch.cat([anchors, sink_logits.view(heads, -1, 1)], 2)
-        words = sketch.records[sketch.table[b, : -(-end // SKETCH_TOKENS)].long()]
-        guesses = q[b] @ Record.unpacked(words.transpose(0, 1)).keys(q.dtype).flatten(1, 2).mT
+        guesses = q[b] @ row_records(sketch, b, end).keys(q.dtype, q.shape[3]).flatten(1, 2).mT
         scores.append((guesses[..., :end] - anchors.logsumexp(2, keepdim=True)).amax(1))
     return scores
 

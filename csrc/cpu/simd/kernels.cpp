@@ -8,11 +8,12 @@
 #include "cpu/simd/scan.h"
 #include "cpu/simd/selector.h"
 #include "cpu/simd/topk.h"
+#include "cpu/simd/unread.h"
 
 namespace sfi::cpu {
 
-extern const Kernels SFI_ISA_TABLE = {SFI_ISA_NAME, attend,  merge, evidence, position_prior,
-                                      fuse,         exclude, topk,  gather,   norm,
-                                      widen,        lse,     scan};
+extern const Kernels SFI_ISA_TABLE = {
+    SFI_ISA_NAME, attend, merge, evidence, position_prior, fuse,   exclude,    topk,
+    gather,       norm,   widen, lse,      scan,           centre, covariance, estimate};
 
 }  // namespace sfi::cpu

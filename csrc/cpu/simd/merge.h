@@ -32,9 +32,21 @@ void merge_query(const DecodeShape& shape, const Merge& m, int query) {
 
   auto* out = reinterpret_cast<typename Format::Scalar*>(m.out + t * m.out_token_stride +
                                                          head * m.out_head_stride);
-  const float inverse = total == 0 ? 0 : 1 / total;
+  float inverse = total == 0 ? 0 : 1 / total, lse = top + __builtin_logf(total);
+  if (m.unread_logits) {
+    const float logit = m.unread_logits[query], peak = max(logit, top);
+    const float weight = __builtin_expf(logit - peak);
+    const float whole = total * __builtin_expf(top - peak) + weight;
+    const float share = m.unread_share * weight / whole;
+    const float* value = m.unread_values + query * shape.v_dim;
+    for (int i = 0; i < shape.v_dim; ++i) {
+      float& sum = sums[Format::place(i)];
+      sum = sum * inverse * (1 - share) + value[i] * share;
+    }
+    inverse = 1, lse = peak + __builtin_logf(whole);
+  }
   for (int i = 0; i < shape.v_dim; ++i) out[i] = Format::round(sums[Format::place(i)] * inverse);
-  m.lse[head * m.lse_head_stride + t] = top + __builtin_logf(total);
+  m.lse[head * m.lse_head_stride + t] = lse;
 }
 
 void merge(const DecodeShape& shape, const Merge& m) {

@@ -51,7 +51,6 @@ SFI_INLINE void interleave(const Vec* in, Vec* out) {
   out[0] = low(l0, l1), out[1] = high(l0, l1), out[2] = low(h0, h1), out[3] = high(h0, h1);
 }
 
-SFI_INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & INT32_MAX); }
 SFI_INLINE Vec to_floats(Bits x) { return __builtin_convertvector((Ints)x, Vec); }
 
 struct Statistics {
@@ -73,71 +72,164 @@ struct Statistics {
   }
 };
 
-// One query against one group: a guess is `base + gain * (picks * unit - shift)`.
-struct Tables {
-  Vec entries[kMostBlocks][4];  // nibble 4 j + i of a block has the j-th 16 bytes of vector i
-  Vec base, unit, shift;
+// Four queries, each in blocks, and once more channel by channel for the fine channels to look up.
+struct Quad {
+  const Vec* blocks;
+  const float* by_channel;  // [head_dim, kQuad]
+  Vec anchors;
+};
 
-  SFI_INLINE void build(const Vec* q, float anchor, const Statistics& group, int head_dim,
-                        int blocks) {
-    Vec dot{}, widest{};
+template <int Lane>
+struct Spread {
+  static constexpr int source(int i) { return i / 4 * 4 + Lane; }
+};
+
+// Each run of four lanes takes the value of its i-th.
+SFI_INLINE Vec spread_lane(Vec v, int i) {
+  const Vec all[4] = {shuffle<Spread<0>>(v, v, Lanes{}), shuffle<Spread<1>>(v, v, Lanes{}),
+                      shuffle<Spread<2>>(v, v, Lanes{}), shuffle<Spread<3>>(v, v, Lanes{})};
+  return all[i];
+}
+
+// Lane 4 j + r holds row(j)[r].
+template <class Row>
+SFI_INLINE Vec join_rows(Row row) {
+  using Four = float __attribute__((vector_size(16)));
+  const auto four = [&](int j) { return load<Four>(row(j)); };
+#if defined(__AVX2__)
+  const auto eight = [&](int j) { return _mm256_set_m128(four(j + 1), four(j)); };
+#endif
+#if defined(__AVX512DQ__)
+  return _mm512_maskz_insertf32x8(0xffff, _mm512_castps256_ps512(eight(0)), eight(2), 1);
+#elif defined(__AVX2__)
+  return eight(0);
+#else
+  return four(0);
+#endif
+}
+
+SFI_INLINE Vec reach(const Vec* w) {
+  return (magnitude(w[0]) + magnitude(w[1])) + (magnitude(w[2]) + magnitude(w[3]));
+}
+
+// Turns the four weights of each lane's nibble into its table. Returns 1 where that is centred on
+// 31.5, and 0 where on 32. Each entry is from 0 to 63, so none borrows from the next.
+SFI_INLINE Bits tabulate(Vec* entries, Vec to_steps) {
+  constexpr float kRound = 3 << 22;  // adding it leaves the nearest integer in the low bits
+  // A lane holds four entries, and these put a number into some of them. In registers, they stay
+  // one multiplication.
+  const Bits all = held(Bits{} + 0x01010101), odd = held(Bits{} + 0x01000100);
+  const Bits upper = held(Bits{} + 0x01010000);
+  Bits w[4];
+  SFI_UNROLL
+  for (int i = 0; i < 4; ++i) w[i] = (Bits)(entries[i] * to_steps + kRound) - (Bits)splat(kRound);
+  const Bits lift = 64 - (w[0] + w[1] + w[2] + w[3]);
+  const Bits first = (lift >> 1) * all + w[0] * odd + w[1] * upper;
+  const Bits second = first + w[2] * all, fourth = w[3] * all;
+  const Vec words[4] = {(Vec)first, (Vec)second, (Vec)(first + fourth), (Vec)(second + fourth)};
+  interleave<4>(words, entries);
+  return lift & 1;
+}
+
+// A quad of queries against one group: a guess is `base + gain * (picks * unit - shift)`. The fine
+// channels of all four queries fill whole vectors together.
+template <int Queries>
+struct Tables {
+  static constexpr int kSpans = kLanes / 4, kFineBlocks = kFine / 4 / kSpans;
+
+  Vec entries[Queries][kMostBlocks][4];  // nibble 4 j + i of a block: the j-th 16 bytes of vector i
+  Vec fine[kFineBlocks][kQuad];          // nibble j of a block: the j-th 16 bytes of its query's
+  float mean_logit[kLanes], base[kLanes], unit[kLanes], shift[kLanes];  // by query
+
+  SFI_INLINE void build(const Quad& q, const Statistics& group, const char* record, int head_dim,
+                        bool is_fine) {
+    const int blocks = (head_dim + kBlock - 1) / kBlock;
+    Vec dots[kQuad] = {}, reaches[kQuad] = {}, halves[kQuad] = {};
     for (int block = 0; block < blocks; ++block) {
-      Vec* w = entries[block];
-      const Vec *x = q + 4 * block, *mean = group.mean[block];
       SFI_UNROLL
-      for (int i = 0; i < 4; ++i) w[i] = x[i] * group.deviation[block][i];
-      dot += x[0] * mean[0] + x[1] * mean[1] + x[2] * mean[2] + x[3] * mean[3];
-      widest =
-          max((magnitude(w[0]) + magnitude(w[1])) + (magnitude(w[2]) + magnitude(w[3])), widest);
+      for (int r = 0; r < Queries; ++r) {
+        Vec* w = entries[r][block];
+        const Vec *x = q.blocks + 4 * (r * blocks + block), *mean = group.mean[block];
+        SFI_UNROLL
+        for (int i = 0; i < 4; ++i) w[i] = x[i] * group.deviation[block][i];
+        dots[r] += x[0] * mean[0] + x[1] * mean[1] + x[2] * mean[2] + x[3] * mean[3];
+        reaches[r] = max(reach(w), reaches[r]);
+      }
     }
-    widest = max(lane_max(widest), splat(1e-30f));
+    Vec widest = fold_quad(reaches, [](Vec a, Vec b) { return max(a, b); });
+    if (is_fine) widest = max(weigh_fine(q, record + 4 * head_dim, head_dim), widest);
+    widest = max(widest, splat(1e-30f));
     const Vec to_steps = kTableRange / widest;
-    // A lane holds four entries, and these put a number into some of them. In registers, they stay
-    // one multiplication.
-    const Bits all = held(Bits{} + 0x01010101), odd = held(Bits{} + 0x01000100);
-    const Bits upper = held(Bits{} + 0x01010000);
-    Bits halves{};
+    float steps[kLanes];
+    store(steps, to_steps);
     for (int block = 0; block < blocks; ++block) {
-      constexpr float kRound = 3 << 22;  // adding it leaves the nearest integer in the low bits
-      Bits w[4];
       SFI_UNROLL
-      for (int i = 0; i < 4; ++i)
-        w[i] = (Bits)(entries[block][i] * to_steps + kRound) - (Bits)splat(kRound);
-      // Centred on 31.5 or 32, each entry is from 0 to 63, so none borrows from the next.
-      const Bits lift = 64 - (w[0] + w[1] + w[2] + w[3]);
-      halves += lift & 1;
-      const Bits first = (lift >> 1) * all + w[0] * odd + w[1] * upper;
-      const Bits second = first + w[2] * all, fourth = w[3] * all;
-      const Vec words[4] = {(Vec)first, (Vec)second, (Vec)(first + fourth), (Vec)(second + fourth)};
-      interleave<4>(words, entries[block]);
+      for (int r = 0; r < Queries; ++r)
+        halves[r] += to_floats(tabulate(entries[r][block], splat(steps[r])));
     }
-    base = lane_sum(dot) - anchor;
-    unit = widest * (2 * kGainUnit / kTableRange);
-    shift = (8.f * head_dim - 0.5f * lane_sum(to_floats(halves))) * unit;
+    Vec centre = 8.f * head_dim - 0.5f * sum_quad(halves);
+    if (is_fine) {
+      Bits more{};
+      for (Vec* block : fine) more += tabulate(block, to_steps);
+      centre += 8.f * kFine - 0.5f * lane_sum<kQuad>(to_floats(more));
+    }
+    const Vec dot = sum_quad(dots), step = widest * (2 * kGainUnit / kTableRange);
+    store(mean_logit, dot), store(base, dot - q.anchors);
+    store(unit, step), store(shift, centre * step);
+  }
+
+  // Leaves the weights in `fine`, and returns each query's widest nibble.
+  SFI_INLINE Vec weigh_fine(const Quad& q, const char* words, int head_dim) {
+    Vec widest{};
+    SFI_UNROLL
+    for (int block = 0; block < kFineBlocks; ++block, words += sizeof(Vec)) {
+      const Vec deviations = (Vec)(load<Bits>(words) << 16);
+      SFI_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Vec x = join_rows([&](int j) {
+          const int channel = load<uint16_t>(words + 4 * (4 * j + i) + 2);
+          return q.by_channel + min(channel, head_dim - 1) * kQuad;
+        });
+        fine[block][i] = x * spread_lane(deviations, i);
+      }
+      widest = max(reach(fine[block]), widest);
+    }
+    return lane_max<kQuad>(widest);
   }
 };
 
 // Raises `best`, the scores of a vector of tokens as [token % 4, token / 4], to these queries'.
 // The next record lies `ahead` bytes on, and is prefetched at the pace at which this one is read.
 template <int Queries>
-SFI_INLINE void scan_tokens(const Tables* tables, const char* signs, int64_t ahead, int head_dim,
-                            Vec* best) {
+SFI_INLINE void scan_tokens(const Tables<Queries>& t, const char* signs, int64_t ahead,
+                            int head_dim, bool is_fine, Vec* best) {
   // The sums of even bytes overflow into the odd ones, which are summed apart and taken out again.
   Shorts both[Queries] = {}, odd[Queries] = {};
-  for (int c = 0; c < head_dim; c += 16, signs += 2 * kGroup) {
+  const auto add_sixteen_channels = [&](auto table) __attribute__((always_inline)) {
     prefetch(signs + ahead), prefetch(signs + ahead + kGroup);
     const Bytes a = load<Bytes>(signs), b = load<Bytes>(signs + kGroup);
     const Bytes nibbles[4] = {a & 15, (Bytes)((Shorts)a >> 4) & 15, b & 15,
                               (Bytes)((Shorts)b >> 4) & 15};
-    const uint32_t offset = uint32_t(c) / kBlock * 4 * sizeof(Vec) + uint32_t(c) % kBlock;
     SFI_UNROLL
     for (int r = 0; r < Queries; ++r) {
-      const char* table = reinterpret_cast<const char*>(tables[r].entries) + offset;
       Bytes picks{};
       SFI_UNROLL
-      for (int i = 0; i < 4; ++i) picks += look_up(table + i * sizeof(Vec), nibbles[i]);
+      for (int i = 0; i < 4; ++i) picks += look_up(table(r, i), nibbles[i]);
       both[r] = held(both[r] + (Shorts)picks), odd[r] = held(odd[r] + ((Shorts)picks >> 8));
     }
+    signs += 2 * kGroup;
+  };
+  for (uint32_t c = 0; c < uint32_t(head_dim); c += 16) {
+    const uint32_t offset = c / kBlock * 4 * sizeof(Vec) + c % kBlock;
+    add_sixteen_channels([&](int r, int i) {
+      return reinterpret_cast<const char*>(t.entries[r]) + offset + i * sizeof(Vec);
+    });
+  }
+  static_assert(kFine == 16);
+  if (is_fine) {
+    add_sixteen_channels([&](int r, int i) {
+      return reinterpret_cast<const char*>(&t.fine[i / t.kSpans][r]) + i % t.kSpans * 16;
+    });
   }
   prefetch(signs + ahead);
   const Bits gains = load<Bits>(signs);
@@ -147,37 +239,41 @@ SFI_INLINE void scan_tokens(const Tables* tables, const char* signs, int64_t ahe
   for (int r = 0; r < Queries; ++r) {
     const Bits evens = (Bits)(both[r] - (odd[r] << 8)), odds = (Bits)odd[r];
     const Bits picks[4] = {evens & 0xffff, odds & 0xffff, evens >> 16, odds >> 16};
-    const Tables& t = tables[r];
     SFI_UNROLL
     for (int i = 0; i < 4; ++i) {
-      best[i] = max((to_floats(picks[i]) * t.unit - t.shift) * gain[i] + t.base, best[i]);
+      best[i] = max((to_floats(picks[i]) * t.unit[r] - t.shift[r]) * gain[i] + t.base[r], best[i]);
     }
   }
 }
 
 template <int Queries>
-[[gnu::noinline]] void scan_quad(const Vec* q, const float* anchors, const Statistics& group,
-                                 const char* signs, int64_t ahead, int head_dim, Vec* best) {
-  const int blocks = (head_dim + kBlock - 1) / kBlock;
-  Tables tables[Queries];
-  for (int r = 0; r < Queries; ++r)
-    tables[r].build(q + r * 4 * blocks, anchors[r], group, head_dim, blocks);
+[[gnu::noinline]] void scan_quad(const Scan& s, const Quad& q, const Statistics& group,
+                                 const char* record, int64_t ahead, float* mean_logits, Vec* best) {
+  const int head_dim = s.head_dim;
+  const bool is_fine = s.is_fine;
+  Tables<Queries> tables;
+  tables.build(q, group, record, head_dim, is_fine);
+  if (mean_logits) __builtin_memcpy(mean_logits, tables.mean_logit, kQuad * sizeof(float));
+  const char* signs = record + 4 * (head_dim + is_fine * kFine);
   for (int t = 0; t < kGroup; t += sizeof(Vec)) {
-    scan_tokens<Queries>(tables, signs + t, ahead, head_dim, best + t / kLanes);
+    scan_tokens(tables, signs + t, ahead, head_dim, is_fine, best + t / kLanes);
   }
 }
 
 void scan(const Scan& s, float* scratch) {
-  const int blocks = (s.head_dim + kBlock - 1) / kBlock;
+  const int blocks = (s.head_dim + kBlock - 1) / kBlock, padded = (s.queries + 3) / kQuad * kQuad;
   Vec* q = reinterpret_cast<Vec*>(scratch);
-  for (int r = 0; r < s.queries; ++r) {
+  float* by_channel = scratch + padded * blocks * kBlock;
+  for (int r = 0; r < padded; ++r) {
+    const float* query = s.q + min(r, s.queries - 1) * s.head_dim;
     for (int block = 0; block < blocks; ++block) {
       Vec channels[4];
-      for (int i = 0; i < 4; ++i) {
-        channels[i] = load_within(s.q + r * s.head_dim, block * kBlock + i * kLanes, s.head_dim, 0);
-      }
+      for (int i = 0; i < 4; ++i)
+        channels[i] = load_within(query, block * kBlock + i * kLanes, s.head_dim, 0);
       transpose_quads(channels, q + (r * blocks + block) * 4);
     }
+    float* to = by_channel + r / kQuad * kQuad * s.head_dim + r % kQuad;
+    for (int c = 0; s.is_fine && c < s.head_dim; ++c) to[c * kQuad] = query[c];
   }
 
   constexpr decltype(&scan_quad<1>) kBySize[] = {scan_quad<1>, scan_quad<2>, scan_quad<3>,
@@ -186,13 +282,16 @@ void scan(const Scan& s, float* scratch) {
   for (int32_t g = s.begin; g < s.end; ++g) {
     const char* record = s.records + s.table[g] * s.record_stride;
     const char* next = s.records + s.table[min(g + 1, s.end - 1)] * s.record_stride;
-    for (int line = 0; line < 4 * s.head_dim; line += kLine) prefetch(next + line);
+    for (int line = 0; line < 4 * (s.head_dim + kFine); line += kLine) prefetch(next + line);
     group.read(record, s.head_dim, blocks);
     Vec best[kGroup / kLanes];
     for (Vec& scores : best) scores = splat(-kInf);
     for (int r = 0; r < s.queries; r += kQuad) {
-      kBySize[min(s.queries - r, kQuad) - 1](q + r * 4 * blocks, s.anchors + r, group,
-                                             record + 4 * s.head_dim, next - record, s.head_dim,
+      const Quad quad{q + r * 4 * blocks, by_channel + r * s.head_dim,
+                      join_rows([&](int) { return s.anchors + r; })};
+      float* mean_logits =
+          s.group_logits ? s.group_logits + r / kQuad * s.quad_stride + g * kQuad : nullptr;
+      kBySize[min(s.queries - r, kQuad) - 1](s, quad, group, record, next - record, mean_logits,
                                              best);
     }
     for (int t = 0; t < kGroup; t += 4 * kLanes) {

@@ -46,6 +46,7 @@ SFI_INLINE V held(V v) {
 }
 
 SFI_INLINE Vec splat(float x) { return x - Vec{}; }
+SFI_INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & INT32_MAX); }
 
 template <class T>
 SFI_INLINE T min(T a, T b) {
@@ -141,6 +142,19 @@ SFI_INLINE Vec sum_each(const Vec* v) {
       return shuffle<UnzipQuads<0>>(a, b, Lanes{}) + shuffle<UnzipQuads<1>>(a, b, Lanes{});
     }
   }
+}
+
+// Lane i of the result combines all lanes of v[i % 4].
+template <class Op>
+SFI_INLINE Vec fold_quad(const Vec* v, Op op) {
+  const auto pair = [&](Vec a, Vec b) {
+    return op(shuffle<Unzip<4, 0>>(a, b, Lanes{}), shuffle<Unzip<4, 1>>(a, b, Lanes{}));
+  };
+  return fold<4>(pair(pair(v[0], v[1]), pair(v[2], v[3])), op);
+}
+
+SFI_INLINE Vec sum_quad(const Vec* v) {
+  return fold_quad(v, [](Vec a, Vec b) { return a + b; });
 }
 
 // Turns four vectors of [kLanes, 4] into [4, kLanes].

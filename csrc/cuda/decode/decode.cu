@@ -26,8 +26,11 @@ struct MergeAndPool : DecodeKernel {
   static constexpr const char* kName = "merge_and_pool";
   SFI_DEVICE static void run(const DecodeParams& p) {
     const int i = hw::block(), merges = p.batch * p.heads * p.queries;
-    if (i < merges)
-      return merge(p, i / p.queries / p.heads, i / p.queries % p.heads, i % p.queries);
+    if (i < merges) {
+      const int b = i / p.queries / p.heads;
+      merge(p, b, i / p.queries % p.heads, i % p.queries);
+      return add_unread(p, b, i % (p.heads * p.queries));
+    }
     const int counts = counting_blocks(p);
     if (i < merges + counts) return count_head(p, (i - merges) / p.heads, (i - merges) % p.heads);
     const Evidence evidence(p, i - merges - counts);

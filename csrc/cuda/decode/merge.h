@@ -45,4 +45,24 @@ SFI_DEVICE void merge(const DecodeParams& p, int b, int h, int query) {
   }
 }
 
+// Adds the extra key to a finished query of a fast row.
+SFI_DEVICE void add_unread(const DecodeParams& p, int b, int head) {
+  if (!present(p.step.unread_logits) || !row_enabled(p.step.fast, b)) return;
+  hw::sync_block();  // the merge has written lse
+  const float logit = read<float>(p.step.unread_logits, b, head);
+  Softmax total{read<float>(p.lse, b, head), 1};
+  total.add({logit, 1});
+  hw::sync_block();  // all have read it
+  if (hw::thread() == 0) hw::store(at<float>(p.lse, b, head), total.lse());
+  const float share = unread_share(p.cache) * fast_exp(logit - total.max) * total.inverse();
+  char* out = at(p.out, b, 0, head);
+  for (int c = 2 * hw::thread(); c < p.v_dim; c += 2 * kFinishThreads) {
+    const auto mixed = [&](int i) {
+      return load_channel(p.out.dtype, out, i) * (1 - share) +
+             read<float>(p.step.unread_values, b, head, i) * share;
+    };
+    store_pair(p.out.dtype, out, c, mixed(c), mixed(c + 1));
+  }
+}
+
 }  // namespace sfi::cuda

@@ -10,6 +10,7 @@ struct ScoutParams : Args<sfi_scout_params> {
   static constexpr int32_t kBad = -1;
 
   int32_t heads, queries, dim, selected_size;
+  int32_t channels;  // of a record
   int32_t* fault;
 
   // The workspace.
@@ -23,6 +24,7 @@ struct ScoutParams : Args<sfi_scout_params> {
     heads = static_cast<int32_t>(cache.k.shape[2]);
     queries = static_cast<int32_t>(q.shape[2] / heads);
     dim = static_cast<int32_t>(q.shape[3]);
+    channels = record_channels(sketch);
     selected_size = present(selected) ? static_cast<int32_t>(selected.shape[2]) : 0;
     stride = round_up(capacity(cache), kGroup);
     ends = arena.take<int32_t>(lists());

@@ -17,12 +17,14 @@ struct ScoutScan {
   static constexpr int kWarps = 4, kThreads = kWarps * kWarp, kResident = 4;
   static constexpr int kPassQueries = 16;  // more of them read the sketch again
 
+  using Mma = cute::SM80_16x8x16_F32BF16BF16F32_TN;
+
   // Shared memory holds the records, then the queries. All sizes count pieces of 16 bytes.
-  SFI_ANYWHERE static int record_pieces(int dim) { return SFI_SKETCH_WORDS(dim) / 4; }
+  SFI_ANYWHERE static int record_pieces(int channels) { return SFI_SKETCH_WORDS(channels) / 4; }
   SFI_ANYWHERE static int query_pieces(int dim) { return dim / 4 + 1; }  // odd, to spread banks
   static size_t shared_bytes(const ScoutParams& p) {
     const int queries = p.queries < kPassQueries ? p.queries : kPassQueries;
-    return 16 * (kWarps * record_pieces(p.dim) + queries * query_pieces(p.dim));
+    return 16 * (kWarps * record_pieces(p.channels) + queries * query_pieces(p.dim));
   }
 
   // Spreads four neighbouring rows of signs over the banks. The gains are one more row.
@@ -34,8 +36,8 @@ struct ScoutScan {
     const int begin = hw::block() % p.blocks_per_list * p.groups_per_block;
     const int end = lesser(begin + p.groups_per_block, groups);
     if (begin >= end) return;
-    uint4* record = hw::shared<uint4>() + warp() * record_pieces(p.dim);
-    float4* q = hw::shared<float4>() + kWarps * record_pieces(p.dim);
+    uint4* record = hw::shared<uint4>() + warp() * record_pieces(p.channels);
+    float4* q = hw::shared<float4>() + kWarps * record_pieces(p.channels);
 
     for (int first = 0; first < p.queries; first += kPassQueries) {
       const int queries = lesser(p.queries - first, kPassQueries);
@@ -53,7 +55,13 @@ struct ScoutScan {
           auto* to =
               reinterpret_cast<float4*>(p.scores + list * p.stride + group * kGroup) + lane();
           float4 best = first ? hw::load(to) : float4{-kInf, -kInf, -kInf, -kInf};
-          for (int r = 0; r < queries; r += 8) guess(p.dim, record, q, anchor, r, queries, best);
+          for (int r = 0; r < queries; r += 8) {
+            const float mean_logit = guess(p, record, q, anchor, r, queries, best);
+            const int query = first + r + lane() / 4;
+            if (present(p.step.group_logits) && lane() % 4 == 0 && query < p.queries)
+              hw::store(at<float>(p.step.group_logits, list, query / 4, group) + query % 4,
+                        mean_logit);
+          }
           hw::store(to, best);
         }
         hw::sync_block();  // both may be overwritten
@@ -75,8 +83,8 @@ struct ScoutScan {
 
   SFI_DEVICE static void stage_record(const Params& p, int32_t number, int h, uint4* to) {
     const uint4* from = at<uint4>(p.sketch.records, number, h);
-    const int signs = p.dim / 4;
-    for (int i = lane(); i < record_pieces(p.dim); i += kWarp) {
+    const int signs = p.channels / 4;
+    for (int i = lane(); i < record_pieces(p.channels); i += kWarp) {
       const int place = i < signs ? i : signs + swizzle((i - signs) / 8, (i - signs) % 8);
       hw::copy_async(to + place, from + i, true);
     }
@@ -92,12 +100,35 @@ struct ScoutScan {
     return words[i / 4] >> i % 4 * 8 & 255;
   }
 
-  // Raises `best`, the scores of tokens 4 lane to 4 lane + 3, to those of eight queries.
-  SFI_DEVICE static void guess(int dim, const uint4* record, const float4* q, float anchor,
-                               int first, int queries, float4& best) {
-    using Mma = cute::SM80_16x8x16_F32BF16BF16F32_TN;
+  // One more product takes the fine channels, four to a lane.
+  SFI_DEVICE static void add_fine(int dim, const uint4* record, const float4* q,
+                                  float (&sums)[8][4]) {
+    static_assert(kFine == 16);
+    const int j = lane() % 4;
+    const uint4 w = hw::load(record + dim / 4 + j);
+    const uint4 signs = hw::load(record + (dim + kFine) / 4 + swizzle(dim / 8 + j / 2, lane() / 4));
+    const auto weight = [&](uint32_t word) {
+      const float* x = reinterpret_cast<const float*>(q) + lesser<int>(word >> 16, dim - 1);
+      return hw::load(x) * widen_pair(SFI_BFLOAT16, word).x;
+    };
+    const uint32_t low = narrow_pair(SFI_BFLOAT16, weight(w.x), weight(w.y));
+    const uint32_t high = narrow_pair(SFI_BFLOAT16, weight(w.z), weight(w.w));
+    SFI_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t even = byte_of(signs, 2 * i) >> j % 2 * 4;
+      const uint32_t odd = byte_of(signs, 2 * i + 1) >> j % 2 * 4;
+      const uint32_t a[4] = {expand(even, 0), expand(odd, 0), expand(even, 1), expand(odd, 1)};
+      hw::mma<Mma>(sums[i], a, low, high);
+    }
+  }
+
+  // Raises `best`, the scores of tokens 4 lane to 4 lane + 3, to those of eight queries. Returns
+  // the logit of the group's mean for this lane's query.
+  SFI_DEVICE static float guess(const Params& p, const uint4* record, const float4* q, float anchor,
+                                int first, int queries, float4& best) {
+    const int dim = p.dim;
     const int n = lane() / 4, j = lane() % 4, query = lesser(first + n, queries - 1);
-    const uint4* rows = record + dim / 4;
+    const uint4* rows = record + p.channels / 4;
     float sums[8][4] = {}, base = 0;  // sums[i]: tokens 2 i and 2 i + 1, by queries 2 j and 2 j + 1
     for (int step = 0; step < dim / 8; step += 4) {
       const int row = step + j;
@@ -128,9 +159,12 @@ struct ScoutScan {
       }
     }
 
-    base = warp_sum<4>(base) - hw::shuffle(anchor, query);
+    if (p.channels > dim) add_fine(dim, record, q + query * query_pieces(dim), sums);
+
+    const float mean_logit = warp_sum<4>(base);
+    base = mean_logit - hw::shuffle(anchor, query);
     const float bases[2] = {hw::shuffle(base, 8 * j), hw::shuffle(base, 8 * j + 4)};
-    const uint4 gains = hw::load(rows + swizzle(dim / 8, n));
+    const uint4 gains = hw::load(rows + swizzle(p.channels / 8, n));
     float own[4] = {best.x, best.y, best.z, best.w};
     SFI_UNROLL
     for (int t = 0; t < 16; ++t) {
@@ -140,6 +174,7 @@ struct ScoutScan {
       if (t / 4 == j) own[t % 4] = fminf(fmaxf(top, own[t % 4]), FLT_MAX);
     }
     best = {own[0], own[1], own[2], own[3]};
+    return mean_logit;
   }
 };
 

@@ -22,8 +22,27 @@ struct BuildSketch {
   struct Storage {
     const char* keys[kGroup];
     float2 statistics[SFI_MAX_MLA_DIM];  // mean and deviation
+    int32_t wide[kFine];                 // the fine channels
+    float second[kFine];                 // their second deviations
     int32_t scratch[kThreads / kWarp];
   };
+
+  // What the first bit leaves of x.
+  SFI_DEVICE static float left_over(float x, float2 channel) {
+    const float rest = x - channel.x;
+    return rest > 0 ? rest - channel.y : rest + channel.y;
+  }
+
+  // How many channels are wider than c, or as wide and lower. Comparing bits orders NaN too.
+  SFI_DEVICE static int rank(const Storage& storage, int c, int dim) {
+    const auto width = [&](int i) {
+      return bit_cast<uint32_t>(hw::load(storage.statistics + i).y);
+    };
+    const uint32_t own = width(c);
+    int ahead = 0;
+    for (int i = 0; i < dim; ++i) ahead += width(i) + (i < c) > own;
+    return ahead;
+  }
 
   SFI_DEVICE static void run(const Params& p) {
     const auto heads = static_cast<int>(p.cache.k.shape[2]),
@@ -46,23 +65,36 @@ struct BuildSketch {
 
     if (t == 0) cuda::count(p.step, SFI_BYTES_READ, count * key_bytes(p.cache));
 
+    const auto average = [&](int c, auto term) {
+      float sum = 0;
+      SFI_UNROLL_BY(8)
+      for (int i = 0; i < count; ++i)
+        sum += term(load_channel(dtype, hw::load(storage.keys + i), c));
+      return __bfloat162float(__float2bfloat16_rn(sum / count));
+    };
     uint32_t* words = at<uint32_t>(p.sketch.records, record, h);
     for (int c = t; c < dim; c += kThreads) {
-      const auto average = [&](auto term) {
-        float sum = 0;
-        SFI_UNROLL_BY(8)
-        for (int i = 0; i < count; ++i)
-          sum += term(load_channel(dtype, hw::load(storage.keys + i), c));
-        return __bfloat162float(__float2bfloat16_rn(sum / count));
-      };
-      const float mean = average([](float x) { return x; });
-      const float deviation = average([&](float x) { return fabsf(x - mean); });
+      const float mean = average(c, [](float x) { return x; });
+      const float deviation = average(c, [&](float x) { return fabsf(x - mean); });
       hw::store(storage.statistics + c, {mean, deviation});
       hw::store(words + c, narrow_pair(SFI_BFLOAT16, deviation, mean));
     }
     hw::sync_block();  // the statistics are there
 
-    auto* bytes = reinterpret_cast<uint8_t*>(words + dim) + t;
+    const int channels = record_channels(p.sketch);
+    if (channels > dim) {
+      for (int c = t; c < dim; c += kThreads) {
+        const int place = rank(storage, c, dim);
+        if (place >= kFine) continue;
+        const float2 channel = hw::load(storage.statistics + c);
+        const float second = average(c, [&](float x) { return fabsf(left_over(x, channel)); });
+        hw::store(storage.wide + place, c), hw::store(storage.second + place, second);
+        hw::store(words + dim + place, c << 16 | narrow_pair(SFI_BFLOAT16, second, 0));
+      }
+      hw::sync_block();  // the fine channels are there
+    }
+
+    auto* bytes = reinterpret_cast<uint8_t*>(words + channels) + t;
     float square = 0, overlap = 0;
     for (int c = 0; c < dim; c += 8, bytes += kGroup) {
       float x[8];
@@ -74,6 +106,18 @@ struct BuildSketch {
         const float rest = x[i] - channel.x;
         signs |= uint32_t{rest > 0} << i;
         square += rest * rest, overlap += fabsf(rest) * channel.y;
+      }
+      hw::store(bytes, static_cast<uint8_t>(t < count ? signs : 0));
+    }
+    for (int first = 0; first < channels - dim; first += 8, bytes += kGroup) {
+      uint32_t signs = 0;
+      SFI_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const int c = hw::load(storage.wide + first + i);
+        const float2 channel = hw::load(storage.statistics + c);
+        const float x = load_channel(dtype, key, c), second = hw::load(storage.second + first + i);
+        const bool above = left_over(x, channel) > 0;
+        signs |= uint32_t{above} << i, overlap += (x - channel.x) * (above ? second : -second);
       }
       hw::store(bytes, static_cast<uint8_t>(t < count ? signs : 0));
     }

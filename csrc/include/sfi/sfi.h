@@ -241,12 +241,19 @@ SFI_API sfi_status sfi_append(const sfi_context*, const sfi_append_params*);
  *   uint32 [head_dim]           the mean as bf16 in the high half, the deviation in the low
  *   uint8  [head_dim / 8][128]  bit i of row r: whether channel 8 r + i is above its mean
  *   uint8  [128]                the gains, in sixteenths
+ *
+ * A fine record gives a second bit to the SFI_FINE_CHANNELS channels of largest deviation. It is
+ * the record of a head with that many more channels, each of which describes what is left of one
+ * such channel after its first bit, and holds that channel's number in place of a mean.
  */
 #define SFI_SKETCH_TOKENS 128
+#define SFI_FINE_CHANNELS 16
 #define SFI_SKETCH_WORDS(head_dim) (5 * (head_dim) + 32)
 
 typedef struct sfi_sketch {
-  sfi_tensor records; /* [records, kv_heads, SFI_SKETCH_WORDS(head_dim)] int32 */
+  /* [records, kv_heads, words] int32. The words are SFI_SKETCH_WORDS(head_dim), or for fine records
+   * SFI_SKETCH_WORDS(head_dim + SFI_FINE_CHANNELS). */
+  sfi_tensor records;
   /* [batch, max_groups] int32: each group's record, for max_pages * page_size tokens at least.
    * With pages of SFI_SKETCH_TOKENS tokens, the block table serves. */
   sfi_tensor table;
@@ -296,6 +303,9 @@ typedef struct sfi_config {
   int32_t budget;  /* 0 is dense mode, in which the other settings are not read */
   int32_t scouted; /* the part of the budget that the scout picks; a slow step selects the rest */
   int32_t pack;    /* nonzero: fast steps read the selection from a compact copy */
+  /* These two apply only with a scout. Nonzero: the sketch has fine records; and fast steps attend
+   * to one more key, which stands for all the tokens that they do not read. */
+  int32_t fine_sketch, estimate_unread;
   int32_t block_size, radius;
   float alpha, gamma, beta, power, eta, lambda_clip, alpha_soft, alpha_cross, temperature, eps;
 } sfi_config;
@@ -319,6 +329,10 @@ typedef struct sfi_layer {
   sfi_tensor selection;          /* [slots, kv_heads, n] int32, where n = sink + budget - scouted */
   sfi_tensor selection_lens;     /* [slots, kv_heads] int32 */
   sfi_tensor k_packed, v_packed; /* with `pack`: [slots, n, kv_heads, head_dim] */
+  /* With `estimate_unread`: [slots, kv_heads, 3 + head_dim, head_dim] fp32, or 2 rows for MLA. It
+   * holds the values' mean, the keys' root mean square, the values' standard deviation, and the
+   * covariance of each key channel with the values. */
+  sfi_tensor value_fit;
 } sfi_layer;
 
 typedef struct sfi_layer_shape {
@@ -344,7 +358,7 @@ typedef enum sfi_counter {
   SFI_SLOW_ROWS = 0,
   SFI_FAST_ROWS = 1,
   SFI_DENSE_ROWS = 2,
-  SFI_BYTES_READ = 3,  /* of K, V, the packed copy, the norms and the sketch */
+  SFI_BYTES_READ = 3,  /* of K, V, the packed copy, the norms, the sketch and the fit */
   SFI_DENSE_BYTES = 4, /* what dense attention would have read */
   SFI_COUNTERS = 5
 } sfi_counter;
@@ -366,7 +380,7 @@ typedef struct sfi_plan {
 typedef enum sfi_phase {
   SFI_STORE = 1,   /* appends k and v, with their norms and their sketch */
   SFI_ATTEND = 2,  /* scouts for the fast rows, and writes every row's attention to `out` */
-  SFI_REFRESH = 4, /* selects and packs anew for the slow rows */
+  SFI_REFRESH = 4, /* selects, packs and fits anew for the slow rows */
   SFI_ALL_PHASES = 7
 } sfi_phase;
 
@@ -395,7 +409,7 @@ typedef struct sfi_layer_step_params {
   sfi_tensor sink_logits;
   sfi_tensor out; /* for SFI_ATTEND: like q; for MLA, [batch, q_len, q_heads, v_dim] */
 
-  sfi_tensor lse;    /* optional out, as in sfi_decode_params */
+  sfi_tensor lse;    /* optional out, as in sfi_decode_params; it includes the extra key */
   sfi_tensor scores; /* optional, as in sfi_decode_params: written with `q`, and read without */
   /* Optional out [batch, kv_heads, m] int32, ascending, then -1: the scout's picks for each fast
    * row. With `pack`, m is `scouted`. Without, the selection is among them, and m is sink + budget.

@@ -5,14 +5,17 @@ from __future__ import annotations
 import argparse
 import hashlib
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import sfi_cuda
-from sfi_cuda._extras import require, require_transformers
+from sfi_cuda._extras import require_transformers
 from sfi_cuda._native import device as _device
 from sfi_cuda._tools.cli import options
 from sfi_cuda._tools.cli.document import read_document
+from sfi_cuda._tools.eval.fingerprint import fingerprint, last_change
+from sfi_cuda._tools.eval.hard import make_hard_documents
 from sfi_cuda._tools.eval.store import Store
 from sfi_cuda._tools.eval.tasks import MAX_QUESTIONS, make_documents
 
@@ -30,6 +33,13 @@ def add_parser(commands: Any) -> None:
     add("--documents", type=int, default=1, help="default: %(default)s")
     add("--questions", type=int, default=MAX_QUESTIONS, help="for each (default: %(default)s)")
     add("--reasoning-tokens", type=int, default=2000, help="0 skips that task (default: 2000)")
+    add(
+        "--skip",
+        nargs="+",
+        default=[],
+        choices=("paper", "window", "hard"),
+        help="leave out these settings or tasks",
+    )
     add("--seed", type=int, default=0, help="default: %(default)s")
     add(
         "--out", type=Path, help="the JSON file, which a later run resumes; the plot goes beside it"
@@ -46,10 +56,9 @@ def run(args: argparse.Namespace) -> int:
     device, dtype = options.placement(args)
     text = read_document(args.text)
     require_transformers()
-    require("matplotlib", "eval")
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, logging
 
-    from sfi_cuda._tools.eval import plot, report, suite
+    from sfi_cuda._tools.eval import report, suite
     from sfi_cuda._tools.eval.runner import Runner
 
     logging.disable_progress_bar()
@@ -64,7 +73,9 @@ def run(args: argparse.Namespace) -> int:
             f"--reasoning-tokens is {args.reasoning_tokens} after a prompt of {prompt}, "
             f"but the model's context is {context}"
         )
-    documents = make_documents(text, tokenizer, length, args.documents, args.questions, args.seed)
+    sizes = (length, args.documents, args.questions, args.seed)
+    documents = make_documents(text, tokenizer, *sizes)
+    hard = [] if "hard" in args.skip else make_hard_documents(text, tokenizer, *sizes)
 
     facts = {n: getattr(args, n) for n in ("model", "documents", "questions", "reasoning_tokens")}
     facts |= {"seed": args.seed, "length": length, "text_sha256": _digest(text)}
@@ -73,17 +84,31 @@ def run(args: argparse.Namespace) -> int:
     print(f"Results go to {store.path}. The same command resumes from there.", file=sys.stderr)
 
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
-    settings = suite.settings_for(configs)
+    if outdated := store.measure_on(fingerprint(model, tokenizer), last_change(args.model)):
+        print(
+            f"{outdated} stored results came from other weights or an older rule, "
+            "and are marked outdated.",
+            file=sys.stderr,
+        )
+    settings = suite.settings_for(configs, args.skip)
     with sfi_cuda.patch(model, tokenizer):
         runner = Runner(model, tokenizer)
-        suite.examine(runner, documents, settings, store)
+        suite.examine(runner, tokenizer, documents, settings, store)
+        suite.examine(runner, tokenizer, hard, settings, store)
         suite.reason(runner, tokenizer, args.reasoning_tokens, args.seed, settings, store)
-    rows = report.rows_of(store, settings, args.documents)
-    store.finish(rows)
+    summary = report.Report(store, settings, args.documents, bool(hard))
+    rows, verdict = summary.rows(), summary.verdict()
+    store.finish(rows, verdict)
     title = f"{args.model} in {facts['dtype']}, {length} tokens, on {_device.describe(device)}"
     print(title, end="\n\n")
-    report.print_rows(rows)
-    plot.plot(rows, title, store.path.with_suffix(".png"))
+    report.print_rows(rows, summary.failed)
+    print(verdict)
+    if find_spec("matplotlib") is None:
+        print(f"Wrote {store.path}. For a plot too, install the [eval] extra.", file=sys.stderr)
+        return 0
+    from sfi_cuda._tools.eval.plot import plot
+
+    plot(rows, title, store.path.with_suffix(".png"))
     print(f"Wrote {store.path} and {store.path.with_suffix('.png')}", file=sys.stderr)
     return 0
 

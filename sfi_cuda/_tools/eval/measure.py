@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sfi_cuda._tools.eval.hard import HardDocument
 from sfi_cuda._tools.eval.runner import Runner
 from sfi_cuda._tools.eval.tasks import Document
 from sfi_cuda.config import Config
@@ -31,6 +32,10 @@ def forced(runner: Runner, tokens: list[int]) -> Text:
     return Text(tokens, torch.cat(list(runner.force(tokens))).cpu())
 
 
+def _kl(dense: Tensor, ours: Tensor) -> list[float]:
+    return (dense.exp() * (dense - ours).nan_to_num(0)).sum(1).clamp(min=0).tolist()
+
+
 def divergence(runner: Runner, config: Config, text: Text) -> tuple[list[float], list[bool]]:
     """After each token: KL from the dense model, and whether the likeliest token is the same."""
     runner.start(config)
@@ -38,7 +43,7 @@ def divergence(runner: Runner, config: Config, text: Text) -> tuple[list[float],
     same: list[bool] = []
     for piece in runner.force(text.tokens):
         ours, dense = piece.cpu(), text.dense[len(kl) : len(kl) + len(piece)]
-        kl += (dense.exp() * (dense - ours).nan_to_num(0)).sum(1).clamp(min=0).tolist()
+        kl += _kl(dense, ours)
         same += (dense.argmax(1) == ours.argmax(1)).tolist()
     return kl, same
 
@@ -47,6 +52,8 @@ class Examiner:
     def __init__(self, runner: Runner, document: Document) -> None:
         self._runner, self._document = runner, document
         runner.read(document.context)
+        self._answers = sorted(j for q in document.questions for j in q.answer)
+        self._dense_answers = self._predict_answers(DENSE)
         self._prose = forced(runner, document.prose)
         self._greedy, self._dense_seconds = [int(runner.start(DENSE).argmax())], 0.0
         for _ in range(GREEDY_TOKENS):
@@ -55,14 +62,20 @@ class Examiner:
             self._dense_seconds += seconds
 
     def examine(self, config: Config) -> Result:
-        runner, quiz = self._runner, self._document.quiz
+        quiz, questions = self._document.quiz, self._document.questions
+        ours = self._dense_answers if config == DENSE else self._predict_answers(config)
         # An answer is right if greedy decoding would write it: each token is the likeliest.
-        pieces = chain([runner.start(config)], runner.force(quiz[:-1]))
-        likeliest = torch.cat([piece.argmax(1) for piece in pieces]).tolist()
-        questions = self._document.questions
+        likeliest = dict(zip(self._answers, ours.argmax(1).tolist(), strict=True))
         right = [all(likeliest[j] == quiz[j] for j in q.answer) for q in questions]
         result: Result = {"tasks": [q.task for q in questions], "right": right}
+        result["answer_kl"] = _kl(self._dense_answers, ours)
         return result | (self._as_reference() if config == DENSE else self._compared(config))
+
+    def _predict_answers(self, config: Config) -> Tensor:
+        """The log-probabilities from which each token of an answer is chosen."""
+        pieces = chain([self._runner.start(config)], self._runner.force(self._document.quiz[:-1]))
+        rows, wanted = chain.from_iterable(pieces), set(self._answers)
+        return torch.stack([x.to("cpu", copy=True) for j, x in enumerate(rows) if j in wanted])
 
     def _as_reference(self) -> Result:
         """The other figures measure the distance from this very run."""
@@ -85,6 +98,33 @@ class Examiner:
             "slow": stats.slow_steps / len(kl),
             "seconds": sum(seconds for _, seconds in steps),
         }
+
+
+class HardExaminer:
+    """Questions go through decode steps, and the model's own answers stay in its context."""
+
+    def __init__(self, runner: Runner, document: HardDocument, tokenizer: Any) -> None:
+        self._runner, self._questions, self._tokenizer = runner, document.questions, tokenizer
+        runner.read(document.context)
+
+    def examine(self, config: Config) -> Result:
+        self._runner.start(config)
+        answers = [self._answer(q.tokens, q.limit) for q in self._questions]
+        right = [q.judge(answer) for q, answer in zip(self._questions, answers, strict=True)]
+        return {"tasks": [q.task for q in self._questions], "right": right, "answers": answers}
+
+    def _answer(self, question: list[int], limit: int) -> str:
+        """Greedy, up to the end of its line."""
+        *_, result = self._runner.force(question)
+        tokens, answer = list[int](), ""
+        while len(tokens) < limit:
+            token = int(result[-1].argmax())
+            text = self._tokenizer.decode([*tokens, token])
+            if token in self._tokenizer.all_special_ids or ("\n" in text.lstrip()):
+                break
+            tokens, answer = [*tokens, token], text
+            result, _ = self._runner.step(token)
+        return answer
 
 
 def sampled(

@@ -16,26 +16,51 @@ class Store:
         """`run` is all that the results depend on, beside their settings."""
         self.path = path
         self._data: dict[str, Any] = {"format": _FORMAT, "run": run, "rows": [], "results": []}
+        self._model = ""
         if path.exists():
             self._data = self._read(run)
+        else:
+            self._write()
+
+    def measure_on(self, model: str, changed: float) -> int:
+        """Marks what another model or an older rule gave as outdated, and counts it.
+
+        `model` is a fingerprint. The first release stored none, and had another rule for the
+        scout. Its other results count unless the weights were `changed` later than the file.
+        """
+        is_older, outdated = self.path.stat().st_mtime < changed, 0
+        for x in self._current():
+            if "model" not in x and not is_older and not x["config"]["scout"]:
+                x["model"] = model
+            if x.get("model") != model:
+                x["outdated"], self._data["rows"], outdated = True, [], outdated + 1
+                self._data.pop("verdict", None)
+        self._model = model
         self._write()
+        return outdated
 
     def find(self, part: str, config: Config) -> dict[str, Any] | None:
         key = (part, _fields(config))
-        return next((x for x in self._data["results"] if (x["part"], x["config"]) == key), None)
+        return next((x for x in self._current() if (x["part"], x["config"]) == key), None)
 
     def add(self, part: str, config: Config, result: dict[str, Any]) -> None:
-        self._data["results"].append({"part": part, "config": _fields(config)} | result)
+        entry = {"part": part, "config": _fields(config), "model": self._model}
+        self._data["results"].append(entry | result)
         self._write()
 
-    def finish(self, rows: list[dict[str, Any]]) -> None:
-        self._data["rows"] = rows
+    def finish(self, rows: list[dict[str, Any]], verdict: str) -> None:
+        self._data |= {"rows": rows, "verdict": verdict}
         self._write()
+
+    def _current(self) -> list[dict[str, Any]]:
+        return [x for x in self._data["results"] if not x.get("outdated")]
 
     def _read(self, run: dict[str, Any]) -> dict[str, Any]:
         try:
             data: dict[str, Any] = json.loads(self.path.read_bytes())
-            version, stored, _ = data["format"], dict(data["run"]), list(data["results"])
+            version, stored = data["format"], dict(data["run"])
+            if version == _FORMAT:
+                _ = [(x["part"], x["config"]["scout"]) for x in data["results"]]
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{self.path} is no result of eval: choose another --out") from error
         if version != _FORMAT:
@@ -55,4 +80,6 @@ class Store:
 
 
 def _fields(config: Config) -> dict[str, Any]:
-    return vars(config) | {"scout": config.scouted}
+    """Those that have an effect."""
+    idle = () if config.scouted else ("fine_sketch", "estimate_unread")
+    return {k: x for k, x in vars(config).items() if k not in idle} | {"scout": config.scouted}

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from sfi_cuda._core.plan import dense_limit
-from sfi_cuda._tools.eval.measure import DENSE, Examiner, divergence, sampled
+from sfi_cuda._tools.eval.hard import HardDocument
+from sfi_cuda._tools.eval.measure import DENSE, Examiner, HardExaminer, divergence, sampled
 from sfi_cuda._tools.eval.runner import Runner
 from sfi_cuda._tools.eval.store import Store
 from sfi_cuda._tools.eval.tasks import Document, opening
@@ -29,12 +31,12 @@ class Setting(NamedTuple):
     config: Config
 
 
-def settings_for(configs: list[Config]) -> list[Setting]:
+def settings_for(configs: list[Config], skipped: Collection[str]) -> list[Setting]:
     settings = [Setting("dense", None, DENSE)]
     for c in configs:
         assert c.budget is not None
         # All of the budget but one token lengthens the window, and no step is slow.
-        window = Config(sink=c.sink, recent=c.recent + c.budget - 1, budget=1, scout=0)
+        window = replace(Config.paper(), sink=c.sink, recent=c.recent + c.budget - 1, budget=1)
         settings += [
             Setting("given", c.budget, c),
             Setting("paper", c.budget, replace(Config.paper(), budget=c.budget)),
@@ -42,23 +44,31 @@ def settings_for(configs: list[Config]) -> list[Setting]:
                 "window", c.budget, replace(window, min_fast_steps=_NEVER, max_fast_steps=_NEVER)
             ),
         ]
-    return settings
+    return [s for s in settings if s.name not in skipped]
 
 
-def part_of(document: int) -> str:
-    return f"document {document + 1}"
+def part_of(document: int, is_hard: bool = False) -> str:
+    return f"{'hard ' if is_hard else ''}document {document + 1}"
 
 
 def examine(
-    runner: Runner, documents: list[Document], settings: list[Setting], store: Store
+    runner: Runner,
+    tokenizer: Any,
+    documents: Sequence[Document | HardDocument],
+    settings: list[Setting],
+    store: Store,
 ) -> None:
     for number, document in enumerate(documents):
-        part = part_of(number)
+        part = part_of(number, isinstance(document, HardDocument))
         if not (left := [s for s in settings if store.find(part, s.config) is None]):
             continue
         with _progress(f"{part} of {len(documents)}", len(left) + 1) as bar:
             bar.set_postfix_str(f"reading {len(document.context)} tokens")
-            examiner = Examiner(runner, document)
+            examiner = (
+                HardExaminer(runner, document, tokenizer)
+                if isinstance(document, HardDocument)
+                else Examiner(runner, document)
+            )
             for setting in left:
                 bar.set_postfix_str(f"{setting.name} {setting.budget or ''}", refresh=False)
                 bar.update()

@@ -14,9 +14,9 @@ PROSE_TOKENS = 256
 MAX_QUESTIONS = 50
 
 # A fact this near the document's end would be in the recent window of the first questions.
-_MARGIN = 320
+MARGIN = 320
 _CUE_TOKENS, _QUOTED_TOKENS = 12, 6
-_FULL_STOPS = (".", "?", "!", "。")
+FULL_STOPS = (".", "?", "!", "。")
 _HEADING = "\n\nThese sentences are copied from the text above.\n"
 
 _SUBJECTS = (
@@ -31,8 +31,30 @@ _SUBJECTS = (
     "The library owns a total of books equal to",
     "The postal code of the lighthouse is",
 )
-_ANIMALS = "badger camel dolphin falcon gorilla leopard otter penguin rabbit walrus"
-_CITIES = "Athens Berlin Cairo Dublin Lisbon Madrid Nairobi Oslo Sydney Tokyo"
+ANIMALS = (
+    "badger",
+    "camel",
+    "dolphin",
+    "falcon",
+    "gorilla",
+    "leopard",
+    "otter",
+    "penguin",
+    "rabbit",
+    "walrus",
+)
+CITIES = (
+    "Athens",
+    "Berlin",
+    "Cairo",
+    "Dublin",
+    "Lisbon",
+    "Madrid",
+    "Nairobi",
+    "Oslo",
+    "Sydney",
+    "Tokyo",
+)
 _NAMES = (
     "alpha amber basil cedar cobalt coral delta gamma hazel lemon maple nickel olive omega pearl "
     "quartz ruby sigma tiger zinc"
@@ -63,9 +85,7 @@ class _Fact(NamedTuple):
 
 def _facts(rng: random.Random) -> dict[str, Iterator[_Fact]]:
     numbers = iter(f" {n}" for n in rng.sample(range(10_000, 100_000), 10 * MAX_QUESTIONS))
-    animals, cities, names = (
-        rng.sample(w, len(w)) for w in map(str.split, (_ANIMALS, _CITIES, _NAMES))
-    )
+    animals, cities, names = (rng.sample(w, len(w)) for w in (ANIMALS, CITIES, _NAMES.split()))
 
     def needle(cue: str) -> _Fact:
         number = next(numbers)
@@ -116,16 +136,16 @@ def _document(
     span = _CUE_TOKENS + _QUOTED_TOKENS
     quiz_tokens = len(heading) + sum(len(x[1]) for x in asked) + quotes * (span + 1)
     own = max(quiz_tokens, PROSE_TOKENS) + sum(len(s) for group in planted for s in group)
-    size, least = length - own, _MARGIN + 4 * span * (quotes + 1)
+    size, least = length - own, MARGIN + 4 * span * (quotes + 1)
     if size < least:
         raise ValueError(f"--length is {length}, but {count} questions need at least {own + least}")
 
     pieces = [tokenizer.decode([token]) for token in text[:size]]
-    ends = [piece.rstrip().endswith(_FULL_STOPS) for piece in pieces]
+    ends = [piece.rstrip().endswith(FULL_STOPS) for piece in pieces]
     breaks = [end or "\n" in piece for end, piece in zip(ends, pieces, strict=True)]
 
     # Passages to quote: each in a stretch of its own, with as few breaks as can be, answer first.
-    stretch, kept = (size - _MARGIN) // max(quotes, 1), set[int]()
+    stretch, kept = (size - MARGIN) // max(quotes, 1), set[int]()
     for first in range(0, quotes * stretch, stretch):
         starts = rng.sample(range(first, first + stretch - span), stretch - span)
         start = min(
@@ -135,7 +155,7 @@ def _document(
         kept.update(range(start + 1, start + span))
 
     # Facts go between sentences, or in a text without enough of them anywhere.
-    free = [j for j in range(span, size - _MARGIN) if j not in kept]
+    free = [j for j in range(span, size - MARGIN) if j not in kept]
     between = [j for j in free if ends[j - 1]]
     places = between if len(between) >= count else free
     inserts = [
@@ -160,9 +180,9 @@ def opening(tokenizer: Any) -> list[int]:
     return [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
 
 
-def make_documents(
-    text: str, tokenizer: Any, length: int, documents: int, questions: int, seed: int
-) -> list[Document]:
+def stretches(
+    text: str, tokenizer: Any, length: int, documents: int, rng: random.Random
+) -> list[list[int]]:
     """Each comes from a part of the text of its own."""
     tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     if len(tokens) < documents * length:
@@ -170,9 +190,14 @@ def make_documents(
             f"the text has {len(tokens)} tokens, but --documents {documents} of --length {length} "
             f"need {documents * length}"
         )
-    rng, part, first = random.Random(seed), len(tokens) // documents, opening(tokenizer)
+    part, first = len(tokens) // documents, opening(tokenizer)
     starts = [i * part + rng.randint(0, part - length) for i in range(documents)]
-    return [
-        _document(first + tokens[start : start + length], tokenizer, length, questions, rng)
-        for start in starts
-    ]
+    return [first + tokens[start : start + length] for start in starts]
+
+
+def make_documents(
+    text: str, tokenizer: Any, length: int, documents: int, questions: int, seed: int
+) -> list[Document]:
+    rng = random.Random(seed)
+    parts = stretches(text, tokenizer, length, documents, rng)
+    return [_document(part, tokenizer, length, questions, rng) for part in parts]

@@ -34,8 +34,8 @@ class Shared:
 
     def __init__(self, owner: LocalCache) -> None:
         self.owner = owner
-        self.edit_count = 0
-        self.recent_edits: list[_Edit] = []
+        self.edits: list[_Edit] = []
+        """Since the last step."""
         # These describe the pass that is running.
         self.keywords: list[str] = []
         """The caller's own, which models hand on to every layer."""
@@ -44,10 +44,13 @@ class Shared:
 
     def require_level(self, layers: list[PagedLayer]) -> None:
         """Checks, before a step, that all layers have been asked for all edits."""
-        if self.recent_edits:
-            if any(layer.edit_count != self.edit_count for layer in layers):
+        if self.edits:
+            if any(layer.edit_count != len(self.edits) for layer in layers):
                 raise ValueError(_PARTLY_EDITED)
-            self.recent_edits = []
+            # Counting from 0 again keeps a compiled step's guards true.
+            self.edits = []
+            for layer in layers:
+                layer.edit_count = 0
 
 
 class PagedLayer(CacheLayerMixin):
@@ -60,7 +63,7 @@ class PagedLayer(CacheLayerMixin):
 
     def __init__(self, shared: Shared, number: int) -> None:
         self.shared, self.owner, self.number = shared, shared.owner, number
-        self.edit_count = shared.edit_count
+        self.edit_count = len(shared.edits)
         self.projection: Tensor | None = None
         """A computed MLA matrix. It belongs to the adapter that filled this cache."""
         self.is_compileable = self.owner.capacity > 0
@@ -103,7 +106,7 @@ class PagedLayer(CacheLayerMixin):
         return self.owner.capacity or self._width() + query_length, 0
 
     def get_seq_length(self) -> int | Tensor:
-        if self.owner.capacity and self.edit_count == self.shared.edit_count:
+        if self.owner.capacity and self.edit_count == len(self.shared.edits):
             return self.owner.position
         return self._width()
 
@@ -115,12 +118,12 @@ class PagedLayer(CacheLayerMixin):
             self._replace_with(DynamicLayer())
             return
         # A reset also mends a cache whose layers were edited differently.
-        edits = self.shared.recent_edits
+        edits = self.shared.edits
         if edits and edits[-1].argument is None:
             self.owner.reset()
         else:
             self._make(self.owner.reset, None)
-        self.edit_count = self.shared.edit_count
+        self.edit_count = len(edits)
 
     def crop(self, tokens: int) -> None:
         """A negative number removes that many tokens, and a positive one is the length to keep."""
@@ -146,10 +149,8 @@ class PagedLayer(CacheLayerMixin):
 
     def _next_edit(self) -> _Edit | None:
         """The first edit that the owner has made, and that this layer has not been asked for."""
-        behind, edits = self.shared.edit_count - self.edit_count, self.shared.recent_edits
-        if behind > len(edits):
-            raise ValueError(_PARTLY_EDITED)
-        return edits[-behind] if behind else None
+        edits = self.shared.edits
+        return edits[self.edit_count] if self.edit_count < len(edits) else None
 
     def _width(self) -> int:
         edit = self._next_edit()
@@ -165,8 +166,7 @@ class PagedLayer(CacheLayerMixin):
     def _make(self, apply: Callable[[], None], argument: int | list[int] | None) -> None:
         edit = _Edit(argument, self.owner.width, self.owner.batch)
         apply()
-        self.shared.recent_edits.append(edit)
-        self.shared.edit_count += 1
+        self.shared.edits.append(edit)
 
     def _contents(self) -> tuple[Tensor, Tensor] | None:
         if self._next_edit() is not None:

@@ -1,0 +1,141 @@
+// A slow step's fit of values to keys. A block takes 16 channels of the keys, and with them 16 rows
+// of the slope, for which each thread takes a channel of the values.
+#include "common/backend.h"
+#include "cuda/common.h"
+#include "cuda/launch.h"
+
+namespace sfi::cuda {
+
+struct FitValues {
+  struct Params : Args<FitParams> {
+    int32_t* fault;
+  };
+  static constexpr const char* kName = "fit_values";
+  static constexpr int kThreads = 256, kResident = 2, kChannels = 16;
+  static constexpr int kTurns = kFitSamples / kThreads;
+  static_assert(kThreads >= SFI_MAX_HEAD_DIM && kFitSamples % kThreads == 0);
+
+  struct Storage {
+    float4 keys[kChannels / 4][kFitSamples];  // centred
+    const char* values[kFitSamples];
+    float scratch[kThreads / kWarp];
+  };
+
+  SFI_DEVICE static void run(const Params& p) {
+    const auto heads = static_cast<int>(p.cache.k.shape[2]),
+               parts = static_cast<int>(p.cache.k.shape[3]) / kChannels;
+    const int b = hw::block() / parts / heads, h = hw::block() / parts % heads;
+    const int first = hw::block() % parts * kChannels;
+    if (!row_enabled(p.rows, b)) return;
+    const int32_t slot = checked_slot(p.step, p.value_fit, b);
+    if (slot < 0) return report(p.fault, SFI_FAULT_PAGE);
+    const int32_t length = read<int32_t>(p.cache.seq_lens, b);
+    const bool is_good = within(length, capacity(p.cache));
+    if (!is_good) report(p.fault, SFI_FAULT_LENGTH);
+    const int32_t n = is_good ? p.samples(length) : 0;
+    if (first == 0 && hw::thread() == 0) count(p.step, SFI_BYTES_READ, n * token_bytes(p.cache));
+
+    auto& storage = *hw::shared<Storage>();
+    float keys[kTurns][kChannels] = {}, missing = is_good ? 0 : 1;
+    SFI_UNROLL
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int i = turn * kThreads + hw::thread();
+      if (i < n && !sample(p, b, h, p.position(i, length), first, keys[turn], storage.values + i))
+        missing = 1;
+    }
+    // A bad length or page makes the whole fit NaN.
+    const bool is_whole = block_sum<kThreads>(missing, storage.scratch) == 0;
+    const float inverse = !is_whole ? kNan : n ? 1.f / n : 0;
+    float* fit = at<float>(p.value_fit, slot, h);
+    centre(p, keys, n, inverse, fit + first, storage);
+    if (!present(p.cache.v)) return;
+    hw::sync_block();  // the centred keys are there
+    if (hw::thread() < p.cache.v.shape[3])
+      regress(p, is_whole ? n : 0, inverse, first, fit + hw::thread(), storage);
+  }
+
+ private:
+  SFI_DEVICE static bool sample(const Params& p, int b, int h, int32_t position, int first,
+                                float (&key)[kChannels], const char** value) {
+    const char* row = checked_key(p.cache, b, h, position);
+    if (!row) return report(p.fault, SFI_FAULT_PAGE), false;
+    if (present(p.cache.v))
+      hw::store(value, checked_token(p.cache.v, p.cache.block_table, b, h, position));
+    SFI_UNROLL
+    for (int c = 0; c < kChannels; c += 8) {
+      float x[8];
+      load_eight(p.cache.k.dtype, row, first + c, x);
+      SFI_UNROLL
+      for (int i = 0; i < 8; ++i) key[c + i] = x[i];
+    }
+    return true;
+  }
+
+  SFI_DEVICE static void centre(const Params& p, float (&keys)[kTurns][kChannels], int32_t n,
+                                float inverse, float* fit, Storage& storage) {
+    SFI_UNROLL
+    for (int c = 0; c < kChannels; ++c) {
+      float sum = 0, squares = 0;
+      SFI_UNROLL
+      for (int turn = 0; turn < kTurns; ++turn)
+        sum += keys[turn][c], squares += keys[turn][c] * keys[turn][c];
+      const float mean = block_sum<kThreads>(sum, storage.scratch) * inverse;
+      const float size = sqrtf(block_sum<kThreads>(squares, storage.scratch) * inverse);
+      SFI_UNROLL
+      for (int turn = 0; turn < kTurns; ++turn) keys[turn][c] -= mean;
+      if (hw::thread() != 0) continue;
+      hw::store(fit + kKeySize * p.value_fit.stride[2] + c, size);
+      // For MLA the keys' mean is also the values'.
+      if (!present(p.cache.v)) hw::store(fit + kValueMean * p.value_fit.stride[2] + c, mean);
+    }
+    SFI_UNROLL
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int i = turn * kThreads + hw::thread();
+      SFI_UNROLL
+      for (int c = 0; c < kChannels; c += 4) {
+        const float* x = keys[turn] + c;
+        if (i < n) hw::store(&storage.keys[c / 4][i], {x[0], x[1], x[2], x[3]});
+      }
+    }
+  }
+
+  // Values are measured from the last sample, so that one pass loses no precision to their mean.
+  SFI_DEVICE static void regress(const Params& p, int32_t n, float inverse, int first, float* fit,
+                                 const Storage& storage) {
+    const auto value = [&](int i) {
+      return load_channel(p.cache.v.dtype, hw::load(storage.values + i), hw::thread());
+    };
+    const float origin = n ? value(n - 1) : 0;
+    float sum = 0, squares = 0, slope[kChannels] = {};
+    SFI_UNROLL_BY(4)
+    for (int i = 0; i < n; ++i) {
+      const float x = value(i) - origin;
+      sum += x, squares += x * x;
+      SFI_UNROLL
+      for (int c = 0; c < kChannels; c += 4) {
+        const float4 k = hw::load(&storage.keys[c / 4][i]);
+        slope[c] += k.x * x, slope[c + 1] += k.y * x;
+        slope[c + 2] += k.z * x, slope[c + 3] += k.w * x;
+      }
+    }
+    const int64_t stride = p.value_fit.stride[2];
+    SFI_UNROLL
+    for (int c = 0; c < kChannels; ++c)
+      hw::store(fit + (kSlope + first + c) * stride, slope[c] * inverse);
+    if (first != 0) return;
+    const float mean = sum * inverse;
+    hw::store(fit + kValueMean * stride, origin + mean);
+    hw::store(fit + kValueDeviation * stride, sqrtf(greater(0.f, squares * inverse - mean * mean)));
+  }
+};
+
+size_t workspace_bytes(const sfi_context&, const Args<FitParams>&) { return 0; }
+
+void run(const sfi_context& context, const Args<FitParams>& p) {
+  const Scope scope(context, "sfi_cuda::fit_values");
+  const int64_t lists = p.cache.seq_lens.shape[0] * p.cache.k.shape[2];
+  launch<FitValues>(context, lists * p.cache.k.shape[3] / FitValues::kChannels,
+                    sizeof(FitValues::Storage), {p, context.fault});
+}
+
+}  // namespace sfi::cuda

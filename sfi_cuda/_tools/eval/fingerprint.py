@@ -1,0 +1,28 @@
+"""Tells whether stored results came from the model at hand."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_WEIGHTS = (".safetensors", ".bin", ".gguf")
+
+
+def fingerprint(model: Any, tokenizer: Any) -> str:
+    """Of the weights, the model's own settings and the vocabulary."""
+    settings = model.config.to_diff_dict() | {"transformers_version": None, "_name_or_path": None}
+    described = json.dumps([settings, tokenizer.get_vocab()], sort_keys=True, default=str)
+    digest = hashlib.sha256(described.encode())
+    for _, weight in sorted(model.state_dict().items()):
+        digest.update(weight.flatten().cpu().view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def last_change(model: str) -> float:
+    """When a local model's weights were written. For a model on the hub it is 0."""
+    files = Path(model).glob("*")
+    return max((x.stat().st_mtime for x in files if x.suffix in _WEIGHTS), default=0)
