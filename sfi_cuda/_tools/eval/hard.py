@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 from sfi_cuda._tools.eval.tasks import ANIMALS, CITIES, FULL_STOPS, MARGIN, TASKS, stretches
@@ -67,8 +67,9 @@ def _commonest(rng: random.Random) -> Iterator[_Fact]:
 
 
 def _count(rng: random.Random) -> Iterator[_Fact]:
-    for city in rng.sample(CITIES, len(CITIES)):
-        n, choices = rng.randint(2, 5), "|".join([r"\d+", *_COUNTS])
+    """The counts take turns, so a model that always says the same is right one time in five."""
+    choices = "|".join([r"\d+", *_COUNTS])
+    for city, n in zip(rng.sample(CITIES, len(CITIES)), cycle(rng.sample(range(2, 7), 5))):
         asked = (
             f"How many times does the text say that a letter came from {city}?\n"
             f"Answer: The number of letters from {city} is"
