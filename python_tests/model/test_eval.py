@@ -16,11 +16,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import sfi_cuda
 from sfi_cuda._tools.cli import main
+from sfi_cuda._tools.cli.document import read_document
 from sfi_cuda._tools.eval import intervals, measure
 from sfi_cuda._tools.eval.hard import HARD_TASKS, make_hard_documents
 from sfi_cuda._tools.eval.runner import Runner
 from sfi_cuda._tools.eval.tasks import TASKS, make_documents
-from sfi_cuda._tools.eval.verdict import verdict
+from sfi_cuda._tools.eval.verdict import dense_fails, verdict
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -57,6 +58,13 @@ def test_the_paired_interval_covers_the_truth():
 def test_the_verdict(small, large, questions, sentence):
     changes = {2048: intervals.Estimate(0, *large), 512: intervals.Estimate(0, *small)}
     assert sentence in verdict(changes, questions)
+
+
+@pytest.mark.parametrize(("task", "enough"), [("commonest", 7), ("count", 5), ("quote", 2)])
+def test_a_dense_model_must_beat_guessing(task, enough):
+    for right in range(11):
+        share = intervals.share([i < right for i in range(10)])
+        assert dense_fails(task, share) == (right < enough)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +125,11 @@ class TestWithARealTokenizer:
                 assert q.judge(f" It is {right}, not {wrong}.")
                 assert not q.judge(f" It is {wrong}, not {right}.")
                 assert not q.judge("")
+
+    def test_a_short_document_gets_fewer_hard_questions(self):
+        sizes = (topics["types"], AutoTokenizer.from_pretrained(SMOL))
+        assert 3 <= len(make_hard_documents(*sizes, 1000, 1, 50, 0)[0].questions) < 30
+        assert make_hard_documents(*sizes, 400, 1, 50, 0) == []
 
     @pytest.fixture
     def command(self, tmp_path):
@@ -211,21 +224,20 @@ class TestWithARealTokenizer:
         assert len(second["results"]) == 6
         assert second["rows"][1]["kl"] != first["rows"][1]["kl"]
 
-    @pytest.mark.parametrize("weights_are_newer", [False, True])
-    def test_a_file_of_format_1_from_the_first_release_resumes(
-        self, command, tmp_path, weights_are_newer
-    ):
+    @pytest.mark.parametrize("change", [None, "newer weights", "other dense answers"])
+    def test_a_file_from_the_first_release_resumes(self, command, tmp_path, change):
         old = json.loads(Path(__file__).with_name("eval_format_1.json").read_text())
-        text = (tmp_path / "text").read_bytes()
+        text = read_document(str(tmp_path / "text")).encode()
         old["run"] |= {"model": str(tmp_path), "text_sha256": hashlib.sha256(text).hexdigest()}
+        old["results"][0]["right"][0] ^= change == "other dense answers"
         (tmp_path / "out.json").write_text(json.dumps(old))
-        if weights_are_newer:
+        if change == "newer weights":
             os.utime(tmp_path / "out.json", (0, 0))
         assert main(command) == 0
         results = json.loads((tmp_path / "out.json").read_text())["results"]
         for before, now in zip(old["results"], results, strict=False):
             assert before.items() <= now.items()
-            assert now.get("outdated", False) == (weights_are_newer or now["config"]["scout"] > 0)
+            assert now.get("outdated", False) == bool(change or now["config"]["scout"])
         current = Counter(x["part"] for x in results if not x.get("outdated"))
         assert current == {"document 1": 4, "hard document 1": 4, "reasoning": 3}
 

@@ -94,6 +94,7 @@ class TestInTheEmulator:
         with emulating():
             patch(model)
             feed(model, cache, torch.tensor([prompt(60)]))
+            feed(model, cache, torch.tensor([[1]]))
             side = overlap._side_stream(torch.device("cpu"))
         assert (side.longest_queue, len(side.queue)) == (4, 0)
 

@@ -20,7 +20,7 @@ def server(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len 512 "
-    options += f"--max-num-seqs 16 --max-num-batched-tokens 256 --kv-cache-memory-bytes {2**27}"
+    options += f"--max-num-seqs 16 --max-num-batched-tokens 256 --kv-cache-memory-bytes {152 << 20}"
     command = ["vllm", "serve", SMOL, *options.split()]
     command += ["--additional-config", json.dumps({"sfi_cuda": SMALL})]
     log = tmp_path / "log"

@@ -135,7 +135,7 @@ class LocalCache:
         return Decode(self.config, self.layers, before, mask, new[:, 0], tokens, faults.int())
 
     def begin(self, step: Step | Chain) -> None:
-        self.is_whole, self.step = False, step
+        self.is_whole, self.step, self._undo = False, step, []
 
     def commit(self) -> None:
         """The one point at which a step's tokens become part of the sequences."""
@@ -158,7 +158,6 @@ class LocalCache:
         """Ends a failed step. The cache stays refused unless the host has undone its own part."""
         running, self.step = self.step, None
         assert running is not None
-        self._undo = []
         for step in _steps_of(running):
             self._state.abort(step.plan)
         self.is_whole = host_is_whole

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sfi_cuda._core.dense import QUERY_CHUNK
 from sfi_cuda._core.layer import Layer
-from sfi_cuda._core.layout import HeadShape, slot_items
+from sfi_cuda._core.layout import PAGE_SIZE, HeadShape, slot_items
 from sfi_cuda._core.prefill import QueryWindow
 from sfi_cuda._core.state import SlotState
 from sfi_cuda._core.stats import Tally
@@ -53,6 +53,8 @@ class Shape(NamedTuple):
         # On CUDA all rows keep their logits, beside a ring of scores. The CPU takes few at a time.
         each = self.q_heads + 8 * self.kv_heads if device.type == "cuda" else self.kv_heads
         logits = max(config.prefill_queries, torch.get_num_threads()) * self.q_heads * self.context
+        # The extra key's logits, by group and by quad of queries.
+        logits += rows * (self.q_heads + 3 * self.kv_heads) // PAGE_SIZE
         return chunk + self.layers * self.slots * selection + 4 * (rows * each + logits)
 
 

@@ -27,11 +27,10 @@ void centre(float* rows, int32_t count, int32_t dim, float* mean, float* deviati
   }
 }
 
-// out[r] is the sum over i < depth of left[r, i] * right[i], for one vector of columns.
+// Adds to out[r] the sum over i < depth of left[r, i] * right[i], for one vector of columns.
 template <int Rows>
 SFI_INLINE void multiply(const float* left, int64_t row_step, int64_t depth_step,
                          const float* right, int64_t stride, int depth, Vec (&out)[Rows]) {
-  for (Vec& sum : out) sum = Vec{};
   for (int i = 0; i < depth; ++i, left += depth_step, right += stride) {
     const Vec x = held(load(right));
     SFI_UNROLL
@@ -41,12 +40,21 @@ SFI_INLINE void multiply(const float* left, int64_t row_step, int64_t depth_step
 
 void covariance(const float* keys, const float* values, int32_t count, int32_t dim, float* out,
                 int64_t out_stride) {
+  constexpr int kSamples = 32, kRows = 8;  // A run of samples stays in the first-level cache.
   const float inverse = count ? 1.f / count : 0;
-  for (int column = 0; column < dim; column += kLanes) {
-    for (int row = 0; row < dim; row += 8) {
-      Vec sums[8];
-      multiply(keys + row, 1, dim, values + column, dim, count, sums);
-      for (int r = 0; r < 8; ++r) store(out + (row + r) * out_stride + column, sums[r] * inverse);
+  for (int row = 0; row < dim; ++row) __builtin_memset(out + row * out_stride, 0, 4 * dim);
+  for (int first = 0; first < count;
+       first += kSamples, keys += kSamples * dim, values += kSamples * dim) {
+    for (int column = 0; column < dim; column += kLanes) {
+      for (int row = 0; row < dim; row += kRows) {
+        Vec sums[kRows] = {};
+        multiply(keys + row, 1, dim, values + column, dim, min(count - first, kSamples), sums);
+        SFI_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          float* to = out + (row + r) * out_stride + column;
+          store(to, load(to) + sums[r] * inverse);
+        }
+      }
     }
   }
 }

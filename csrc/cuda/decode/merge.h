@@ -47,7 +47,7 @@ SFI_DEVICE void merge(const DecodeParams& p, int b, int h, int query) {
 
 // Adds the extra key to a finished query of a fast row.
 SFI_DEVICE void add_unread(const DecodeParams& p, int b, int head) {
-  if (!present(p.step.unread_logits) || !row_enabled(p.step.fast, b)) return;
+  if (!present(p.step.unread_logits) || !row_enabled(p.step.fast, b) || p.reads_all(b)) return;
   hw::sync_block();  // the merge has written lse
   const float logit = read<float>(p.step.unread_logits, b, head);
   Softmax total{read<float>(p.lse, b, head), 1};

@@ -26,8 +26,10 @@ struct EstimateUnread {
     if (!row_enabled(p.step.fast, b)) return;
     const int32_t end = read<int32_t>(p.recent_start, b),
                   slot = checked_slot(p.step, p.value_fit, b);
-    // The scout has reported these faults, and decode gives such a row NaN.
-    if (slot < 0 || !within(end, capacity(p.cache))) return;
+    if (slot < 0 || !within(end, capacity(p.cache))) {  // The scout has reported the fault.
+      if (hw::thread() == 0) hw::store(at<float>(p.step.unread_logits, b, head), kNan);
+      return;
+    }
     if (head % queries == 0 && hw::thread() == 0) count(p.step, SFI_BYTES_READ, p.fit_bytes());
 
     auto& storage = *hw::shared<Storage>();

@@ -76,6 +76,8 @@ def run(args: argparse.Namespace) -> int:
     sizes = (length, args.documents, args.questions, args.seed)
     documents = make_documents(text, tokenizer, *sizes)
     hard = [] if "hard" in args.skip else make_hard_documents(text, tokenizer, *sizes)
+    if not hard and "hard" not in args.skip:
+        print(f"The hard tasks do not fit in {length} tokens, and are left out.", file=sys.stderr)
 
     facts = {n: getattr(args, n) for n in ("model", "documents", "questions", "reasoning_tokens")}
     facts |= {"seed": args.seed, "length": length, "text_sha256": _digest(text)}
@@ -97,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
         suite.examine(runner, tokenizer, hard, settings, store)
         suite.reason(runner, tokenizer, args.reasoning_tokens, args.seed, settings, store)
     summary = report.Report(store, settings, args.documents, bool(hard))
-    rows, verdict = summary.rows(), summary.verdict()
+    rows, verdict = summary.rows(), summary.verdict(length)
     store.finish(rows, verdict)
     title = f"{args.model} in {facts['dtype']}, {length} tokens, on {_device.describe(device)}"
     print(title, end="\n\n")

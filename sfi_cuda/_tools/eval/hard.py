@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from sfi_cuda._tools.eval.tasks import ANIMALS, CITIES, FULL_STOPS, MARGIN, TASKS, stretches
 
 HARD_TASKS = ("commonest", "count", "free answer")
+CHANCE = {"commonest": 1 / 3, "count": 1 / 5}
+"""What a model scores that does not count at all."""
 
 _HEADING = "\n\nAnswer these questions about the text above."
 _WORDS = {
@@ -87,7 +89,9 @@ def _free_answer(rng: random.Random) -> Iterator[_Fact]:
 
 def _document(
     text: list[int], tokenizer: Any, length: int, each: int, rng: random.Random
-) -> HardDocument:
+) -> HardDocument | None:
+    """With `each` questions for each task, or None if they do not fit."""
+
     def encode(words: str) -> list[int]:
         return list(tokenizer.encode(words, add_special_tokens=False))
 
@@ -100,12 +104,8 @@ def _document(
         for i, (task, fact) in enumerate(facts)
     ]
     own = sum(map(len, planted)) + sum(len(q.tokens) + q.limit for q in questions)
-    size, least = length - own, MARGIN + len(planted)
-    if size < least:
-        raise ValueError(
-            f"--length is {length}, but the hard tasks need at least {own + least}: "
-            "ask fewer --questions, or --skip hard"
-        )
+    if (size := length - own) < MARGIN + len(planted):
+        return None
 
     # Facts go between sentences, or in a text without enough of them anywhere.
     free = range(1, size - MARGIN + 1)
@@ -120,7 +120,11 @@ def _document(
 def make_hard_documents(
     text: str, tokenizer: Any, length: int, documents: int, questions: int, seed: int
 ) -> list[HardDocument]:
-    """Each task gets as many questions as a recall task does."""
-    rng, each = random.Random(seed), -(-questions // len(TASKS))
+    """Each task gets as many questions as a recall task, or as fit. It is empty if none does."""
+    rng = random.Random(seed)
     parts = stretches(text, tokenizer, length, documents, rng)
-    return [_document(part, tokenizer, length, each, rng) for part in parts]
+    for each in range(-(-questions // len(TASKS)), 0, -1):
+        made = [_document(part, tokenizer, length, each, rng) for part in parts]
+        if all(made):
+            return list(filter(None, made))
+    return []

@@ -54,6 +54,7 @@ class Examiner:
         runner.read(document.context)
         self._answers = sorted(j for q in document.questions for j in q.answer)
         self._dense_answers = self._predict_answers(DENSE)
+        self.dense_right = self._judge(self._dense_answers)
         self._prose = forced(runner, document.prose)
         self._greedy, self._dense_seconds = [int(runner.start(DENSE).argmax())], 0.0
         for _ in range(GREEDY_TOKENS):
@@ -62,14 +63,16 @@ class Examiner:
             self._dense_seconds += seconds
 
     def examine(self, config: Config) -> Result:
-        quiz, questions = self._document.quiz, self._document.questions
         ours = self._dense_answers if config == DENSE else self._predict_answers(config)
-        # An answer is right if greedy decoding would write it: each token is the likeliest.
-        likeliest = dict(zip(self._answers, ours.argmax(1).tolist(), strict=True))
-        right = [all(likeliest[j] == quiz[j] for j in q.answer) for q in questions]
-        result: Result = {"tasks": [q.task for q in questions], "right": right}
-        result["answer_kl"] = _kl(self._dense_answers, ours)
+        result: Result = {"tasks": [q.task for q in self._document.questions]}
+        result |= {"right": self._judge(ours), "answer_kl": _kl(self._dense_answers, ours)}
         return result | (self._as_reference() if config == DENSE else self._compared(config))
+
+    def _judge(self, predicted: Tensor) -> list[bool]:
+        """An answer is right if greedy decoding would write it: each token is the likeliest."""
+        likeliest = dict(zip(self._answers, predicted.argmax(1).tolist(), strict=True))
+        quiz, questions = self._document.quiz, self._document.questions
+        return [all(likeliest[j] == quiz[j] for j in q.answer) for q in questions]
 
     def _predict_answers(self, config: Config) -> Tensor:
         """The log-probabilities from which each token of an answer is chosen."""

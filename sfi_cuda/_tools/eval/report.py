@@ -6,12 +6,13 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
+from sfi_cuda._core.plan import needs_selection
 from sfi_cuda._tools.eval import intervals
 from sfi_cuda._tools.eval.hard import HARD_TASKS
 from sfi_cuda._tools.eval.store import Store
 from sfi_cuda._tools.eval.suite import REASONING, Setting, part_of
 from sfi_cuda._tools.eval.tasks import TASKS
-from sfi_cuda._tools.eval.verdict import DENSE_FAILS, verdict
+from sfi_cuda._tools.eval.verdict import dense_fails, verdict
 from sfi_cuda._tools.tables import print_table
 
 Row = dict[str, Any]
@@ -24,13 +25,16 @@ class Report:
         self._recall = [part_of(i) for i in range(documents)]
         self._hard = [part_of(i, is_hard=True) for i in range(documents * hard)]
         dense = self._answers(self._dense, self._recall + self._hard)["tasks"]
-        self.failed = [task for task, share in dense.items() if share["value"] <= DENSE_FAILS]
+        self.failed = [
+            task for task, x in dense.items() if dense_fails(task, intervals.Estimate(**x))
+        ]
         """The tasks that the dense model cannot do."""
 
     def rows(self) -> list[Row]:
         return [self._row(s) for s in self._settings]
 
-    def verdict(self) -> str:
+    def verdict(self, length: int) -> str:
+        """A budget that covers all `length` tokens has not been tried."""
         parts = self._recall + self._hard
         counts = [task not in self.failed for task in self._joined(self._dense, parts, "tasks")]
 
@@ -38,6 +42,7 @@ class Report:
             return list(compress(self._joined(setting, parts, "right"), counts))
 
         given = [s for s in self._settings if s.name == "given" and any(counts)]
+        given = [s for s in given if needs_selection(s.config, length)]
         dense = right(self._dense)
         changes = {s.budget or 0: intervals.paired_difference(right(s), dense) for s in given}
         return verdict(changes, sum(counts))

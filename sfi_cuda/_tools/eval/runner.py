@@ -18,7 +18,8 @@ from sfi_cuda.integrations.transformers import _patch
 from sfi_cuda.integrations.transformers._generate import only_decoding
 from sfi_cuda.integrations.transformers._layer import PagedLayer
 
-_PASS_TOKENS = 128
+# On CUDA each token of a pass saves every layer's selection and fit, so passes are shorter there.
+_PASS_TOKENS = {"cpu": 128, "cuda": 16}
 _OPENING = 16  # the prompt's last tokens, which make each setting's first selection
 
 
@@ -56,9 +57,10 @@ class Runner:
 
         Each takes the decode step that it would take alone; only the linear layers are batched.
         """
-        for first in range(0, len(tokens), _PASS_TOKENS):
+        size = _PASS_TOKENS[self._model.device.type]
+        for first in range(0, len(tokens), size):
             with only_decoding(self._model.get_decoder()):
-                result = self._forward(tokens[first : first + _PASS_TOKENS])
+                result = self._forward(tokens[first : first + size])
             yield result
 
     def step(self, token: int) -> tuple[Tensor, float]:

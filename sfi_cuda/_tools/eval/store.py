@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from sfi_cuda.config import Config
 
 _FORMAT = 1
+_RULE = 2  # Raise it when the same settings or tasks would give other results.
 
 
 class Store:
@@ -16,7 +18,7 @@ class Store:
         """`run` is all that the results depend on, beside their settings."""
         self.path = path
         self._data: dict[str, Any] = {"format": _FORMAT, "run": run, "rows": [], "results": []}
-        self._model = ""
+        self._stamp: dict[str, Any] = {}
         if path.exists():
             self._data = self._read(run)
         else:
@@ -28,23 +30,28 @@ class Store:
         `model` is a fingerprint. The first release stored none, and had another rule for the
         scout. Its other results count unless the weights were `changed` later than the file.
         """
-        is_older, outdated = self.path.stat().st_mtime < changed, 0
-        for x in self._current():
-            if "model" not in x and not is_older and not x["config"]["scout"]:
-                x["model"] = model
-            if x.get("model") != model:
-                x["outdated"], self._data["rows"], outdated = True, [], outdated + 1
-                self._data.pop("verdict", None)
-        self._model = model
+        self._stamp = {"model": model, "rule": _RULE}
+        if self.path.stat().st_mtime >= changed:
+            for x in self._current():
+                if "model" not in x and not x["config"]["scout"]:
+                    x |= self._stamp
+        return self.mark_outdated(lambda x: not self._stamp.items() <= x.items())
+
+    def mark_outdated(self, is_outdated: Callable[[dict[str, Any]], bool]) -> int:
+        outdated = list(filter(is_outdated, self._current()))
+        for x in outdated:
+            x["outdated"] = True
+        if outdated:
+            self._data |= {"rows": [], "verdict": None}
         self._write()
-        return outdated
+        return len(outdated)
 
     def find(self, part: str, config: Config) -> dict[str, Any] | None:
         key = (part, _fields(config))
         return next((x for x in self._current() if (x["part"], x["config"]) == key), None)
 
     def add(self, part: str, config: Config, result: dict[str, Any]) -> None:
-        entry = {"part": part, "config": _fields(config), "model": self._model}
+        entry = {"part": part, "config": _fields(config)} | self._stamp
         self._data["results"].append(entry | result)
         self._write()
 

@@ -58,22 +58,34 @@ def examine(
     settings: list[Setting],
     store: Store,
 ) -> None:
+    def left(part: str) -> list[Setting]:
+        return [s for s in settings if store.find(part, s.config) is None]
+
     for number, document in enumerate(documents):
         part = part_of(number, isinstance(document, HardDocument))
-        if not (left := [s for s in settings if store.find(part, s.config) is None]):
+        if not left(part):
             continue
-        with _progress(f"{part} of {len(documents)}", len(left) + 1) as bar:
+        with _progress(f"{part} of {len(documents)}", len(left(part)) + 1) as bar:
             bar.set_postfix_str(f"reading {len(document.context)} tokens")
-            examiner = (
-                HardExaminer(runner, document, tokenizer)
-                if isinstance(document, HardDocument)
-                else Examiner(runner, document)
-            )
-            for setting in left:
+            examiner: Examiner | HardExaminer
+            if isinstance(document, HardDocument):
+                examiner = HardExaminer(runner, document, tokenizer)
+            else:
+                examiner = Examiner(runner, document)
+                _confirm_dense(store, part, examiner.dense_right)
+                bar.total = len(left(part)) + 1
+            for setting in left(part):
                 bar.set_postfix_str(f"{setting.name} {setting.budget or ''}", refresh=False)
                 bar.update()
                 store.add(part, setting.config, examiner.examine(setting.config))
             bar.update()
+
+
+def _confirm_dense(store: Store, part: str, right: list[bool]) -> None:
+    """Results without a fingerprint may be another model's, and must not be paired with ours."""
+    stored = store.find(part, DENSE)
+    if stored is not None and stored["right"] != right:
+        store.mark_outdated(lambda x: x["part"] in (part, REASONING))
 
 
 def reasoning_prompt(tokenizer: Any) -> list[int]:

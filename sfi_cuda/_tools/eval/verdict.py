@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from sfi_cuda._tools.eval.hard import CHANCE
 from sfi_cuda._tools.eval.intervals import Estimate
 
-# A dense model that answers no more than this is guessing, or nearly so.
-DENSE_FAILS = 1 / 3
 _LARGEST_NOISE = 0.1
+_LUCK = 0.05
+
+
+def dense_fails(task: str, share: Estimate) -> bool:
+    """Whether its answers could be guesses."""
+    return share.low <= CHANCE.get(task, _LUCK)
 
 
 def verdict(against_dense: dict[int, Estimate], questions: int) -> str:
     """`against_dense` is by budget, over the questions of the tasks that the dense model can do."""
     if not questions:
         return "The dense model fails every task, so this run cannot say which budget is enough."
+    if not against_dense:
+        return "Every budget tried covers the whole text, so raise --length or lower --budget."
     losing = max((b for b, x in against_dense.items() if x.high < 0), default=0)
     left = sorted(b for b in against_dense if b > losing)
     if not left:
