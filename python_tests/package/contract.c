@@ -50,7 +50,7 @@ static void check_layer_step(void) {
   assert(sfi_layer_layout(&config, &shape, NULL, &layer, &bytes) == SFI_OK && !layer.k.data);
   void* memory = calloc(bytes, 1);
   assert(sfi_layer_layout(&config, &shape, memory, &layer, &bytes) == SFI_OK);
-  assert(layer.selection.shape[2] == 4 + 512 && layer.struct_size == 648);
+  assert(layer.selection.shape[2] == 4 + 512 && layer.struct_size == 728);
 
   int32_t page = 0, length = 1;
   const sfi_plan plan = {.struct_size = 728,
