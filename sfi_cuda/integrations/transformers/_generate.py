@@ -25,15 +25,13 @@ class Generation:
     drafts: bool = False
     """Whether it verifies drafts, from an assistant or from prompt lookup."""
 
-    def begin_pass(self, cached: int, end: int) -> None:
-        """Notes a pass over columns [cached, end)."""
-        if self.drafts and self.cache is None and cached and end - cached >= self.prompt_width:
+    def refuse_second_reading(self, cached: int, new: int) -> None:
+        if self.drafts and self.cache is None and cached and new >= self.prompt_width:
             raise ValueError(
                 "with prompt lookup or an assistant, transformers reads the whole prompt again "
                 f"after the {cached} tokens that the cache already holds, which gives wrong "
                 "tokens: start from an empty cache, or generate without drafts"
             )
-        self.reading = end < self.prompt_width
 
 
 _generation: ContextVar[Generation | None] = ContextVar("sfi_generation", default=None)

@@ -77,19 +77,21 @@ class Planner:
             found.shared.owner.require_whole()
         if found is not None and (width or found.shared.owner.batch == len(inputs.tokens)):
             (shared, stock_layers), layers = found, inputs.cache.layers
-            mask = self._mask(inputs, width)
+            mask = self._mask(inputs, width, generation)
         else:
             layers, numbers = layers_of(inputs.cache, self._decoder.config)
             width = int(layers[numbers[0]].get_seq_length())
             if not width:
                 refuse_lost_context(self._decoder, inputs.cache, inputs.tokens)
-            mask = self._mask(inputs, width)
+            mask = self._mask(inputs, width, generation)
             stock_layers = [layer for n, layer in enumerate(layers) if n not in numbers]
             shared = adopt(layers, numbers, mask[:, :width], self._decoder.config, self._latent)
         step = self._steps(shared.owner, mask, width, inputs.ids, generation)
         return Pass(shared, step, layers, stock_layers)
 
-    def _mask(self, inputs: Inputs, width: int) -> Tensor:
+    def _mask(self, inputs: Inputs, width: int, generation: Generation | None) -> Tensor:
+        if generation is not None:
+            generation.refuse_second_reading(width, inputs.tokens.shape[1])
         given = inputs.kwargs.get("attention_mask")
         mask = _masks.padding(given, inputs.tokens, width)
         if isinstance(given, _masks.LazyMask) and not given.is_causal:
@@ -119,7 +121,7 @@ class Planner:
         else:
             prompt_end = min(max(generation.prompt_width, width), end)
         if generation is not None:
-            generation.begin_pass(width, end)
+            generation.reading = end < generation.prompt_width
 
         # On CUDA, comparing the masks on the host would make a decode step wait.
         faults = None
