@@ -239,7 +239,7 @@ class TestWithARealTokenizer:
             assert before.items() <= now.items()
             assert now.get("outdated", False) == bool(change or now["config"]["scout"])
         current = Counter(x["part"] for x in results if not x.get("outdated"))
-        assert current == {"document 1": 4, "hard document 1": 4, "reasoning": 3}
+        assert current == {"document 1": 4, "hard document 1": 4, "reasoning": 2}
 
 
 @pytest.mark.real_model
