@@ -46,11 +46,12 @@ def _scouted_step_error(there: Workload, wide: Workload) -> float:
     def step(impl: ModuleType, w: Workload, move: Callable[[Tensor], Tensor], **own: Tensor) -> Any:
         layer = ops.Layer(*(move(x) if torch.is_tensor(x) else x for x in vars(empty).values()))
         layer = replace(layer, k_cache=w.k, v_cache=w.v, key_norms=w.norms, sketch=w.records)
-        is_long = w.lens > config.sink + config.recent + config.scouted
-        no_row, start = torch.zeros_like(is_long), (w.lens - config.recent) * is_long
+        zeros = torch.zeros_like(w.lens)
+        slow = impl.schedule_step(w.lens, zeros, config)
+        fast = impl.schedule_step(w.lens, slow.fast_left, config, tokens=zeros, boundaries=w.slow)
         run = partial(impl.layer_step, w.q, None, None, layer, w.table, w.lens)
-        run(ops.Plan(is_long, no_row, 0 * start, start), config, sketch_table=w.groups)
-        return run(ops.Plan(no_row, is_long, start, start), config, sketch_table=w.groups, **own)
+        run(slow, config, sketch_table=w.groups)
+        return run(fast, config, sketch_table=w.groups, **own)
 
     ours = step(ops, there, lambda x: x.to(there.q.device), picks=picks).cpu()
     return _error("layer_step", ours, step(reference, wide, _widened, given_picks=picks.cpu()))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
-from sfi_cuda._tools.eval.tasks import ANIMALS, CITIES, FULL_STOPS, MARGIN, TASKS, stretches
+from sfi_cuda._tools.eval.tasks import ANIMALS, CITIES, FULL_STOPS, MARGIN, TASKS, plant, stretches
 
 HARD_TASKS = ("commonest", "count", "free answer")
 CHANCE = {"commonest": 1 / 3, "count": 1 / 5}
@@ -111,9 +111,7 @@ def _document(
     free = range(1, size - MARGIN + 1)
     between = [j for j in free if tokenizer.decode([text[j - 1]]).rstrip().endswith(FULL_STOPS)]
     places = rng.choices(between if len(between) >= len(facts) else free, k=len(planted))
-    context = text[:size]
-    for place, sentence in sorted(zip(places, planted, strict=True), reverse=True):
-        context[place:place] = sentence
+    context = plant(text[:size], sorted(zip(places, planted, strict=True)))
     return HardDocument(context, questions)
 
 

@@ -119,6 +119,14 @@ def _sentence(parts: list[str], encode: Encode) -> tuple[list[int], list[int]]:
     return tokens, answer
 
 
+def plant(text: list[int], inserts: list[tuple[int, list[int]]]) -> list[int]:
+    """Puts each sentence before its place in `text`. Those with one place keep their order."""
+    context = list(text)
+    for place, sentence in sorted(inserts, key=lambda pair: pair[0])[::-1]:
+        context[place:place] = sentence
+    return context
+
+
 def _document(
     text: list[int], tokenizer: Any, length: int, count: int, rng: random.Random
 ) -> Document:
@@ -163,9 +171,7 @@ def _document(
         for group in planted
         for pair in zip(sorted(rng.choices(places, k=len(group))), group, strict=True)
     ]
-    context = text[:size]
-    for place, sentence in sorted(inserts, key=lambda pair: pair[0])[::-1]:
-        context[place:place] = sentence
+    context = plant(text[:size], inserts)
 
     rng.shuffle(asked)
     quiz, questions = heading, []
