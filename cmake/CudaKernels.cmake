@@ -27,10 +27,10 @@ endif()
 enable_language(CUDA)
 find_package(CUDAToolkit 12.0 REQUIRED)
 if(NOT architectures)
-  # Machine code for each chip, and for later ones the newest PTX.
+  # Machine code for each chip, and PTX for the others: sm_110 could not use that of sm_120.
   set(architectures 80-real 90a-real 90-virtual)
   if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
-    set(architectures 80-real 90a-real 100)
+    set(architectures 80-real 90a-real 100 120-real)
   endif()
 endif()
 

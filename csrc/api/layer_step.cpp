@@ -43,31 +43,27 @@ class Sequence {
     backend_.context.workspace = arena.take<char>(0);
   }
 
-  size_t workspace_bytes() const {
-    size_t most = 0;
-    for_each_op(true, true,
-                [&](const auto& op) { most = std::max(most, backend_.workspace_bytes(op)); });
-    return own_bytes_ + most;
-  }
+  size_t workspace_bytes() const { return own_bytes_ + backend_.workspace_bytes(ops(true, true)); }
 
   void run() const {
     const bool any_slow = s_.is_scheduled() && backend_.may_have_any(s_.rows.slow);
     const bool any_fast = s_.is_scheduled() && backend_.may_have_any(s_.rows.fast);
-    for_each_op(any_slow, any_fast, [&](const auto& op) { backend_.run(op); });
+    backend_.run(ops(any_slow, any_fast));
   }
 
  private:
-  template <class Use>
-  void for_each_op(bool any_slow, bool any_fast, Use use) const {
-    const bool scouts = scouts_ && (any_fast || present(s_.picks));
-    if (s_.stores) use(append());
-    if (s_.stores && present(layer_.sketch)) use(sketch());
-    if (scouts) use(scout());
-    if (estimates_ && any_fast) use(estimate());
-    if (s_.attends || (scores_rows_ && any_slow)) use(decode(scores_rows_ && any_slow));
-    if (s_.refreshes && any_slow) use(select());
-    if (s_.refreshes && any_slow && c_.pack) use(pack());
-    if (s_.refreshes && any_slow && present(layer_.value_fit)) use(fit());
+  StepOps ops(bool any_slow, bool any_fast) const {
+    StepOps ops;
+    if (s_.stores) ops.append = append();
+    if (s_.stores && present(layer_.sketch)) ops.sketch = sketch();
+    if (scouts_ && (any_fast || present(s_.picks))) ops.scout = scout();
+    if (estimates_ && any_fast) ops.estimate = estimate();
+    if (s_.attends || (scores_rows_ && any_slow)) ops.decode = decode(scores_rows_ && any_slow);
+    if (s_.refreshes && any_slow) ops.select = select();
+    if (ops.select && c_.pack) ops.pack = pack();
+    if (ops.select && present(layer_.value_fit)) ops.fit = fit();
+    ops.returns_scores = present(s_.scores);
+    return ops;
   }
 
   template <class Params>

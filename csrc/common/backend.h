@@ -1,6 +1,8 @@
 // What each back end implements. Arguments have passed the validation of shapes and settings.
 #pragma once
 
+#include <optional>
+
 #include "common/tensor.h"
 #include "common/unread.h"
 
@@ -39,6 +41,19 @@ struct LayerStep : sfi_layer_step_params {
   bool is_scheduled() const { return present(rows.slow); }
 };
 
+// The ops of a layer's step, wired to each other and in their order. A back end may fuse them.
+struct StepOps {
+  std::optional<Args<sfi_append_params>> append;
+  std::optional<Args<sfi_sketch_params>> sketch;
+  std::optional<Args<sfi_scout_params>> scout;
+  std::optional<Args<EstimateParams>> estimate;
+  std::optional<Args<sfi_decode_params>> decode;
+  std::optional<Args<sfi_select_params>> select;
+  std::optional<Args<sfi_pack_params>> pack;
+  std::optional<Args<FitParams>> fit;
+  bool returns_scores;  // Otherwise only `select` reads what `decode` leaves in them.
+};
+
 // `check` throws for whatever would make `run` fail halfway. The CPU looks at the data there. CUDA
 // checks alignment, and leaves the data to its kernels.
 #define SFI_DECLARE_OP(Params)                                     \
@@ -56,14 +71,19 @@ struct LayerStep : sfi_layer_step_params {
   SFI_DECLARE_OP(sfi_select_params)                                               \
   SFI_DECLARE_OP(sfi_topk_params)                                                 \
   SFI_DECLARE_OP(sfi_pack_params)                                                 \
-  SFI_DECLARE_OP(FitParams)                                                       \
-  SFI_DECLARE_OP(EstimateParams)                                                  \
   void check(const LayerStep&);                                                   \
+  size_t workspace_bytes(const sfi_context&, const StepOps&);                     \
+  void run(const sfi_context&, const StepOps&);                                   \
   /* False only if the back end can see, without waiting, that no flag is set. */ \
   bool may_have_any(const sfi_tensor& flags);                                     \
   }
 
 SFI_DECLARE_BACKEND(cpu)
 SFI_DECLARE_BACKEND(cuda)
+
+namespace cpu {  // On CUDA these two have no launch of their own.
+SFI_DECLARE_OP(FitParams)
+SFI_DECLARE_OP(EstimateParams)
+}  // namespace cpu
 
 }  // namespace sfi

@@ -25,6 +25,10 @@ SFI_ANYWHERE int64_t fit_rows(int64_t head_dim, bool mla) {
   return mla ? int64_t{kValueDeviation} : kSlope + head_dim;
 }
 
+SFI_ANYWHERE int64_t fit_bytes(const sfi_tensor& value_fit) {
+  return value_fit.shape[2] * value_fit.shape[3] * 4;
+}
+
 SFI_ANYWHERE float unread_share(const sfi_cache& cache) {
   return present(cache.v) ? 1 : kMeanOnlyShare;
 }
@@ -52,8 +56,6 @@ struct EstimateParams {
   sfi_cache cache;
   sfi_tensor recent_start, value_fit;
   sfi_tensor picks, selection;  // the tokens that are read; `selection` is absent if picks has it
-
-  SFI_ANYWHERE int64_t fit_bytes() const { return value_fit.shape[2] * value_fit.shape[3] * 4; }
 };
 
 }  // namespace sfi

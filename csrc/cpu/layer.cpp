@@ -1,4 +1,4 @@
-// Checks all the data that a layer's step will follow, before any of its ops has written.
+// A layer's step: first the check of all the data that it will follow, then its ops in turn.
 #include "common/backend.h"
 #include "cpu/paging.h"
 
@@ -39,7 +39,23 @@ void check_schedule(const LayerStep& s, int64_t b, int32_t length) {
     check_packed_lens("selection_lens", layer.selection_lens, slot, layer.k_packed);
 }
 
+template <class Use>
+void for_each_op(const StepOps& ops, Use use) {
+  const auto each = [&](const auto&... op) { ((op ? use(*op) : void()), ...); };
+  each(ops.append, ops.sketch, ops.scout, ops.estimate, ops.decode, ops.select, ops.pack, ops.fit);
+}
+
 }  // namespace
+
+size_t workspace_bytes(const sfi_context& context, const StepOps& ops) {
+  size_t most = 0;
+  for_each_op(ops, [&](const auto& op) { most = std::max(most, workspace_bytes(context, op)); });
+  return most;
+}
+
+void run(const sfi_context& context, const StepOps& ops) {
+  for_each_op(ops, [&](const auto& op) { run(context, op); });
+}
 
 void check(const LayerStep& s) {
   const sfi_cache cache = s.cache();

@@ -90,10 +90,11 @@ class Estimator {
     const int64_t batch = p_.q.shape[0];
     int64_t lists = 0;
     for (int64_t b = 0; b < batch; ++b) lists += enabled(p_.step.fast, b) * heads_;
-    count(p_.step, SFI_BYTES_READ, lists * p_.fit_bytes());
-    for_each(context_, batch * heads_, lists * p_.fit_bytes() * 2, [&](int64_t i, int32_t worker) {
-      if (enabled(p_.step.fast, i / heads_)) estimate(i / heads_, i % heads_, worker);
-    });
+    count(p_.step, SFI_BYTES_READ, lists * fit_bytes(p_.value_fit));
+    for_each(context_, batch * heads_, lists * fit_bytes(p_.value_fit) * 2,
+             [&](int64_t i, int32_t worker) {
+               if (enabled(p_.step.fast, i / heads_)) estimate(i / heads_, i % heads_, worker);
+             });
   }
 
  private:

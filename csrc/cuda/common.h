@@ -58,6 +58,22 @@ SFI_DEVICE bool index_is_good(int32_t index, int32_t previous, bool first, int32
   return index >= 0 && index < seq_len && (first || (previous >= 0 && previous < index));
 }
 
+// The block's threads share a list, and call use(index) for its entries. Some of them are -1.
+template <int Threads, class Use>
+SFI_DEVICE void for_entries(const sfi_tensor& lists, int b, int h, Use use) {
+  constexpr int kBatch = 8;  // loads that a thread has in flight
+  const auto size = static_cast<int32_t>(present(lists) ? lists.shape[2] : 0);
+  const int32_t* list = at<int32_t>(lists, b, h);
+  for (int32_t base = hw::thread(); base < size; base += kBatch * Threads) {
+    int32_t indices[kBatch];
+    SFI_UNROLL
+    for (int i = 0; i < kBatch; ++i)
+      indices[i] = base + i * Threads < size ? hw::load(list + base + i * Threads) : -1;
+    SFI_UNROLL
+    for (const int32_t index : indices) use(index);
+  }
+}
+
 // The key or value at a position of a row, or null if its page is bad.
 SFI_DEVICE const char* checked_token(const sfi_tensor& pool, const sfi_tensor& block_table, int b,
                                      int h, int32_t position) {
@@ -115,6 +131,20 @@ SFI_DEVICE T block_sum(T value, T* scratch) {
   return warp_sum(value);
 }
 
+// True in the last of `blocks` blocks to get here, which may then read what the others wrote
+// before. `counter` starts at 0, and `flag` is in shared memory.
+SFI_DEVICE bool finishes_last(int32_t* counter, int32_t blocks, int32_t* flag) {
+  hw::sync_block();  // so that the fence covers all threads' writes
+  if (hw::thread() == 0) {
+    hw::fence();
+    const bool is_last = hw::take_ticket(counter) == blocks - 1;
+    if (is_last) hw::fence();
+    hw::store(flag, int32_t{is_last});
+  }
+  hw::sync_block();  // the flag is there
+  return hw::load(flag);
+}
+
 // The terms of a softmax so far add up to sum * e^max. A finite start spares every special case.
 struct alignas(8) Softmax {
   float max = -FLT_MAX, sum = 0;
@@ -152,6 +182,19 @@ SFI_DEVICE uint32_t narrow_pair(int32_t dtype, float a, float b) {
 SFI_DEVICE float2 widen_pair(int32_t dtype, uint32_t pair) {
   return dtype == SFI_FLOAT16 ? __half22float2(bit_cast<__half2>(pair))
                               : __bfloat1622float2(bit_cast<__nv_bfloat162>(pair));
+}
+
+template <int32_t Code>
+struct KnownDtype {
+  SFI_DEVICE constexpr operator int32_t() const { return Code; }
+};
+
+// Compiles `body` for each dtype, so that its loops do not ask again.
+template <class Body>
+SFI_DEVICE void with_dtype(int32_t dtype, Body body) {
+  if (dtype == SFI_BFLOAT16) return body(KnownDtype<SFI_BFLOAT16>{});
+  if (dtype == SFI_FLOAT16) return body(KnownDtype<SFI_FLOAT16>{});
+  body(KnownDtype<SFI_FLOAT32>{});
 }
 
 SFI_DEVICE float load_channel(int32_t dtype, const char* row, int channel) {

@@ -45,13 +45,26 @@ SFI_DEVICE void atomic_add(int64_t* to, int64_t value) {
 }
 SFI_DEVICE void atomic_or(int32_t* to, int32_t value) { atomicOr(to, value); }
 
+// Adds 1, and returns what was there.
+SFI_DEVICE int32_t take_ticket(int32_t* counter) { return atomicAdd(counter, 1); }
+
+// Orders this thread's accesses before it and after it, for the whole device.
+SFI_DEVICE void fence() { __threadfence(); }
+
 // Every thread of the block, or for the others every lane of the warp, must take part.
 SFI_DEVICE void sync_block() { __syncthreads(); }
+SFI_DEVICE void sync_warp() { __syncwarp(); }
 SFI_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
+SFI_DEVICE int32_t sum_lanes(int32_t value) { return __reduce_add_sync(~0u, value); }
 
 template <class T>
 SFI_DEVICE T shuffle(T value, int lane) {
   return __shfl_sync(~0u, value, lane);
+}
+
+// Nibble i of `picks` names the byte of `word` that becomes byte i. From 4 to 7 it gives zero.
+SFI_DEVICE uint32_t pick_bytes(uint32_t word, uint32_t picks) {
+  return __byte_perm(word, 0, picks);
 }
 
 SFI_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }

@@ -42,6 +42,11 @@ class Arguments {
     next_ ? void(to = take<bool>()) : describe("bool", name);
   }
 
+  // A tensor on the CPU that stands for an object of ours, whatever device the others are on.
+  void handle(const char* name, std::optional<Tensor>& to) {
+    next_ ? void(to = take<Tensor>()) : describe("Tensor", name);
+  }
+
   // The flag in which CUDA kernels report bad data.
   void fault() {
     sfi_tensor flag{};
@@ -62,6 +67,13 @@ class Arguments {
   int32_t* fault_flag() const { return fault_; }
   // The tensors that were given, in the order of their arguments.
   const Tensor& given(size_t i) const { return tensors_[i]; }
+
+  // Tells the tests' emulator that a later call uses these tensors too.
+  void reuse() const {
+#if defined(SFI_EMULATED)
+    for (const Tensor& tensor : tensors_) address_of(tensor);
+#endif
+  }
 
  private:
   template <class T>
@@ -99,7 +111,7 @@ class Arguments {
     if (!first_name_) first_name_ = name, device_ = device;
     if (device.backend == Device::kOther)
       return refuse(name, " is neither on the CPU nor on a CUDA device");
-    if (device.backend != device_.backend || device.index != device_.index) {
+    if (device != device_) {
       return refuse(name, " is on device " + device.name() + ", but " + first_name_ + " is on " +
                               device_.name());
     }

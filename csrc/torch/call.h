@@ -51,6 +51,12 @@ class Context {
     context_.workspace = address_of(*workspace_), context_.workspace_bytes = bytes;
   }
 
+  // For another call with the same workspace.
+  void reuse() {
+    if (context_.backend != SFI_CUDA) return;
+    context_.stream = current_stream(context_.device), context_.workspace = address_of(*workspace_);
+  }
+
   template <class Op, class Params>
   sfi_status run(Op op, const Params& params) {
     const auto start = std::chrono::steady_clock::now();

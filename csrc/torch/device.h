@@ -15,6 +15,7 @@ struct Device {
   static constexpr int32_t kOther = -1;
   int32_t backend, index;
 
+  bool operator!=(Device other) const { return backend != other.backend || index != other.index; }
   std::string name() const { return backend == SFI_CPU ? "cpu" : "cuda:" + std::to_string(index); }
 };
 

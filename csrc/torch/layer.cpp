@@ -1,8 +1,9 @@
-// torch.ops.sfi_cuda.layer_step, and its private form for eager steps on the CPU.
+// torch.ops.sfi_cuda.layer_step, and its private form for eager steps.
 //
 // Between two layers the model's weights push everything out of the processor's caches, so each
 // argument costs far more than it does in a loop. The private form therefore binds a layer's
-// buffers once, and a step's plan once, and then takes little more than q, k and v.
+// buffers once, and a step's plan once, and then takes little more than q, k and v. All layers of
+// a step share one workspace.
 #include <memory>
 
 #include "common/tensor.h"
@@ -53,6 +54,10 @@ struct Plan {
   }
 };
 
+struct PlanAndFault : Plan {
+  void declare(Arguments& a) { Plan::declare(a), a.fault(); }
+};
+
 void attention_options(Arguments& a, sfi_layer_step_params& p) {
   a.real("scale", p.scale);
   a.real("softcap", p.softcap);
@@ -97,8 +102,6 @@ struct Bound : Part {
           bound->arguments = Arguments(stack, count);
           bound->declare(bound->arguments);
           bound->arguments.finish();
-          if (bound->arguments.device().backend != SFI_CPU)
-            throw std::invalid_argument("only tensors on the CPU can be bound");
           void (*release)(void*) = [](void* data) { delete static_cast<Bound*>(data); };
           stack[0] = torch::stable::detail::from(torch::stable::from_blob(
               bound.release(), {int64_t{sizeof(Bound)}}, {1}, torch::headeronly::DeviceType::CPU,
@@ -106,11 +109,17 @@ struct Bound : Part {
         });
   }
 
-  static Bound& of(const sfi_tensor& bytes) {
-    auto* bound = static_cast<Bound*>(bytes.data);
-    if (bytes.ndim != 1 || bytes.shape[0] != sizeof(Bound) || bytes.stride[0] != 1 ||
+  // `device` is that of q.
+  static Bound& of(const Tensor& bytes, Device device) {
+    auto* bound = static_cast<Bound*>(bytes.data_ptr());
+    if (!bytes.is_cpu() || bytes.numel() != sizeof(Bound) || !bytes.is_contiguous() ||
         bound->self != bound)
       throw std::invalid_argument("plan and layer must come from _bind_plan and _bind_layer");
+    if (const Device own = bound->arguments.device(); own != device) {
+      throw std::invalid_argument("q is on device " + device.name() + ", but the cache is on " +
+                                  own.name());
+    }
+    bound->arguments.reuse();
     return *bound;
   }
 };
@@ -118,15 +127,15 @@ struct Bound : Part {
 // Runs all phases, and returns `out`. q, k and v are [batch, heads, 1, dim], as models hold them.
 struct BoundStep {
   sfi_layer_step_params p = sized<sfi_layer_step_params>();
-  sfi_tensor plan_bytes{}, layer_bytes{};
+  std::optional<Tensor> plan_bytes, layer_bytes;
   int32_t v_dim = 0;
 
   void declare(Arguments& a) {
     a.input("q", p.q);
     a.input("k", p.k);
     a.optional_input("v", p.v);
-    a.input("plan", plan_bytes);
-    a.input("layer", layer_bytes);
+    a.handle("plan", plan_bytes);
+    a.handle("layer", layer_bytes);
     a.integer("v_dim", v_dim);
     attention_options(a, p);
   }
@@ -140,8 +149,9 @@ struct BoundStep {
   }
 
   Tensor run(const Arguments& arguments) {
-    Bound<Plan>& plan = Bound<Plan>::of(plan_bytes);
-    p.config = &plan.config, p.plan = &plan.plan, p.layer = &Bound<Layer>::of(layer_bytes).layer;
+    auto& plan = Bound<PlanAndFault>::of(*plan_bytes, arguments.device());
+    p.config = &plan.config, p.plan = &plan.plan;
+    p.layer = &Bound<Layer>::of(*layer_bytes, arguments.device()).layer;
     p.phases = SFI_ALL_PHASES;
     std::optional<Tensor> copies[3];
     sfi_tensor* const tokens[3] = {&p.q, &p.k, &p.v};
@@ -149,31 +159,38 @@ struct BoundStep {
       sfi_tensor& t = *tokens[i];
       if (t.ndim == 4 && t.stride[3] != 1) {
         copies[i] = torch::stable::contiguous(arguments.given(i));
-        t = dense_view(copies[i]->data_ptr(), t.dtype,
+        t = dense_view(address_of(*copies[i]), t.dtype,
                        {t.shape[0], t.shape[1], t.shape[2], t.shape[3]});
       }
       std::swap(t.shape[1], t.shape[2]), std::swap(t.stride[1], t.stride[2]);
     }
     p.out = dense_view(nullptr, p.q.dtype, {p.q.shape[0], p.q.shape[1], p.q.shape[2], v_dim});
     Tensor out = empty_like(arguments.given(0), p.out);
-    p.out.data = out.data_ptr();
+    p.out.data = address_of(out);
 
-    // A failed call has written nothing. If this layer needs more workspace than the earlier ones,
-    // the second attempt has it. Any other fault is reported by the query.
-    if (!plan.context || plan.context->run(sfi_layer_step, p) != SFI_OK) {
-      plan.context.emplace(arguments).reserve(sfi_layer_step_workspace, p, out);
-      check(plan.context->run(sfi_layer_step, p));
+    // A refused call has written nothing. If this layer needs more workspace than the earlier ones,
+    // the second attempt has it. Any other wrong argument is refused again.
+    sfi_status status = SFI_INVALID_ARGUMENT;
+    if (plan.context) plan.context->reuse(), status = plan.context->run(sfi_layer_step, p);
+    if (status == SFI_INVALID_ARGUMENT) {
+      plan.context.reset();
+      Context context(plan.arguments);
+      context.reserve(sfi_layer_step_workspace, p, out);
+      status = plan.context.emplace(std::move(context)).run(sfi_layer_step, p);
     }
+    check(status);
     return out;
   }
 
   // This allocates without a second trip through the dispatcher.
   static Tensor empty_like(const Tensor& like, const sfi_tensor& view) {
-    int32_t dtype;
+    int32_t dtype, device, index;
     AtenTensorHandle handle;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(like.get(), &dtype));
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device));
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(like.get(), &index));
     TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(view.ndim, view.shape, view.stride, dtype,
-                                                    aoti_torch_device_type_cpu(), 0, &handle));
+                                                    device, index, &handle));
     return Tensor(handle);
   }
 };
@@ -183,7 +200,7 @@ struct BoundStep {
 SFI_LIBRARY_FRAGMENT(SFI_OPS_NAMESPACE, m) {
   define<WholeStep, layer_step, sfi_layer_step, sfi_layer_step_workspace>(m, "layer_step");
   Bound<Layer>::define(m, "_bind_layer");
-  Bound<Plan>::define(m, "_bind_plan");
+  Bound<PlanAndFault>::define(m, "_bind_plan");
   Arguments described;
   BoundStep().declare(described);
   define(m, "_bound_layer_step", described, "Tensor", BoundStep::kernel);

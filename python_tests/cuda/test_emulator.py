@@ -20,11 +20,25 @@ pytestmark = [needs_emulator, pytest.mark.emulated]
         ("divergent barrier", "divergent barrier"),
         ("divergent shuffle", "divergent warp"),
         ("too large", "over the chip's limits"),
+        ("no warp barrier", "race in shared memory"),
+        ("warp barrier between warps", "race in shared memory"),
+        ("no global barrier", "race in global memory"),
+        ("blocks without a fence", "race in global memory with a write by thread 40"),
+        ("blocks without a second fence", "race in global memory with a write by thread 40"),
+        ("blocks without a barrier", "race in global memory with a write by thread 40"),
     ],
 )
 def test_mistakes_are_caught(kind, message):
     with emulating(), pytest.raises(RuntimeError, match=message):
         machine.run_broken_kernel(kind)
+
+
+def test_a_handover_between_blocks_passes_and_is_counted():
+    with emulating(counting=True):
+        machine.run_broken_kernel("blocks in good order")
+        (c,) = machine.take_counts()
+    # The first block waits for a fence and its ticket, and the last also for a fence.
+    assert sorted(block.round_trips for block in c.blocks) == [2, 3]
 
 
 def test_strided_accesses_are_counted():

@@ -56,7 +56,7 @@ def test_one_slow_row_of_128k_is_shared_by_all_multiprocessors():
 
     # All blocks are resident at once, in equal numbers. However the chip places them, no
     # multiprocessor can get more than that many times the busiest block's work.
-    work = torch.tensor(main.bytes_by_block).double()
+    work = torch.tensor([block.bytes for block in main.blocks]).double()
     print(f"\nbusiest of {len(work)} blocks: {work.max() / work.mean():.3f}x the mean")
     assert len(work) % H100["multiprocessors"] == 0
     assert work.max() <= 1.1 * work.mean()
@@ -78,8 +78,11 @@ def test_the_scan_reads_the_sketch_once(dim, group):
     args = (case.q, case.k, case.table, case.lens, case.sketch(fine=True), case.window(256))
     with emulating(counting=True):
         ops.scout_tokens(*args, 1536)
-        anchor, scan, choose = machine.take_counts()
+        scan, choose = machine.take_counts()
     size = 64 * 4 * ops.sketch_words(dim, fine=True)
-    ratios = (f"{c.kernel} {c.bytes_moved / size:.3f}x" for c in (anchor, scan, choose))
+    ratios = (f"{c.kernel} {c.bytes_moved / size:.3f}x" for c in (scan, choose))
     print(f"\n{dim}, {group} queries: {', '.join(ratios)}; {scan.bank_conflicts} conflicts")
-    assert 1 <= scan.bytes_moved / size <= 1.1
+    # Each block also reads the queries and the anchors' keys, which all but the first find in L2.
+    anchors = 32 * dim * 2
+    assert 1 <= (scan.bytes_fresh - anchors) / size <= 1.1
+    assert scan.bytes_moved <= 1.1 * size + len(scan.blocks) * (group * 8 * dim * 2 + 4 * anchors)

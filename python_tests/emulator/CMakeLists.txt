@@ -1,8 +1,8 @@
 # The library and its torch ops once more, as torch.ops.sfi_emulated.*, with the .cu files compiled
 # as C++. This folder's include/ comes first, and replaces cuda/hw.h and cuda/launch.h.
 set(source "${PROJECT_SOURCE_DIR}/csrc")
-sfi_add_extension(_emulator sfi_emulated accesses.cpp broken.cpp machine.cpp module.cpp
-                  ${SFI_CUDA_SOURCES} ${SFI_API_SOURCES} ${SFI_CPU_OBJECTS})
+sfi_add_extension(_emulator sfi_emulated accesses.cpp broken.cpp counting.cpp machine.cpp module.cpp
+                  ordering.cpp ${SFI_CUDA_SOURCES} ${SFI_API_SOURCES} ${SFI_CPU_OBJECTS})
 set_source_files_properties(${SFI_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
 target_include_directories(_emulator BEFORE PRIVATE include . "${source}/include")
 target_include_directories(_emulator SYSTEM PRIVATE "${SFI_CUTLASS_INCLUDE}"

@@ -1,13 +1,14 @@
 """Runs the CUDA source, and the Python that drives it, without a GPU. See docs/testing.md."""
 
 import contextlib
-from collections import deque
+from functools import partial
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sfi_cuda._core import overlap
-from sfi_cuda._native import OP_NAMES, device, faults, kernels
+from sfi_cuda._native import BOUND_OP_NAMES, OP_NAMES, device, faults, graphs, kernels
 from sfi_cuda._selftest import check
 
 try:
@@ -19,76 +20,100 @@ H100 = {"multiprocessors": 132, "shared_bytes": 228 << 10}
 SMALLEST = {"multiprocessors": 3, "shared_bytes": 100 << 10}
 
 
-class Stream:
-    """Holds its work back until another stream waits for it."""
-
-    def __init__(self, device, priority=0):
-        self.device, self.queue, self.done = device, deque(), 0
-        self.longest_queue = self.launched = self.has_seen = 0
-
-    def record_event(self):
-        return self, self.done + len(self.queue)
-
-    def wait_event(self, event):
-        other, count = event
-        other.longest_queue = max(other.longest_queue, len(other.queue))
-        while other.done < count:
-            other.queue.popleft()()
-            other.done += 1
-
-    def wait_stream(self, other):
-        self.wait_event(other.record_event())
-        self.has_seen = other.launched
+def _run(name, *args):
+    if any(torch.is_tensor(x) and x.is_meta for x in args):
+        return getattr(torch.ops.sfi_cuda, name)(*args)
+    machine.forget_allowed()
+    return getattr(torch.ops.sfi_emulated, name)(*args)
 
 
-class Runtime:
-    """Stands in for `torch.cuda`'s streams and for `torch.ops.sfi_cuda`."""
+class Graph(TorchDispatchMode):
+    """Like a CUDA graph, it freezes each op with its addresses and its numbers, and writes nothing.
 
-    Stream = Stream
+    Our own ops are frozen as their launches.
+    """
 
     def __init__(self):
-        self.main = self.current = Stream(torch.device("cpu"))
+        super().__init__()
+        self._steps = []
+        self.signature = []
+        """Equal for two captures that did the same work on tensors of the same shapes."""
+        self.inputs, self._own = set(), set()
+        """The addresses that it uses and has not allocated."""
 
-    def current_stream(self, device):
-        return self.current
+    @classmethod
+    def record(cls, run, device):
+        with cls() as graph:
+            result = run()
+        return graph.replay, result
 
-    @contextlib.contextmanager
-    def stream(self, side):
-        with mock.patch.object(self, "current", side):
-            yield
+    def replay(self):
+        for step in self._steps:
+            step()
 
-    def __getattr__(self, name):
-        def run(*args):
-            if any(torch.is_tensor(x) and x.is_meta for x in args):
-                return getattr(torch.ops.sfi_cuda, name)(*args)
-            machine.forget_allowed()
-            getattr(torch.ops.sfi_emulated, name)(*args)
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        call = partial(op, *args, **kwargs or {})
+        self.inputs |= _addresses((args, kwargs)) - self._own
+        self.signature.append((op, tree_map_only(torch.Tensor, _layout, (args, kwargs))))
+        if op.namespace == "sfi_emulated":
+            machine.begin_capture()
+            try:
+                result = call()
+            finally:
+                launches = machine.end_capture()
+            self._steps.append(launches.replay)
+            self.signature.append(launches.shapes)
+        elif op._schema.is_mutable:
+            self._steps.append(call)
+            return (kwargs or {}).get("out", args[0])
+        else:
+            result = call()
+            if not _addresses(result) <= _addresses(args):  # A view needs no replay.
+                self._steps.append(lambda: _copy(result, call()))
+                _poison(result)
+        self._own |= _addresses(result) - self.inputs
+        return result
 
-        def enqueue(*args):
-            if self.current is self.main:
-                self.main.launched += 1
-                return run(*args)
-            assert self.current.has_seen == self.main.launched, "a side stream may start too early"
-            self.current.queue.append(lambda: run(*args))
 
-        return enqueue
+def _tensors(tree):
+    return [x for x in tree_leaves(tree) if torch.is_tensor(x)]
+
+
+def _addresses(tree):
+    return {x.untyped_storage().data_ptr() for x in _tensors(tree)}
+
+
+def _layout(x):
+    return x.dtype, x.shape, x.stride()
+
+
+def _poison(tree):
+    for x in _tensors(tree):
+        if x.is_floating_point():
+            x.fill_(torch.nan)
+
+
+def _copy(targets, sources):
+    for target, source in zip(_tensors(targets), _tensors(sources), strict=True):
+        target.copy_(source)
 
 
 @contextlib.contextmanager
-def emulating(multiprocessors=4, shared_bytes=228 << 10, seed=0, counting=False):
-    """Inside, sfi_cuda takes CPU tensors for CUDA tensors."""
-    settings, runtime = machine.settings, Runtime()
+def emulating(multiprocessors=4, shared_bytes=228 << 10, seed=0, counting=False, without=""):
+    """Inside, sfi_cuda takes CPU tensors for CUDA tensors. `without` names a fence or an atomic."""
+    settings = machine.settings
     settings.multiprocessors, settings.shared_bytes = multiprocessors, shared_bytes
     settings.seed, settings.counting = seed, counting
+    settings.lists_sites, settings.removed_site = False, without
     machine.take_counts()
     with (
-        mock.patch.multiple(kernels, **{name: getattr(runtime, name) for name in OP_NAMES}),
-        mock.patch.object(device, "streams", runtime),
+        mock.patch.multiple(kernels, **{n: partial(_run, n) for n in OP_NAMES + BOUND_OP_NAMES}),
+        mock.patch.object(graphs, "record", Graph.record),
         mock.patch.object(device, "is_async_device", lambda tensor: tensor.is_cpu),
+        mock.patch.object(device, "multiprocessors", return_value=multiprocessors),
         mock.patch.object(faults, "_flags", {}),
     ):
         try:
             yield
         finally:
-            overlap._side_stream.cache_clear()
             check.check_once.cache_clear()

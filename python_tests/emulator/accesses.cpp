@@ -2,17 +2,18 @@
 
 #include <algorithm>
 #include <cstring>
-#include <map>
-#include <set>
-#include <tuple>
+#include <vector>
 
+#include "counting.h"
 #include "machine.h"
+#include "ordering.h"
 
 namespace emulator {
 namespace {
 
 constexpr size_t kMaxShared = 228 << 10;
 constexpr int16_t kNobody = -1, kSeveral = -2, kInFlight = -3;
+constexpr int16_t kWholeWarp = 1024;  // plus its number: some of its lanes, before its last barrier
 
 struct Region {
   uintptr_t begin, end;
@@ -22,13 +23,13 @@ std::vector<Region> regions;
 alignas(128) char shared[kMaxShared];
 size_t shared_size;
 
-// Who has used a word of shared memory since the last barrier. Only a barrier orders two threads.
+// Who has used a word of shared memory since the block's last barrier.
 struct Users {
-  uint32_t epoch;
-  int16_t reader, writer, adder;
+  uint32_t epoch, warp_epoch;
+  int16_t warp, reader, writer, adder;
 };
 Users users[kMaxShared / 4];
-uint32_t epoch;
+uint32_t epoch, warp_epochs[32];
 
 struct Copy {
   void* to;
@@ -41,17 +42,19 @@ struct Copies {
 };
 Copies copies[1024];
 
-struct Record {
-  int line, lane;
-  uintptr_t address;
-  size_t bytes;
-  bool shared;
-};
-std::vector<Record> records;  // of the running warp, since its lanes last met
-
 Users& users_of(size_t word) {
   Users& u = users[word];
-  if (u.epoch != epoch) u = {epoch, kNobody, u.writer == kInFlight ? kInFlight : kNobody, kNobody};
+  const auto warp = static_cast<int16_t>(current.thread / 32);
+  if (u.epoch != epoch) {
+    u = {epoch, 0, warp, kNobody, u.writer == kInFlight ? kInFlight : kNobody, kNobody};
+  } else if (u.warp != warp) {
+    u.warp = kSeveral;
+  } else if (u.warp_epoch != warp_epochs[warp]) {
+    for (int16_t* user : {&u.reader, &u.writer, &u.adder}) {
+      if (*user != kNobody && *user != kInFlight) *user = kWholeWarp + warp;
+    }
+  }
+  u.warp_epoch = warp_epochs[warp];
   return u;
 }
 
@@ -59,57 +62,27 @@ size_t word_of(const void* address) { return (static_cast<const char*>(address) 
 
 void check_race(const void* address, size_t bytes, Access access, int line) {
   const auto me = static_cast<int16_t>(current.thread);
-  const auto other = [&](int16_t user) { return user != kNobody && user != me; };
+  const auto other = [&](int16_t user) {
+    return user != kNobody && user != me && user != kWholeWarp + me / 32;
+  };
   for (size_t word = word_of(address); word < word_of(address) + (bytes + 3) / 4; ++word) {
     Users& u = users_of(word);
     if (u.writer == kInFlight) trap("shared memory is used before its copy was waited for", line);
-    if (other(u.writer) || (access != Access::kRead && other(u.reader)) ||
+    if (other(u.writer) || (!is_read(access) && other(u.reader)) ||
         (access != Access::kAtomic && other(u.adder))) {
       trap("race in shared memory", line);
     }
-    int16_t& user = access == Access::kRead    ? u.reader
-                    : access == Access::kWrite ? u.writer
-                                               : u.adder;
+    int16_t& user = is_read(access) ? u.reader : access == Access::kWrite ? u.writer : u.adder;
     user = other(user) ? kSeveral : me;
   }
 }
 
-void check_global(uintptr_t begin, size_t bytes, int line) {
+void check_bounds(uintptr_t begin, size_t bytes, int line) {
   for (Region& region : regions) {
     if (begin < region.begin || begin + bytes > region.end) continue;
     return std::swap(region, regions.front());  // the next access probably goes there too
   }
   trap("out-of-bounds access to global memory", line);
-}
-
-void count_global(const std::vector<Record>& lanes) {
-  std::set<uintptr_t> addresses, sectors;
-  const size_t bytes = lanes[0].bytes;
-  for (const Record& r : lanes) {
-    addresses.insert(r.address);
-    for (uintptr_t s = r.address / 32; s <= (r.address + bytes - 1) / 32; ++s) sectors.insert(s);
-  }
-  Counts& c = counts.back();
-  c.bytes_asked += addresses.size() * bytes;
-  c.bytes_wide += bytes == 16 ? addresses.size() * bytes : 0;
-  c.bytes_moved += sectors.size() * 32;
-  c.bytes_by_block[current.block] += sectors.size() * 32;
-}
-
-// Shared memory serves 128 bytes in a pass: a warp of words, a half of pairs, a quarter of fours.
-void count_shared(const std::vector<Record>& lanes) {
-  const size_t words = std::clamp<size_t>(lanes[0].bytes / 4, 1, 4);
-  std::map<size_t, std::map<uintptr_t, std::set<uintptr_t>>> passes;
-  for (const Record& r : lanes) {
-    for (uintptr_t w = r.address / 4; w < r.address / 4 + words; ++w) {
-      passes[r.lane * words / 32][w % 32].insert(w);
-    }
-  }
-  for (const auto& [pass, banks] : passes) {
-    size_t deepest = 0;
-    for (const auto& [bank, distinct] : banks) deepest = std::max(deepest, distinct.size());
-    counts.back().bank_conflicts += deepest - 1;
-  }
 }
 
 }  // namespace
@@ -122,32 +95,26 @@ void allow(const void* begin, size_t bytes) {
 void forget_allowed() { regions.clear(); }
 
 void begin_kernel(const char* name, int64_t blocks) {
-  records.clear();
-  if (settings.counting) counts.push_back({name, 0, 0, 0, 0, std::vector<int64_t>(blocks)});
+  ordering::begin_kernel();
+  if (settings.counting) counting::begin_kernel(name, blocks);
 }
 
 void begin_block(size_t shared_bytes, int threads) {
   shared_size = shared_bytes;
   std::memset(shared, 0xff, shared_bytes);  // NaN in every format
-  std::fill_n(users, (shared_bytes + 3) / 4, Users{++epoch, kNobody, kNobody, kNobody});
+  std::fill_n(users, (shared_bytes + 3) / 4, Users{epoch++, 0, 0, kNobody, kNobody, kNobody});
   for (int i = 0; i < threads; ++i) copies[i].waiting.clear(), copies[i].groups = 0;
+  ordering::begin_block(threads);
+  if (settings.counting) counting::begin_block();
 }
 
-void pass_barrier() { ++epoch; }
-
-// The lanes' n-th visits to a line of source form one instruction.
-void count_warp_accesses() {
-  if (records.empty()) return;
-  std::map<std::tuple<int, bool, size_t, int>, int> visits;
-  std::map<std::tuple<int, bool, size_t, int>, std::vector<Record>> instructions;
-  for (const Record& r : records) {
-    const int visit = visits[{r.line, r.shared, r.bytes, r.lane}]++;
-    instructions[{r.line, r.shared, r.bytes, visit}].push_back(r);
-  }
-  for (const auto& [key, lanes] : instructions)
-    lanes[0].shared ? count_shared(lanes) : count_global(lanes);
-  records.clear();
+void pass_barrier() {
+  ++epoch;
+  ordering::pass_barrier();
+  if (settings.counting) counting::pass_barrier();
 }
+
+void pass_warp_barrier() { ++warp_epochs[current.thread / 32]; }
 
 void* shared_memory() { return shared; }
 
@@ -162,16 +129,16 @@ void touch(const void* address, size_t bytes, size_t alignment, Access access, i
       trap("out-of-bounds access to shared memory", line);
     check_race(address, bytes, access, line);
   } else {
-    check_global(begin, bytes, line);
+    check_bounds(begin, bytes, line);
+    ordering::access(begin, bytes, access, line);
   }
-  if (settings.counting && (on_chip || access == Access::kRead)) {
-    records.push_back({line, current.thread % 32, begin, bytes, on_chip});
-  }
+  if (settings.counting)
+    counting::record({__builtin_return_address(0), line, access, on_chip, begin, bytes});
 }
 
 void start_copy(void* to, const void* from, bool valid, int line) {
   if (!is_shared(to) || is_shared(from)) trap("a copy must go from global to shared memory", line);
-  if (valid) touch(from, 16, 16, Access::kRead, line);
+  if (valid) touch(from, 16, 16, Access::kCopy, line);
   touch(to, 16, 16, Access::kWrite, line);
   for (size_t word = word_of(to); word < word_of(to) + 4; ++word) users_of(word).writer = kInFlight;
   Copies& own = copies[current.thread];

@@ -1,9 +1,8 @@
-// The emulator's memory: bounds, alignment, races in shared memory, late copies, and counts.
+// The emulator's memory: bounds, alignment, races in shared memory, and late copies.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
-#include <string>
-#include <vector>
 
 namespace emulator {
 
@@ -11,27 +10,19 @@ namespace emulator {
 void allow(const void* begin, size_t bytes);
 void forget_allowed();
 
-struct Counts {
-  std::string kernel;
-  int64_t bytes_asked = 0;     // distinct bytes in each warp-wide read of global memory
-  int64_t bytes_moved = 0;     // the 32-byte sectors that hold them
-  int64_t bytes_wide = 0;      // those of the former that came 16 at a time
-  int64_t bank_conflicts = 0;  // extra passes over shared memory
-  std::vector<int64_t> bytes_by_block;
-};
-inline std::vector<Counts> counts;  // one for each launch, while settings.counting
-
 // For the scheduler.
 void begin_kernel(const char* name, int64_t blocks);
 void begin_block(size_t shared_bytes, int threads);
 void pass_barrier();
-void count_warp_accesses();
 
 // For the running thread.
-enum class Access { kRead, kWrite, kAtomic };
+enum class Access { kRead, kReadIndex, kCopy, kWrite, kAtomic };
+inline bool is_read(Access access) { return access < Access::kWrite; }
+
 void* shared_memory();
 bool is_shared(const void* address);
 void touch(const void* address, size_t bytes, size_t alignment, Access, int line);
+void pass_warp_barrier();
 void start_copy(void* to, const void* from, bool valid, int line);
 void commit_copies();
 void land_copies(int pending);

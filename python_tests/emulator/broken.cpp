@@ -3,8 +3,20 @@
 
 #include "cuda/hw.h"
 
+namespace hw = sfi::cuda::hw;
+
+// Each of two blocks writes a word, and the one that finishes last reads both.
+static void hand_over(int32_t* words, const std::string& kind) {
+  if (hw::thread() == 40) hw::store(words + 1 + hw::block(), 1);
+  if (kind != "blocks without a barrier") hw::sync_block();
+  if (hw::thread() != 0) return;
+  if (kind != "blocks without a fence") hw::fence();
+  if (hw::take_ticket(words) == 0) return;
+  if (kind != "blocks without a second fence") hw::fence();
+  hw::load(words + 2 - hw::block());
+}
+
 void run_broken_kernel(const std::string& kind) {
-  namespace hw = sfi::cuda::hw;
   static uint4 global[1024];
   auto* words = reinterpret_cast<int32_t*>(global);
   auto* tile = hw::shared<uint4>();
@@ -21,6 +33,22 @@ void run_broken_kernel(const std::string& kind) {
       {"divergent barrier", [] { hw::thread() < 32 ? hw::sync_block() : void(); }},
       {"divergent shuffle", [] { hw::thread() % 2 ? hw::shuffle(1, 0) : 0; }},
       {"too large", [] {}},
+      {"no warp barrier",
+       [=] {
+         hw::store(tile + hw::thread(), uint4{});
+         hw::ballot(true), hw::load(tile + (hw::thread() ^ 1));
+       }},
+      {"warp barrier between warps",
+       [=] {
+         hw::store(tile + hw::thread(), uint4{});
+         hw::sync_warp(), hw::load(tile + hw::thread()), hw::load(tile + (hw::thread() ^ 32));
+       }},
+      {"no global barrier",
+       [=] { hw::store(words + hw::thread(), 1), hw::load(words + (hw::thread() ^ 32)); }},
+      {"blocks without a fence", [=] { hand_over(words, kind); }},
+      {"blocks without a second fence", [=] { hand_over(words, kind); }},
+      {"blocks without a barrier", [=] { hand_over(words, kind); }},
+      {"blocks in good order", [=] { hand_over(words, kind); }},
       // Legal, but slow: a warp reads 32 sectors for 128 bytes, and writes 32 words to one bank.
       {"strided",
        [=] {
@@ -30,5 +58,7 @@ void run_broken_kernel(const std::string& kind) {
   };
   emulator::forget_allowed();
   emulator::allow(global, sizeof global);
-  emulator::run({"broken", 1, 64, kind == "too large" ? size_t{1} << 20 : 4096, kernels.at(kind)});
+  words[0] = 0;
+  emulator::run({"broken", kind.rfind("blocks", 0) == 0 ? 2 : 1, 64,
+                 kind == "too large" ? size_t{1} << 20 : 4096, kernels.at(kind)});
 }

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "accesses.h"
+#include "counting.h"
 
 namespace emulator {
 namespace {
@@ -99,7 +100,7 @@ bool step_warp(int warp) {
     if (!failure.empty()) fail(failure);
   }
   require_converged(lanes, 32, "warp");
-  count_warp_accesses();
+  if (settings.counting) counting::end_warp_step();
   if (lanes->state != State::kAtWarp) return false;
   void* data[32];
   for (int i = 0; i < 32; ++i) data[i] = lanes[i].data;

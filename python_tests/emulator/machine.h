@@ -13,6 +13,8 @@ struct Settings {
   int shared_bytes = 228 << 10;  // for each multiprocessor
   uint64_t seed = 0;
   bool counting = false;
+  bool lists_sites = false;  // for this and the next, see ordering.h
+  std::string removed_site;
 };
 inline Settings settings;
 

@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "accesses.h"
+#include "counting.h"
 #include "cuda/launch.h"
+#include "ordering.h"
 #include "torch/device.h"
 
 namespace {
@@ -51,29 +53,47 @@ void run_broken_kernel(const std::string& kind);
 
 PYBIND11_MODULE(_emulator, m) {
   namespace py = pybind11;
-  using emulator::Counts, emulator::Settings;
+  using emulator::Settings, emulator::counting::Block, emulator::counting::Launch;
   py::class_<Settings>(m, "Settings")
       .def_readwrite("multiprocessors", &Settings::multiprocessors)
       .def_readwrite("shared_bytes", &Settings::shared_bytes)
       .def_readwrite("seed", &Settings::seed)
-      .def_readwrite("counting", &Settings::counting);
+      .def_readwrite("counting", &Settings::counting)
+      .def_readwrite("lists_sites", &Settings::lists_sites)
+      .def_readwrite("removed_site", &Settings::removed_site);
   m.attr("settings") = py::cast(&emulator::settings, py::return_value_policy::reference);
-  py::class_<Counts>(m, "Counts")
-      .def_readonly("kernel", &Counts::kernel)
-      .def_readonly("bytes_asked", &Counts::bytes_asked)
-      .def_readonly("bytes_moved", &Counts::bytes_moved)
-      .def_readonly("bytes_wide", &Counts::bytes_wide)
-      .def_readonly("bank_conflicts", &Counts::bank_conflicts)
-      .def_readonly("bytes_by_block", &Counts::bytes_by_block);
-  m.def("take_counts", [] { return std::exchange(emulator::counts, {}); });
+  py::class_<Block>(m, "Block")
+      .def_readonly("bytes", &Block::bytes)
+      .def_readonly("operations", &Block::operations)
+      .def_readonly("serial_operations", &Block::serial_operations)
+      .def_readonly("round_trips", &Block::round_trips);
+  py::class_<Launch>(m, "Launch")
+      .def_readonly("kernel", &Launch::kernel)
+      .def_readonly("bytes_asked", &Launch::bytes_asked)
+      .def_readonly("bytes_moved", &Launch::bytes_moved)
+      .def_readonly("bytes_wide", &Launch::bytes_wide)
+      .def_readonly("bytes_fresh", &Launch::bytes_fresh)
+      .def_readonly("bytes_written", &Launch::bytes_written)
+      .def_readonly("bank_conflicts", &Launch::bank_conflicts)
+      .def_readonly("blocks", &Launch::blocks);
+  m.def("take_counts", emulator::counting::take);
+  m.def("take_sites", [] { return std::exchange(emulator::ordering::sites, {}); });
   m.def("forget_allowed", emulator::forget_allowed);
   m.def("run_broken_kernel", run_broken_kernel);
 
-  py::class_<Graph>(m, "Graph").def("replay", [](const Graph& graph) {
-    emulator::forget_allowed();
-    for (const auto& tensor : graph.tensors) allow(tensor);
-    for (const auto& launch : graph.launches) emulator::run(launch);
-  });
+  const auto shapes = [](const Graph& graph) {
+    py::list all;
+    for (const auto& x : graph.launches)
+      all.append(py::make_tuple(x.name, x.blocks, x.shared_bytes));
+    return all;
+  };
+  py::class_<Graph>(m, "Graph")
+      .def_property_readonly("shapes", shapes)
+      .def("replay", [](const Graph& graph) {
+        emulator::forget_allowed();
+        for (const auto& tensor : graph.tensors) allow(tensor);
+        for (const auto& launch : graph.launches) emulator::run(launch);
+      });
   m.def("begin_capture", [] { capturing = true; });
   m.def("end_capture", [] { return capturing = false, std::exchange(captured, {}); });
 }

@@ -200,6 +200,13 @@ def test_the_extra_key_of_long_rows_and_other_heads(backend, dim, v_dim, group):
     run(backend, engine, 2, softcap=20.0, sink_logits=torch.randn(engine.q_heads))
 
 
+@pytest.mark.parametrize("budget", [32, 4400])
+def test_a_row_that_many_blocks_share(backend, budget):
+    """Its window covers a group, which the second step completes. The larger selection is long."""
+    config = dataclasses.replace(SMALL, recent=130, budget=budget)
+    run(backend, Engine([8701], config, torch.bfloat16, v_dim=16, dim=16), 4)
+
+
 def fast_step_errors(backend, keys, q):
     """Of a fast step against dense attention, without the extra key and with it."""
     errors, values = [], torch.randn_like(keys) + (keys - keys.mean(1)).roll(1, 3)

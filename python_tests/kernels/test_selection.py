@@ -63,6 +63,16 @@ def test_topk_is_exact_on_hard_rows(backend, kind, k):
         assert topk(*args).flatten().tolist() == expected
 
 
+@pytest.mark.parametrize("block_size", [1, 3])
+def test_topk_where_a_sample_misleads(backend, block_size):
+    """The CUDA kernel samples these very places, so too few scores pass its cut."""
+    n, i = 20480, torch.arange(1024)
+    scores = torch.randn(n, block_size)
+    scores[((i << 16) + (i * 0x9E3779B1 % 2**32 >> 16)) * n // 1024 >> 16] += 100
+    args = (scores.view(1, 1, -1).repeat(2, 1, 1), ints([n * block_size, 9000]), 2000, block_size)
+    assert torch.equal(backend.ops.topk_blocks(*args), exactly("topk_blocks", *args))
+
+
 def test_topk_of_a_million(backend):
     scores = torch.randn(1, 1, 2**20)
     actual = backend.ops.topk_blocks(scores, ints([2**20]), 16384)
@@ -120,6 +130,11 @@ def test_selector(backend, block_size, heads):
     config = Config(scout=0, budget=256, recent=30, block_size=block_size)
     lengths = [4500, 0, 2, 34, 35, 36, 290, 291, 1000]
     check_selection(backend, config, *selector_inputs(lengths, config, heads))
+
+
+def test_selector_on_a_row_that_many_blocks_share(backend):
+    config = Config(scout=0, budget=256, recent=30)
+    check_selection(backend, config, *selector_inputs([9000], config, 1))
 
 
 @pytest.mark.parametrize(

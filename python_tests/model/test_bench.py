@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import sfi_cuda
 from sfi_cuda._tools.bench import kernels, peers
 from sfi_cuda._tools.bench.models import Prompt
+from sfi_cuda._tools.bench.static import time_backends
 from sfi_cuda._tools.cli import main
 
 SMALL = ["--device", "cpu", "--batch", "2", "--context", "512"]
@@ -84,6 +85,30 @@ def test_decode(capsys, folder, synthetic):
     assert paper["over_dense"] == pytest.approx(min(stock["ms"], dense["ms"]) / paper["ms"])
     assert paper["slow"] == 1 / 8
     assert 0 < paper["controller"] < 1
+
+
+def test_stock_is_the_faster_of_its_caches(capsys, folder):
+    options = ["--text", folder / "text", "--steps", 8, "--modes", "stock", "static", "dense"]
+    stock, dense, static = bench(capsys, "decode", folder, *SMALL, *options)["rows"]
+    assert static["mode"] == "static"
+    assert dense["over_stock"] == pytest.approx(min(stock["ms"], static["ms"]) / dense["ms"])
+
+
+def test_a_static_stepper_holds_the_prompt():
+    model = build()
+    prompt = Prompt(model, torch.arange(1, 41), 40, 5, synthetic=False)
+    growing, static = prompt.stepper(model, 3).cache, prompt.static_stepper(model, 3).cache
+    assert (static.get_seq_length(), static.layers[1].keys.shape[2]) == (40, 45)
+    assert torch.equal(static.layers[1].keys[:, :, :40], growing.layers[1].keys)
+
+
+def test_each_back_end_of_sdpa_is_compiled_anew(capsys):
+    """The CPU has only flash. The others would seem to run if they reused its code."""
+    stepper = Prompt(build(), torch.arange(1, 41), 40, 5, synthetic=False).static_stepper(
+        build(), 2
+    )
+    assert list(time_backends(stepper)) == ["flash"]
+    assert "cuDNN is left out" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v2"])

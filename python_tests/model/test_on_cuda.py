@@ -17,7 +17,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import sfi_cuda
 from sfi_cuda import ops
-from sfi_cuda._core import overlap
 
 
 @torch.no_grad()
@@ -89,15 +88,6 @@ def test_a_changed_mask_gives_nan_and_then_an_error(cuda):
 @needs_emulator
 @pytest.mark.emulated
 class TestInTheEmulator:
-    def test_selection_runs_four_layers_behind(self):
-        model, cache = build(num_hidden_layers=6), DynamicCache()
-        with emulating():
-            patch(model)
-            feed(model, cache, torch.tensor([prompt(60)]))
-            feed(model, cache, torch.tensor([[1]]))
-            side = overlap._side_stream(torch.device("cpu"))
-        assert (side.longest_queue, len(side.queue)) == (4, 0)
-
     def test_patch_refuses_kernels_that_are_wrong(self):
         model, right = build(), ops.sparse_decode
 

@@ -18,7 +18,9 @@ from sfi_cuda._serving.pages import bytes_per_token
 from sfi_cuda._serving.requests import Requests, Shape
 
 LAYERS = 3
-SHAPE = Shape(LAYERS, q_heads=4, kv_heads=2, dim=16, dtype=torch.float32, slots=3, context=512)
+SHAPE = Shape(
+    LAYERS, q_heads=4, kv_heads=2, dim=16, dtype=torch.float32, slots=3, context=512, chunk=512
+)
 OPTIONS = AttentionOptions(scale=0.25)
 BOUNDARIES = torch.arange(8) == 0
 SMALL = {"sink": 2, "recent": 20, "budget": 24, "min_fast_steps": 2, "max_fast_steps": 6}

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sfi_cuda import ops
-from sfi_cuda._core.layout import HeadShape, pages_for
-from sfi_cuda._native import device as _device
+from sfi_cuda._core.layout import PAGE_SIZE, HeadShape, pages_for
 from sfi_cuda._native import kernels
 from sfi_cuda.ops._layer import layer_arguments
+
+# A chunk of a prompt copies this many of the tokens before it at a time.
+SLAB_TOKENS = 64 * PAGE_SIZE
 
 SavedSelection = dict[str, Tensor]
 _SAVED = ("selection", "selection_lens", "value_fit")
@@ -29,8 +32,7 @@ class AttentionOptions(NamedTuple):
 
 def can_bind(tensor: Tensor) -> bool:
     """Whether a step may skip the arguments that stay the same: see csrc/torch/layer.cpp."""
-    eager = not torch.compiler.is_compiling()
-    return eager and tensor.is_cpu and not _device.is_async_device(tensor)
+    return not torch.compiler.is_compiling() and (tensor.is_cpu or tensor.is_cuda)
 
 
 class Layer:
@@ -54,6 +56,11 @@ class Layer:
 
         k, v = gather(self.buffers.k_cache), self.buffers.v_cache
         return k, gather(v) if isinstance(v, Tensor) else k
+
+    def slabs(self, pages: Tensor, length: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """What `read` gives, a piece at a time."""
+        for start in range(0, length, SLAB_TOKENS):
+            yield self.read(pages[start // PAGE_SIZE :], min(length - start, SLAB_TOKENS))
 
     def rebuild_sketch(self, table: Tensor, seq_lens: Tensor, recent: int) -> None:
         """Catches up after steps that did not keep the sketch."""

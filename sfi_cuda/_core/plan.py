@@ -5,6 +5,7 @@ New tokens come as models hold them, [batch, heads, n, dim]. Results are [batch,
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,11 +16,9 @@ from torch import Tensor
 
 from sfi_cuda import ops
 from sfi_cuda._core.layer import AttentionOptions, Layer, can_bind
-from sfi_cuda._core.layout import PAGE_SIZE
-from sfi_cuda._core.overlap import Overlap
 from sfi_cuda._core.stats import new_counters
-from sfi_cuda._native import device as _device
 from sfi_cuda._native import kernels
+from sfi_cuda._native.faults import fault_flag
 from sfi_cuda.config import Config
 from sfi_cuda.ops._layer import plan_arguments
 
@@ -68,6 +67,10 @@ def observe_scout(observer: Callable[[Scouting], None]) -> Iterator[None]:
         _observer.reset(token)
 
 
+def is_scout_observed() -> bool:
+    return _observer.get() is not None
+
+
 def dense_limit(config: Config) -> int | None:
     """The longest sequence that needs no selection."""
     return None if config.budget is None else config.sink + config.budget + config.recent
@@ -86,24 +89,20 @@ class _OnDevice:
     """A plan's tensors on the device of some layers."""
 
     def __init__(
-        self, config: Config, rows: Rows, schedule: ops.Plan | None, decodes: bool
+        self, config: Config, rows: Rows, schedule: ops.Plan | None, decodes: bool, binds: bool
     ) -> None:
         self.config, self.rows, self.schedule = config, rows, schedule
         self.counters = new_counters(rows.seq_lens) if decodes else None
         self.binding: Tensor | None = None
-        self.overlap: Overlap | None = None
         self.observer: Callable[[Scouting], None] | None = None
         if torch.compiler.is_compiling():
             return
         if decodes and schedule is not None and config.scouted:
             self.observer = _observer.get()
         table, seq_lens, counts, slots = rows
-        if decodes and self.observer is None and can_bind(table):
-            self.binding = kernels._bind_plan(
-                *plan_arguments(table, seq_lens, schedule, config, counts, slots, self.counters)
-            )
-        elif decodes and schedule is not None and _device.is_async_device(table):
-            self.overlap = Overlap(table.device)
+        if decodes and binds and self.observer is None and can_bind(table):
+            own = plan_arguments(table, seq_lens, schedule, config, counts, slots, self.counters)
+            self.binding = kernels._bind_plan(*own, fault_flag(table))
 
     def store(self, layer: Layer, k: Tensor, v: Tensor | None) -> None:
         self._step(layer, None, k, v, attend=False, refresh=False)
@@ -123,13 +122,7 @@ class _OnDevice:
         if self.observer is not None:
             length = c.scouted + (0 if c.pack else c.sink + c.selected)
             own["picks"] = q.new_empty((*heads, length), dtype=torch.int32)
-        if self.overlap is None:
-            out = self._step(layer, q, k, v, **own)
-        else:
-            scores = self.overlap.scores((*heads, self.rows.table.shape[1] * PAGE_SIZE), q)
-            out = self._step(layer, q, k, v, **own, refresh=False, scores=scores)
-            with self.overlap.aside():
-                self._step(layer, None, None, None, attend=False, scores=scores)
+        out = self._step(layer, q, k, v, **own)
         if self.observer is not None and self.schedule is not None:
             self.observer(Scouting(layer, self.rows, self.schedule, q, own["picks"]))
         return out
@@ -157,6 +150,8 @@ class StepPlan:
     """What decode steps and prefills share. Nothing here reads a device."""
 
     decodes = False
+    keeps_workspace = True
+    """From layer to layer. Plans that share a pass must not, or their workspaces would add up."""
 
     def __init__(
         self, config: Config, rows: Rows, width: int, fast_left: Tensor, tokens: DecodeTokens | None
@@ -180,12 +175,6 @@ class StepPlan:
             self.fast_left = self.schedule.fast_left
         self._devices: dict[torch.device, _OnDevice] = {}
 
-    def join(self) -> None:
-        """Waits, on the device, for the refreshes that run beside the model."""
-        for part in self._devices.values():
-            if part.overlap is not None:
-                part.overlap.join()
-
     def counters(self) -> list[Tensor]:
         return [part.counters for part in self._devices.values() if part.counters is not None]
 
@@ -198,7 +187,9 @@ class StepPlan:
                     rows.table.to(device), rows.seq_lens.to(device), rows.counts.to(device), slots
                 )
                 schedule = None if schedule is None else ops.Plan(*(x.to(device) for x in schedule))
-            self._devices[device] = _OnDevice(self.config, rows, schedule, self.decodes)
+            self._devices[device] = _OnDevice(
+                self.config, rows, schedule, self.decodes, self.keeps_workspace
+            )
         return self._devices[device]
 
 
@@ -206,6 +197,27 @@ class DecodePlan(StepPlan):
     """At most one new token in each row."""
 
     decodes = True
+
+    def frozen(self) -> DecodePlan:
+        """A copy with tensors of its own, for a CUDA graph. The block table stays the same one."""
+        twin, (table, *others) = copy.copy(self), self.rows
+        twin.rows = Rows(table, *(x if x is None else x.clone() for x in others))  # type: ignore[arg-type]
+        twin.schedule = self.schedule and ops.Plan(*(x.clone() for x in self.schedule))
+        twin._devices = {}
+        return twin
+
+    def copy_from(self, later: DecodePlan) -> None:
+        """Makes a frozen plan stand for a later step over the same layers."""
+        for own, new in zip(self._step_tensors(), later._step_tensors(), strict=True):
+            own.copy_(new)
+
+    def count_as(self, frozen: DecodePlan) -> None:
+        """Takes the counters of the frozen plan that has run in its place."""
+        self._devices = frozen._devices
+
+    def _step_tensors(self) -> list[Tensor]:
+        """Those that the layers read, and that differ from step to step."""
+        return [x for x in (*self.rows[1:], *(self.schedule or ())[:3]) if x is not None]
 
     def attend(
         self, layer: Layer, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions

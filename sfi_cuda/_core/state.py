@@ -49,7 +49,6 @@ class SlotState:
 
     def commit(self, plan: StepPlan) -> None:
         """Ends a step that every layer has run."""
-        plan.join()
         if plan.schedule is not None or not plan.decodes:
             self.set_fast_left(plan.fast_left, plan.rows.slots)
         for counters in plan.counters():
@@ -57,7 +56,6 @@ class SlotState:
 
     def abort(self, plan: StepPlan) -> None:
         """Ends a step that failed. Some layers may have replaced the slow rows' selections."""
-        plan.join()
         if plan.schedule is not None:
             slots = plan.rows.slots
             self.set_fast_left(self.fast_left(slots).masked_fill(plan.schedule.slow, 0), slots)

@@ -202,14 +202,12 @@ class LocalCache:
         """During a forward pass, it copies the cache as it was before that pass."""
         if self.step is None:
             self.require_whole()
-        for step in (running := [] if self.step is None else _steps_of(self.step)):
-            step.plan.join()
         self.layers.require_room_for(self.batch)
         new, device = object.__new__(LocalCache), self._mask.device
         new.capacity, new.is_whole, new.step = self.capacity, True, None
         rows = torch.arange(self.batch, device=device)
         new._copy_rows(self, rows, Tally(device, self.layers.depth))
-        for step in running:
+        for step in [] if self.step is None else _steps_of(self.step):
             new._state.abort(step.plan)
         return new
 

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from sfi_cuda._core.free_memory import require_room
 from sfi_cuda._core.layer import Layer
-from sfi_cuda._core.layout import HeadShape, pages_for
+from sfi_cuda._core.layout import PAGE_SIZE, HeadShape, pages_for
 from sfi_cuda._core.plan import needs_selection
 from sfi_cuda._core.state import SlotState
 from sfi_cuda._local.pages import LayerPages, block_table
-from sfi_cuda._native.device import mark_static
+from sfi_cuda._native import device as _device
+
+_SPARE_PAGES = 1024 // PAGE_SIZE
 
 
 def require_valid(seq_lens: Tensor) -> None:
@@ -29,7 +31,10 @@ class Layers:
         self._batch, self._device = len(state.fast_left()), state.fast_left().device
         self.table = block_table(self._batch, 0, self._device)
         self.by_number: dict[int, Layer] = {}
+        self.version = object()
+        """Replaced whenever a buffer may have moved."""
         self._pages: dict[int, LayerPages] = {}
+        self._room = 0  # pages for each row
         self._selects = False
         self._sized_for: tuple[int, bool] | None = None
 
@@ -43,7 +48,7 @@ class Layers:
 
     def reserve(self, width: int, seq_lens: Tensor) -> None:
         """Prepares for rows of up to `width` tokens, which have `seq_lens` so far."""
-        size = pages, selects = pages_for(width), needs_selection(self._state.config, width)
+        size = pages, selects = self._pages_for(width), needs_selection(self._state.config, width)
         if size == self._sized_for:
             return
         self._sized_for, self._selects = None, selects
@@ -52,7 +57,7 @@ class Layers:
             require_room(self._batch * sum(x.kv_bytes(pages) - x.kv_bytes() for x in there), device)
         if self.table.shape[1] != pages:
             with torch.inference_mode(False):
-                self.table = mark_static(block_table(self._batch, pages, self._device))
+                self.table = _device.mark_static(block_table(self._batch, pages, self._device))
         for number in self._pages:
             self._prepare(number, seq_lens)
         self._sized_for = size
@@ -105,6 +110,7 @@ class Layers:
     def take_rows(self, state: SlotState, rows: Tensor, release: bool) -> Layers:
         """A copy of these rows over `state`. `release` frees each layer once it is copied."""
         new = Layers(state, self.depth, self._context, self._is_static)
+        new._room = self._room
         for number in list(self._pages):
             new._pages[number] = self._pages[number].take_rows(rows)
             if release:
@@ -112,7 +118,17 @@ class Layers:
                 self.by_number.pop(number, None)
         return new
 
+    def _pages_for(self, width: int) -> int:
+        """On CUDA, growing copies the cache and ends a graph, so it takes an eighth to spare."""
+        pages = pages_for(width)
+        if self._is_static or not _device.is_async_device(self.table):
+            return pages
+        if pages > self._room:
+            self._room = pages + max(pages // 8, _SPARE_PAGES)
+        return self._room
+
     def _prepare(self, number: int, seq_lens: Tensor) -> None:
+        self.version = object()
         pages, config = self._pages[number], self._state.config
         pages.reserve(self.table.shape[1])
         # Short rows never scout, so their sketch waits until one is long.

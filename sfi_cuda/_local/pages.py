@@ -97,11 +97,10 @@ class LayerPages:
         )
 
     def _capacity(self, pages: int) -> int:
-        if self._is_static:
+        if self._is_static or self.device.type != "cpu":
             return pages
-        if self.device.type == "cpu":  # Address space is free, so reserve the whole context.
-            return max(2 * pages, self._context // PAGE_SIZE)
-        return pages + max(pages // 8, 1024 // PAGE_SIZE)
+        # Address space is free, so reserve the whole context.
+        return max(2 * pages, self._context // PAGE_SIZE)
 
     def _pool(self, name: str, count: int) -> Reservation:
         item = self._items[name]

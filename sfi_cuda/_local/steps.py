@@ -5,6 +5,7 @@ New tokens are [batch, heads, n, dim], and results are [batch, n, heads, dim].
 
 from __future__ import annotations
 
+import copy
 from typing import NamedTuple
 
 import torch
@@ -82,6 +83,12 @@ class Decode(Step):
         self.after = Sequences(mask, seq_lens, self.plan.fast_left, window)
         self._tracks_gradients = torch.is_grad_enabled()
 
+    def frozen(self) -> Decode:
+        """A step for a CUDA graph to capture. It is never committed."""
+        twin = copy.copy(self)
+        twin.plan = self.plan.frozen()
+        return twin
+
     def attend(
         self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions
     ) -> Tensor:
@@ -110,8 +117,9 @@ class Prefill(Step):
         require_valid(before.seq_lens)
         self._real = real = mask[:, before.mask.shape[1] :]
         self.tokens, counts = real.shape[1], real.sum(1, dtype=torch.int32)
-        self.is_first, self._is_padded = not before.seq_lens.any(), not real.all()
-        self._seen: list[list[int]] = (before.seq_lens[:, None] + real.cumsum(1)).tolist()
+        self._cached: list[int] = before.seq_lens.tolist()
+        self.is_first, self._is_padded = not any(self._cached), not real.all()
+        self._seen: list[list[int]] = real.cumsum(1).tolist()
         rows = Rows(layers.table, before.seq_lens + counts, counts)
         padding = real if self._is_padded else None
         self.plan = PrefillPlan(
@@ -126,23 +134,26 @@ class Prefill(Step):
         if self.is_first:
             values = k[..., : options.v_dim] if v is None else v
             return self.attend_to_new(q, k, values, options).contiguous()
-        rows = []
-        for b, seen in enumerate(self._seen):
-            keys, values = (x.to(q.dtype) for x in layer.read(self._layers.table[b], seen[-1]))
-            rows.append(causal_attention(q[b, None], keys, values, seen, options))
-        out = torch.cat(rows)[..., : options.v_dim].transpose(1, 2).contiguous()
+        with torch.no_grad():
+            out = self._by_rows(q, k, k if v is None else v, options, layer)
+            out = out[..., : options.v_dim].contiguous()
         return without_gradient(out, q, k, v) if torch.is_grad_enabled() else out
 
     def attend_to_new(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """The attention of a first prefill, which needs no cache and keeps its gradient."""
-        if not self._is_padded:
-            return causal_attention(q, k, v, self._seen[0], options).transpose(1, 2)
-        rows = [
-            causal_attention(
-                q[b, None], k[b, None][:, :, real], v[b, None][:, :, real], seen, options
-            )
-            for b, (real, seen) in enumerate(zip(self._real.to(q.device), self._seen, strict=True))
-        ]
+        if self._is_padded:
+            return self._by_rows(q, k, v, options, None)
+        return causal_attention(q, k, v, self._seen[0], options).transpose(1, 2)
+
+    def _by_rows(
+        self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, layer: Layer | None
+    ) -> Tensor:
+        rows = []
+        for b, seen in enumerate(self._seen):
+            real = self._real[b].to(q.device) if seen[-1] < self.tokens else slice(None)
+            keys, values = (x[b, None][:, :, real] for x in (k, v))
+            earlier = layer and layer.slabs(self._layers.table[b], self._cached[b])
+            rows.append(causal_attention(q[b, None], keys, values, seen, options, earlier))
         return torch.cat(rows).transpose(1, 2)
 
     def store_and_select(
@@ -166,6 +177,8 @@ class Chain:
 
     def __init__(self, layers: Layers, steps: list[Step]) -> None:
         self._layers, self.steps = layers, steps
+        for step in steps:
+            step.plan.keeps_workspace = False
         self.replaced: dict[Step, dict[int, SavedSelection]] = {
             step: {} for step in steps if isinstance(step, Decode) and _may_select(step.plan)
         }
@@ -181,7 +194,6 @@ class Chain:
                 self.replaced[step][number] = self._layers.by_number[number].save_selection()
             values = None if v is None else v[:, :, part]
             outs.append(step.attend(number, q[:, :, part], k[:, :, part], values, options))
-            step.plan.join()
         return torch.cat(outs, 1)
 
 

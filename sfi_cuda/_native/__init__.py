@@ -20,10 +20,11 @@ OP_NAMES = tuple(sorted(extension.op_names()))
 # Naming the overload saves its look-up at each call.
 kernels = SimpleNamespace(**{name: getattr(torch.ops.sfi_cuda, name).default for name in OP_NAMES})
 
-# The private ops of an eager step on the CPU. Their callers deal with gradients, so they skip
-# autograd's fallback.
+# The private ops of an eager step. Their callers deal with gradients, so they skip autograd's
+# fallback.
+BOUND_OP_NAMES = ("_bind_layer", "_bind_plan", "_bound_layer_step")
 _library = torch.library.Library("sfi_cuda", "IMPL")
-for _name in ("_bind_layer", "_bind_plan", "_bound_layer_step"):
+for _name in BOUND_OP_NAMES:
     for _key in ("Autograd", "ADInplaceOrView"):
         _library.impl(_name, torch.library.fallthrough_kernel, _key)
     setattr(kernels, _name, getattr(torch.ops.sfi_cuda, _name).default)

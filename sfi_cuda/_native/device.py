@@ -7,8 +7,6 @@ from torch import Tensor
 
 from sfi_cuda._native import extension
 
-streams = torch.cuda
-
 
 def is_async_device(tensor: Tensor) -> bool:
     """Whether the host runs ahead of this tensor's device, so that reading it means waiting."""
@@ -26,6 +24,13 @@ def ints(numbers: list[int] | list[list[int]], like: Tensor) -> Tensor:
     pin = like.is_cuda and not torch.compiler.is_compiling()
     host = torch.tensor(numbers, dtype=torch.int32, device="cpu", pin_memory=pin)
     return host.to(like.device, non_blocking=True)
+
+
+def multiprocessors(device: torch.device) -> int:
+    """How many parts of the device share a kernel's work."""
+    if device.type != "cuda":
+        return 1
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 def is_capturing(tensor: Tensor) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +15,13 @@ from sfi_cuda import ops, reference
 from sfi_cuda._native import device as _device
 from sfi_cuda._selftest.workload import Heads, Workload
 from sfi_cuda.config import Config
+from sfi_cuda.reference._scout import scout_scores
+
+# Top-k splits a row of this length among blocks. With a copy for each multiprocessor, a block
+# of attention has 66 tiles, and a warp of the scan four records or more.
+_LONG_ROW = 8448
+# How far below a token that the scout misses one that it takes may be, in deviations of the scores.
+_SCOUT_GAP = 0.6
 
 
 def errors(
@@ -26,10 +33,50 @@ def errors(
     result = {"layer_step:scouted": _scouted_step_error(there, wide)}
     actual, exact = there.calls(ops), wide.calls(reference)
     for name, call in actual.items():
+        if name == "scout_tokens":
+            result[name] = _picks_error(call.run().cpu(), wide)
+            continue
         pairs = zip(_as_tuple(call.run()), _as_tuple(exact[name].run()), strict=True)
         result[name] = max(_error(name, ours.cpu(), theirs) for ours, theirs in pairs)
+    for name, error in _long_errors(device, dtype, Heads(4, 1, dim, v_dim)).items():
+        result[name] = max(result[name], error)
     ops.check_faults()
     return result
+
+
+def _long_errors(device: torch.device, dtype: torch.dtype, heads: Heads) -> dict[str, float]:
+    """Copies of one long row: so many that each block's pipeline of copies wraps around."""
+    row = Workload(heads, dtype, [_LONG_ROW], torch.device("cpu"))
+    wide, copies = row.moved(_widened), _device.multiprocessors(device)
+    there = row.moved(lambda x: x.to(device))
+    q, table, lens, groups, start = (
+        x.repeat_interleave(copies, 0)
+        for x in (there.q, there.table, there.lens, there.groups, there.start)
+    )
+    out = ops.dense_decode(q, there.k, there.v, table, lens)[0].cpu()
+    sketch, size = ops.Sketch(there.records, groups), row.config.selected
+    picks = ops.scout_tokens(q, there.k, table, lens, sketch, start, size).cpu()
+    best = ops.topk_blocks(there.scores, there.lens, size).cpu()
+    return {
+        "layer_step:scouted": _scouted_step_error(there, wide),
+        "dense_decode": _error("", out, reference.dense_decode(wide.q, *wide.cache)[0]),
+        "scout_tokens": max(_picks_error(x[None], wide) for x in picks.unique(dim=0)),
+        "topk_blocks": _error("", best, reference.topk_blocks(wide.scores, wide.lens, size)),
+    }
+
+
+def _picks_error(picks: Tensor, wide: Workload) -> float:
+    """Rounding may swap tokens near the threshold, so a pick is judged by its distance from it."""
+    sketch, worst = ops.Sketch(wide.records, wide.groups), 0.0
+    rows = scout_scores(wide.q, wide.k, wide.table, wide.lens, sketch, wide.start)
+    for lists, heads in zip(picks, rows, strict=True):
+        for chosen, scores in zip(lists, heads, strict=True):
+            is_chosen = torch.isin(torch.arange(len(scores)), chosen)
+            if not torch.equal(is_chosen.nonzero().flatten().int(), chosen):
+                return torch.inf
+            gap = (scores[~is_chosen].max() - scores[is_chosen].min()) / scores.std()
+            worst = max(worst, float(gap) / _SCOUT_GAP)
+    return worst
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -43,18 +90,39 @@ def _scouted_step_error(there: Workload, wide: Workload) -> float:
     empty = ops.Layer.empty(config, pages=0, slots=batch, dtype=there.k.dtype, **shape)
     picks = there.lens.new_empty(batch, heads.kv, config.scouted)
 
-    def step(impl: ModuleType, w: Workload, move: Callable[[Tensor], Tensor], **own: Tensor) -> Any:
+    def refreshed(impl: ModuleType, w: Workload, move: Callable[[Tensor], Tensor]) -> Any:
         layer = ops.Layer(*(move(x) if torch.is_tensor(x) else x for x in vars(empty).values()))
         layer = replace(layer, k_cache=w.k, v_cache=w.v, key_norms=w.norms, sketch=w.records)
         zeros = torch.zeros_like(w.lens)
         slow = impl.schedule_step(w.lens, zeros, config)
         fast = impl.schedule_step(w.lens, slow.fast_left, config, tokens=zeros, boundaries=w.slow)
-        run = partial(impl.layer_step, w.q, None, None, layer, w.table, w.lens)
-        run(slow, config, sketch_table=w.groups)
-        return run(fast, config, sketch_table=w.groups, **own)
+        rest = (layer, w.table, w.lens)
+        impl.layer_step(w.q, None, None, *rest, slow, config, sketch_table=w.groups)
+        return lambda k, v, **own: impl.layer_step(
+            w.q, k, v, *rest, fast, config, sketch_table=w.groups, **own
+        )
 
-    ours = step(ops, there, lambda x: x.to(there.q.device), picks=picks).cpu()
-    return _error("layer_step", ours, step(reference, wide, _widened, given_picks=picks.cpu()))
+    there = there.moved(torch.clone)
+    fast_step = refreshed(ops, there, lambda x: x.to(there.q.device))
+    ours = fast_step(*_take_last_tokens(there, config.recent), picks=picks).cpu()
+    # The reference reads the records that the step has built again, which may round otherwise.
+    rebuilt = _error("sketch_tokens", there.records.cpu(), wide.records)
+    wide = wide.moved(lambda x: there.records.cpu() if x is wide.records else x)
+    exact = refreshed(reference, wide, _widened)(None, None, given_picks=picks.cpu())
+    return max(rebuilt, _error("layer_step", ours, exact))
+
+
+def _take_last_tokens(w: Workload, recent: int) -> list[Tensor | None]:
+    """Erases each row's last K and V, and the record that storing them builds. Returns them."""
+    rows, last, size = torch.arange(len(w.q), device=w.q.device), w.lens.long() - 1, w.k.shape[1]
+    is_built = last % ops.SKETCH_TOKENS >= recent
+    w.records[w.groups[rows, last // ops.SKETCH_TOKENS][is_built]] = 0
+    place, tokens = (w.table[rows, last // size], last % size), list[Tensor | None]()
+    for pool in (w.k, w.v):
+        tokens.append(pool[place][:, None] if isinstance(pool, Tensor) else None)
+        if isinstance(pool, Tensor):
+            pool[place] = torch.nan
+    return tokens
 
 
 def _as_tuple(result: Any) -> tuple[Tensor, ...]:
@@ -62,10 +130,9 @@ def _as_tuple(result: Any) -> tuple[Tensor, ...]:
 
 
 def _error(name: str, ours: Tensor, exact: Tensor) -> float:
-    if name in ("select_tokens", "scout_tokens"):  # scores that tie within rounding trade places
+    if name == "select_tokens":  # scores that tie within rounding trade places
         lists = zip(ours.flatten(0, 1).tolist(), exact.flatten(0, 1).tolist(), strict=True)
-        places = 1 if name == "select_tokens" else 2 + ours.shape[2] // 10
-        return max(len(set(a) ^ set(b)) for a, b in lists) / (2 * places)
+        return max(len(set(a) ^ set(b)) for a, b in lists) / 2
     if name == "sketch_tokens":  # a mean that rounds the other way changes a few words
         return float((ours != exact).float().mean()) / 0.02
     if not ours.is_floating_point():

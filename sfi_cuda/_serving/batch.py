@@ -78,10 +78,9 @@ class _Chunk:
     ) -> None:
         _, _, _, count, length = self._entry
         q, k, v = map(self._take, qkv)
-        if length > count:
-            k, v = layer.read(self.plan.rows.table[0], length)
-        seen = list(range(length - count + 1, length + 1))
-        out[self._places] = causal_attention(q, k, v, seen, options)[0].transpose(0, 1)
+        earlier = layer.slabs(self.plan.rows.table[0], length - count) if length > count else None
+        seen = list(range(1, count + 1))
+        out[self._places] = causal_attention(q, k, v, seen, options, earlier)[0].transpose(0, 1)
         self.plan.select(layer, q, options)
 
     def commit(self) -> None:
@@ -102,6 +101,8 @@ class Batch:
             _Decodes(state, decodes[first : first + size], table, ids)
             for first in range(0, len(decodes), size)
         ]
+        for part in self._decodes:
+            part.plan.keeps_workspace = len(self._decodes) == 1
         self._chunks = [_Chunk(state, entry, table) for entry in entries if not entry.decodes]
         self._parts: list[_Decodes | _Chunk] = [*self._decodes, *self._chunks]
 
@@ -116,8 +117,6 @@ class Batch:
             chunk.store(layer, qkv)
         for part in self._parts:
             part.attend(layer, qkv, out, options)
-            if len(self._parts) > 1:  # Otherwise each would hold a ring of scores.
-                part.plan.join()
 
     def commit(self) -> None:
         for part in self._parts:

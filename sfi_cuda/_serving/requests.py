@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sfi_cuda._core.dense import QUERY_CHUNK
-from sfi_cuda._core.layer import Layer
+from sfi_cuda._core.dense import TILE_KEYS, TILE_QUERIES
+from sfi_cuda._core.layer import SLAB_TOKENS, Layer
 from sfi_cuda._core.layout import PAGE_SIZE, HeadShape, slot_items
 from sfi_cuda._core.prefill import QueryWindow
 from sfi_cuda._core.state import SlotState
@@ -35,6 +35,9 @@ class Shape(NamedTuple):
     slots: int
     """The most requests that run at once."""
     context: int
+    chunk: int
+    """The most tokens of a step."""
+    has_softcap: bool = False
 
     @property
     def heads(self) -> HeadShape:
@@ -42,16 +45,20 @@ class Shape(NamedTuple):
 
     def reserve(self, config: Config, device: torch.device) -> int:
         """The bytes that `Requests` holds, and the most that a step takes beside them."""
-        # A chunk of a prompt copies the tokens before it, on CUDA for each query head, and masks.
-        heads = self.kv_heads + self.q_heads * (device.type == "cuda")
-        size = self.dtype.itemsize
-        chunk = self.context * (2 * heads * self.dim * size + QUERY_CHUNK * (1 + size))
+        # A chunk of a prompt holds a slab of the tokens before it, on CUDA in fp32 for each query
+        # head, a few copies of its own result in fp32, and with a softcap a few tiles of logits.
+        heads = self.kv_heads + self.q_heads * (device.type == "cuda" and self.dtype.itemsize == 4)
+        tokens, slab = min(self.chunk, self.context), min(self.context, SLAB_TOKENS)
+        tile = min(tokens, TILE_QUERIES) * min(self.context, TILE_KEYS)
+        chunk = 4 * slab * heads * self.dim * self.dtype.itemsize
+        chunk += 16 * self.q_heads * (tokens * self.dim + tile * self.has_softcap)
         if config.budget is None:
             return chunk
         selection = sum(item.nbytes for item in slot_items(config, self.heads).values())
         rows = max(min(self.slots * self.context, LAUNCH_TOKENS), self.context)
-        # On CUDA all rows keep their logits, beside a ring of scores. The CPU takes few at a time.
-        each = self.q_heads + 8 * self.kv_heads if device.type == "cuda" else self.kv_heads
+        # On CUDA all rows keep their logits, scores, prior, z and top-k's candidates. The CPU takes
+        # few at a time.
+        each = self.q_heads + 5 * self.kv_heads if device.type == "cuda" else self.kv_heads
         logits = max(config.prefill_queries, torch.get_num_threads()) * self.q_heads * self.context
         # The extra key's logits, by group and by quad of queries.
         logits += rows * (self.q_heads + 3 * self.kv_heads) // PAGE_SIZE

@@ -79,7 +79,7 @@ class Segment {
   SFI_DEVICE void write(int64_t unit, Split split) const {
     SFI_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int row = half * 8 + lane() / 4;
+      const int row = query(half) % kUnitQueries;
       const Softmax total{sums_[half].max, warp_sum<4>(sums_[half].sum)};
       const Softmax candidates = candidates_[half].template across_lanes<4>();
       if (query(half) >= p_.queries) continue;
@@ -89,7 +89,7 @@ class Segment {
       }
 
       const bool whole = split.count == 1, leader = warp() == 0 && lane() % 4 == 0;
-      const int64_t slot = split.slot(hw::block() - split.first) * kUnitQueries + row;
+      const int slot = split.slot(hw::block() - split.first) * kUnitQueries + row;
       if (!whole && leader) hw::store(p_.partial_sums + slot, total);
       const float factor = whole ? p_.finish(b_, h_, query(half), total, leader) : 1;
       char* to = whole ? p_.row_of(p_.out, b_, h_, query(half))

@@ -14,9 +14,9 @@ SFI_DEVICE void count_head(const DecodeParams& p, int b, int h) {
   const Row<1> row(p, b);
   if (row.bad || (present(p.step.counts) && read<int32_t>(p.step.counts, b) <= 0)) return;
   int32_t listed = 0;
-  for (int32_t i = hw::thread(); i < row.indices_end - row.window_end; i += kFinishThreads) {
-    const int32_t index = read<int32_t>(p.indices, p.step.indices_by_slot ? row.slot : b, h, i);
-    listed += within(index, row.start - 1);
+  if (row.indices_end > row.window_end) {
+    for_entries<kFinishThreads>(p.indices, p.step.indices_by_slot ? row.slot : b, h,
+                                [&](int32_t index) { listed += within(index, row.start - 1); });
   }
   listed = block_sum<kFinishThreads>(listed, hw::shared<int32_t>());
   if (hw::thread() != 0) return;

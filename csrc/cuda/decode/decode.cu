@@ -1,10 +1,10 @@
 // sfi_decode: the main loop, then the merge and the evidence.
 #include <algorithm>
 
-#include "common/backend.h"
 #include "cuda/decode/count.h"
 #include "cuda/decode/evidence.h"
 #include "cuda/decode/launcher.h"
+#include "cuda/layer.h"
 
 namespace sfi::cuda {
 
@@ -22,19 +22,22 @@ struct TotalHeads : DecodeKernel {
 };
 
 // The merge, the counting and the pooling do not depend on each other, and share a launch.
-struct MergeAndPool : DecodeKernel {
+struct MergeAndPool {
+  struct Params : DecodeParams {
+    sfi_tensor selection;
+    Prior prior;
+  };
   static constexpr const char* kName = "merge_and_pool";
-  SFI_DEVICE static void run(const DecodeParams& p) {
+  static constexpr int kThreads = kFinishThreads, kResident = 2;
+
+  SFI_DEVICE static void run(const Params& p) {
     const int i = hw::block(), merges = p.batch * p.heads * p.queries;
-    if (i < merges) {
-      const int b = i / p.queries / p.heads;
-      merge(p, b, i / p.queries % p.heads, i % p.queries);
-      return add_unread(p, b, i % (p.heads * p.queries));
-    }
+    if (i < merges)
+      return merge(p, p.selection, i / p.queries / p.heads, i / p.queries % p.heads, i % p.queries);
     const int counts = counting_blocks(p);
     if (i < merges + counts) return count_head(p, (i - merges) / p.heads, (i - merges) % p.heads);
     const Evidence evidence(p, i - merges - counts);
-    if (evidence.wanted()) evidence.pool();
+    if (evidence.wanted()) evidence.pool(p.prior);
   }
 };
 
@@ -82,7 +85,7 @@ struct Setup {
     p.partial_out = arena.take<float>(2 * blocks * kUnitQueries * p.v_dim);
     if (!present(p.scores)) return;
     p.logits_stride = round_up(std::max(p.tokens, 1), 64);  // whole tiles
-    p.pieces = static_cast<int32_t>(std::clamp<int64_t>(ceil_div(p.tokens, 2048), 1, 32));
+    p.pieces = pieces_of_head(p.tokens);
     p.logits = arena.take<float>(heads * p.queries * p.logits_stride);
     p.candidate_sums = arena.take<Softmax>((units + blocks) * kDecodeWarps * kUnitQueries);
     p.head_totals = arena.take<float>(heads * p.group * p.pieces);
@@ -113,7 +116,8 @@ void check(const sfi_decode_params& params) {
   require_aligned("v_packed", params.v_packed);
 }
 
-void run(const sfi_context& context, const Args<sfi_decode_params>& params) {
+void decode(const sfi_context& context, const Args<sfi_decode_params>& params,
+            const sfi_tensor& selection, const Prior* prior) {
   Arena arena(context);
   const auto [p, attend, blocks] = Setup(context, params, arena);
   if (p.batch == 0) return;
@@ -123,8 +127,13 @@ void run(const sfi_context& context, const Args<sfi_decode_params>& params) {
   const size_t shared = std::max(sizeof(MergeStorage), Evidence::shared_bytes(p));
   attend.launch(context, blocks, attend.shared_bytes, p);
   if (p.q_len > 1) launch<TotalHeads>(context, pieces, shared, p);
-  launch<MergeAndPool>(context, heads * p.queries + counting_blocks(p) + pieces, shared, p);
-  launch<Normalise>(context, pieces, 0, p);
+  launch<MergeAndPool>(context, heads * p.queries + counting_blocks(p) + pieces, shared,
+                       {p, selection, prior ? *prior : Prior{}});
+  if (!prior) launch<Normalise>(context, pieces, 0, p);
+}
+
+void run(const sfi_context& context, const Args<sfi_decode_params>& params) {
+  decode(context, params, {}, nullptr);
 }
 
 }  // namespace sfi::cuda

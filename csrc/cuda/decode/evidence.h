@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/decode/merge.h"
+#include "cuda/select/prior.h"
 
 namespace sfi::cuda {
 
@@ -10,7 +11,7 @@ namespace sfi::cuda {
 class Evidence {
  public:
   static size_t shared_bytes(const DecodeParams& p) {
-    return sizeof(float) * (kFinishWarps + p.queries + p.group);
+    return sizeof(double) * kFinishWarps + sizeof(float) * (p.queries + p.group);
   }
 
   SFI_DEVICE Evidence(const DecodeParams& p, int block)
@@ -34,7 +35,8 @@ class Evidence {
     }
   }
 
-  SFI_DEVICE void pool() const {
+  // If `prior` has its workspace, this also runs that step of the Selector.
+  SFI_DEVICE void pool(const Prior& prior) const {
     for (int g = hw::thread(); g < p_.group; g += kFinishThreads) {
       const float factor = p_.q_len > 1 ? powf(sum_of_pieces(head_totals(g)), -p_.alpha) : 1;
       hw::store(head_factors() + g, factor / static_cast<float>(p_.group));
@@ -50,9 +52,13 @@ class Evidence {
       }
       return sum;
     };
-    const float sum =
-        over_piece(pool_heads, [&](int32_t j, float f) { hw::store(scores() + j, f); });
+    PriorSums sums{};
+    const float sum = over_piece(pool_heads, [&](int32_t j, float f) {
+      hw::store(scores() + j, f);
+      if (prior.sums) prior.add(b_, h_, j, end_ - p_.sink, f, sums);
+    });
     if (hw::thread() == 0) hw::store(totals() + piece_, sum);
+    if (prior.sums) prior.finish<kFinishThreads>(b_, h_, piece_, sums, hw::shared<double>());
   }
 
   SFI_DEVICE void normalise() const {
@@ -82,7 +88,7 @@ class Evidence {
   SFI_DEVICE float* head_totals(int g) const {
     return p_.head_totals + ((int64_t{b_} * p_.heads + h_) * p_.group + g) * p_.pieces;
   }
-  SFI_DEVICE float* denominators() const { return hw::shared<float>() + kFinishWarps; }
+  SFI_DEVICE float* denominators() const { return hw::shared<float>() + 2 * kFinishWarps; }
   SFI_DEVICE float* head_factors() const { return denominators() + p_.queries; }
 
   SFI_DEVICE float sum_of_pieces(const float* parts) const {

@@ -1,7 +1,9 @@
-// Combines the partial results of one query whose unit was split among blocks.
+// Finishes one query: combines the partial results of a unit that was split among blocks, and in a
+// fast row mixes the extra key in.
 #pragma once
 
 #include "cuda/decode/params.h"
+#include "cuda/unread/estimate.h"
 
 namespace sfi::cuda {
 
@@ -9,18 +11,15 @@ constexpr int kFinishThreads = 256, kFinishWarps = kFinishThreads / kWarp;
 
 struct MergeStorage {
   float4 parts[kFinishWarps][SFI_MAX_MLA_V_DIM / 4];
+  UnreadLogit<kFinishThreads>::Storage unread;
 };
 
-SFI_DEVICE void merge(const DecodeParams& p, int b, int h, int query) {
-  const Split split = hw::load(p.splits + p.unit(b, h, query));
-  if (split.count == 1) return;
+// Leaves each warp's share of the parts in `storage`, weighted against the maximum that it returns.
+SFI_DEVICE Softmax add_parts(const DecodeParams& p, Split split, int query, MergeStorage& storage) {
   const auto slot = [&](int i) { return split.slot(i) * kUnitQueries + query % kUnitQueries; };
   Softmax total;
   for (int i = lane(); i < split.count; i += kWarp) total.add(hw::load(p.partial_sums + slot(i)));
   total = total.across_lanes();
-
-  // Each warp adds up its share of the parts.
-  auto& storage = *hw::shared<MergeStorage>();
   for (int c = lane(); c < p.v_dim / 4; c += kWarp) {
     float4 sum{};
     SFI_UNROLL_BY(4)
@@ -31,38 +30,53 @@ SFI_DEVICE void merge(const DecodeParams& p, int b, int h, int query) {
     }
     hw::store(&storage.parts[warp()][c], sum);
   }
-  hw::sync_block();  // all warps' sums are there
-
-  const float factor = p.finish(b, h, query, total, hw::thread() == 0);
-  for (int pair = hw::thread(); pair < p.v_dim / 2; pair += kFinishThreads) {
-    float2 sum{};
-    SFI_UNROLL
-    for (int w = 0; w < kFinishWarps; ++w) {
-      const float2 x = hw::load(reinterpret_cast<float2*>(storage.parts[w]) + pair);
-      sum = {sum.x + x.x, sum.y + x.y};
-    }
-    store_pair(p.out.dtype, p.row_of(p.out, b, h, query), 2 * pair, sum.x * factor, sum.y * factor);
-  }
+  return total;
 }
 
-// Adds the extra key to a finished query of a fast row.
-SFI_DEVICE void add_unread(const DecodeParams& p, int b, int head) {
-  if (!present(p.step.unread_logits) || !row_enabled(p.step.fast, b) || p.reads_all(b)) return;
-  hw::sync_block();  // the merge has written lse
-  const float logit = read<float>(p.step.unread_logits, b, head);
-  Softmax total{read<float>(p.lse, b, head), 1};
-  total.add({logit, 1});
-  hw::sync_block();  // all have read it
-  if (hw::thread() == 0) hw::store(at<float>(p.lse, b, head), total.lse());
-  const float share = unread_share(p.cache) * fast_exp(logit - total.max) * total.inverse();
-  char* out = at(p.out, b, 0, head);
-  for (int c = 2 * hw::thread(); c < p.v_dim; c += 2 * kFinishThreads) {
-    const auto mixed = [&](int i) {
-      return load_channel(p.out.dtype, out, i) * (1 - share) +
-             read<float>(p.step.unread_values, b, head, i) * share;
-    };
-    store_pair(p.out.dtype, out, c, mixed(c), mixed(c + 1));
+// `selection` is EstimateParams'.
+SFI_DEVICE void merge(const DecodeParams& p, const sfi_tensor& selection, int b, int h, int query) {
+  static_assert(2 * kFinishThreads >= SFI_MAX_MLA_V_DIM, "a thread takes two channels");
+  const Split split = hw::load(p.splits + p.unit(b, h, query));
+  const bool estimates =
+      present(p.step.unread_logits) && row_enabled(p.step.fast, b) && !p.reads_all(b);
+  if (split.count == 1 && !estimates) return;
+
+  auto& storage = *hw::shared<MergeStorage>();
+  const int head = h * p.group + query / p.q_len, c = 2 * hw::thread();
+  float* lse = at<float>(p.lse, b, head, query % p.q_len);
+  char* out = p.row_of(p.out, b, h, query);
+  float2 result{}, value{};
+  if (estimates && c < p.v_dim)
+    value = hw::load(reinterpret_cast<float2*>(at<float>(p.step.unread_values, b, head, c)));
+  Softmax total;
+  if (split.count == 1) {  // The main loop has finished it.
+    total = {hw::load(lse), 1};
+    if (c < p.v_dim)
+      result = {load_channel(p.out.dtype, out, c), load_channel(p.out.dtype, out, c + 1)};
+  } else {
+    total = add_parts(p, split, query, storage);
+    hw::sync_block();  // all warps' sums are there
+    const float factor = p.complete(head, total);
+    for (int w = 0; w < kFinishWarps && c < p.v_dim; ++w) {
+      const float2 x = hw::load(reinterpret_cast<float2*>(storage.parts[w]) + hw::thread());
+      result = {result.x + x.x, result.y + x.y};
+    }
+    result = {result.x * factor, result.y * factor};
   }
+
+  if (estimates) {
+    const int32_t end = read<int32_t>(p.recent_start, b);
+    const int32_t slot = present(selection) ? checked_slot(p.step, selection, b) : 0;
+    // Its barriers also keep the store to `lse` behind every thread's load.
+    const float logit = UnreadLogit<kFinishThreads>::run(
+        p, selection, b, h, query, slot, slot >= 0 && within(end, p.tokens) ? end : 0,
+        storage.unread);
+    total.add({logit, 1});
+    const float share = unread_share(p.cache) * fast_exp(logit - total.max) * total.inverse();
+    result = {result.x * (1 - share) + value.x * share, result.y * (1 - share) + value.y * share};
+  }
+  if (hw::thread() == 0) hw::store(lse, total.lse());
+  if (c < p.v_dim) store_pair(p.out.dtype, out, c, result.x, result.y);
 }
 
 }  // namespace sfi::cuda

@@ -16,7 +16,7 @@ struct alignas(8) Split {
 
   // Where the i-th of them leaves its partial result. A block has at most two: the unit that it
   // finishes for another block, and the one that it starts for another.
-  SFI_DEVICE int64_t slot(int i) const { return 2 * int64_t{first + i} + (i == 0); }
+  SFI_DEVICE int slot(int i) const { return 2 * (first + i) + (i == 0); }
 };
 
 struct DecodeParams : Args<sfi_decode_params> {
@@ -51,13 +51,18 @@ struct DecodeParams : Args<sfi_decode_params> {
     return !present(recent_start) || (present(slow) && read<uint8_t>(slow, b));
   }
 
-  // Completes a query's denominator. Returns the factor that normalises sums taken at `total.max`.
-  SFI_DEVICE float finish(int b, int h, int query, Softmax total, bool write_lse) const {
-    const int q_head = h * group + query / q_len;
+  // Completes a denominator. Returns the factor that normalises sums taken at its former `max`.
+  SFI_DEVICE float complete(int q_head, Softmax& total) const {
     const float max = total.max;
     if (present(sink_logits)) total.add({read<float>(sink_logits, q_head), 1});
-    if (write_lse) hw::store(at<float>(lse, b, q_head, query % q_len), total.lse());
     return fast_exp(max - total.max) * total.inverse();
+  }
+
+  SFI_DEVICE float finish(int b, int h, int query, Softmax total, bool write_lse) const {
+    const int q_head = h * group + query / q_len;
+    const float factor = complete(q_head, total);
+    if (write_lse) hw::store(at<float>(lse, b, q_head, query % q_len), total.lse());
+    return factor;
   }
 };
 

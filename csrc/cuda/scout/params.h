@@ -2,24 +2,30 @@
 #pragma once
 
 #include "common/scout.h"
-#include "cuda/common.h"
+#include "cuda/select/topk.h"
 
 namespace sfi::cuda {
 
-struct ScoutParams : Args<sfi_scout_params> {
+// What the scan tells top-k about a list.
+struct alignas(8) ScoutedList {
   static constexpr int32_t kBad = -1;
+  int32_t end;    // of the candidates, or kBad
+  int32_t count;  // of its picks
+};
 
+struct ScoutParams : Args<sfi_scout_params> {
   int32_t heads, queries, dim, selected_size;
   int32_t channels;  // of a record
   int32_t* fault;
 
   // The workspace.
-  int32_t* ends;   // [lists]: the checked end of the candidates, or kBad
-  float* anchors;  // [lists, queries]
-  float* scores;   // [lists, stride]
+  ScoutedList* scouted_lists;
+  float* scores;  // [lists, stride]
   int64_t stride;
+  TopK topk;
 
-  ScoutParams(const sfi_context& context, const Args<sfi_scout_params>& params, Arena& arena)
+  ScoutParams(const sfi_context& context, int multiprocessors, const Args<sfi_scout_params>& params,
+              Arena& arena)
       : Args(params), fault(context.fault) {
     heads = static_cast<int32_t>(cache.k.shape[2]);
     queries = static_cast<int32_t>(q.shape[2] / heads);
@@ -27,12 +33,12 @@ struct ScoutParams : Args<sfi_scout_params> {
     channels = record_channels(sketch);
     selected_size = present(selected) ? static_cast<int32_t>(selected.shape[2]) : 0;
     stride = round_up(capacity(cache), kGroup);
-    ends = arena.take<int32_t>(lists());
-    anchors = arena.take<float>(lists() * queries);
+    scouted_lists = arena.take<ScoutedList>(lists());
     scores = arena.take<float>(lists() * stride);
+    topk = TopK(multiprocessors, lists(), stride, arena);
   }
 
-  int64_t lists() const { return q.shape[0] * heads; }
+  SFI_ANYWHERE int64_t lists() const { return q.shape[0] * heads; }
 };
 
 }  // namespace sfi::cuda

@@ -1,181 +1,174 @@
-// Guesses logits from the sketch on tensor cores. A warp takes one record: the signs, as +-1 in
-// bf16, are the left operand, and the channels of eight queries times the deviations the right.
-//
-// A product may take its channels in any order, so lane 4 n + j simply takes the j-th eight of each
-// 32, for query n and for tokens 16 n to 16 n + 15: every operand is then one load of 16 bytes.
+// One block scores a run of a list's groups. Each warp streams its records through two stages.
 #pragma once
 
+#include "cuda/scout/guess.h"
 #include "cuda/scout/params.h"
+#include "cuda/scout/sketch.h"
 
 namespace sfi::cuda {
 
-struct ScoutScan {
-  struct Params : ScoutParams {
-    int32_t groups_per_block, blocks_per_list;
-  };
-  static constexpr const char* kName = "scout_scan";
-  static constexpr int kWarps = 4, kThreads = kWarps * kWarp, kResident = 4;
-  static constexpr int kPassQueries = 16;  // more of them read the sketch again
+constexpr int kScanThreads = kSketchThreads, kScanWarps = kScanThreads / kWarp;
+constexpr int kPassQueries = 16;  // more of them read the sketch again
 
-  using Mma = cute::SM80_16x8x16_F32BF16BF16F32_TN;
+// Shared memory holds this, then the queries, then the records.
+struct alignas(16) ScanStorage {
+  float anchors[kPassQueries];
+  float anchor_logits[kPassQueries][kAnchors];
 
-  // Shared memory holds the records, then the queries. All sizes count pieces of 16 bytes.
-  SFI_ANYWHERE static int record_pieces(int channels) { return SFI_SKETCH_WORDS(channels) / 4; }
-  SFI_ANYWHERE static int query_pieces(int dim) { return dim / 4 + 1; }  // odd, to spread banks
-  static size_t shared_bytes(const ScoutParams& p) {
+  static size_t bytes(const ScoutParams& p, int warps) {
     const int queries = p.queries < kPassQueries ? p.queries : kPassQueries;
-    return 16 * (kWarps * record_pieces(p.channels) + queries * query_pieces(p.dim));
+    return sizeof(ScanStorage) +
+           16 * (queries * StagedQueries::size(p.dim) + 2 * warps * StagedRecord::size(p.channels));
   }
+};
 
-  // Spreads four neighbouring rows of signs over the banks. The gains are one more row.
-  SFI_DEVICE static int swizzle(int row, int piece) { return row * 8 + (piece ^ row % 4 * 2); }
+// `Dim` is the size of heads with a fine sketch, a multiple of 32, or 0 for any head and any
+// sketch.
+template <int Quads, int Dim>
+class Scan {
+  static_assert(Dim % 32 == 0);
+  using RecordGuesses = Guesses<Quads, Dim != 0>;
 
-  SFI_DEVICE static void run(const Params& p) {
-    const int list = hw::block() / p.blocks_per_list, b = list / p.heads, h = list % p.heads;
-    const auto groups = static_cast<int>(ceil_div(hw::load(p.ends + list), kGroup));
-    const int begin = hw::block() % p.blocks_per_list * p.groups_per_block;
-    const int end = lesser(begin + p.groups_per_block, groups);
-    if (begin >= end) return;
-    uint4* record = hw::shared<uint4>() + warp() * record_pieces(p.channels);
-    float4* q = hw::shared<float4>() + kWarps * record_pieces(p.channels);
+ public:
+  // Only `warps` have room for their stages. `newest` is the row's last key, if the cache lacks it.
+  SFI_DEVICE Scan(const ScoutParams& p, int list, int warps, int32_t length, const char* newest)
+      : p_(p),
+        list_(list),
+        b_(list / p.heads),
+        h_(list % p.heads),
+        warps_(warps),
+        length_(length),
+        newest_(newest) {}
 
-    for (int first = 0; first < p.queries; first += kPassQueries) {
-      const int queries = lesser(p.queries - first, kPassQueries);
-      stage_queries(p, b, h * p.queries + first, queries, q);
-      // Lane i keeps the anchor of query i.
-      const float anchor =
-          lane() < queries ? hw::load(p.anchors + int64_t{list} * p.queries + first + lane()) : 0;
-      for (int base = begin; base < end; base += kWarps) {
-        const int group = base + warp();
-        if (group < end) stage_record(p, read<int32_t>(p.sketch.table, b, group), h, record);
-        hw::commit_copies();
-        hw::wait_copies<0>();
-        hw::sync_block();  // the records and the queries are there
-        if (group < end) {
-          auto* to =
-              reinterpret_cast<float4*>(p.scores + list * p.stride + group * kGroup) + lane();
-          float4 best = first ? hw::load(to) : float4{-kInf, -kInf, -kInf, -kInf};
-          for (int r = 0; r < queries; r += 8) {
-            const float mean_logit = guess(p, record, q, anchor, r, queries, best);
-            const int query = first + r + lane() / 4;
-            if (present(p.step.group_logits) && lane() % 4 == 0 && query < p.queries)
-              hw::store(at<float>(p.step.group_logits, list, query / 4, group) + query % 4,
-                        mean_logit);
-          }
-          hw::store(to, best);
-        }
-        hw::sync_block();  // both may be overwritten
+  SFI_DEVICE void run(int32_t begin, int32_t end) const {
+    const int size = StagedRecord::size(channels_);
+    uint4* stages = q_.pieces + lesser(p_.queries, kPassQueries) * StagedQueries::size(dim_) +
+                    2 * warp() * size;
+    const int32_t* table = at<int32_t>(p_.sketch.table, b_);
+    const auto number_of = [&](int32_t group) {
+      return group < end ? hw::load(table + group) : -1;
+    };
+    const char* records = at(p_.sketch.records, 0, h_);
+    const int64_t record_bytes = byte_stride(p_.sketch.records, 0);
+    // Always commits a group of copies, so that the waits count right at the end of the run.
+    // A bad number leaves the stage as it was, and the list's keeper reports it.
+    const auto request = [&](int stage, int32_t number) {
+      if (within(number, p_.sketch.records.shape[0] - 1)) {
+        StagedRecord{stages + stage * size, channels_}.request(
+            reinterpret_cast<const uint4*>(records + number * record_bytes));
       }
+      hw::commit_copies();
+    };
+
+    for (int first = 0; first < (Quads > 1 ? p_.queries : 1); first += kPassQueries) {
+      const int count = lesser(p_.queries - first, kPassQueries);
+      int32_t group = warp() < warps_ ? begin + warp() : end;
+      const int32_t own = number_of(group);
+      int32_t next = number_of(group + warps_);
+      const char* anchor = anchor_key();
+      request(0, own);
+      with_dtype(p_.q.dtype, [&](auto dtype) { stage_queries(dtype, anchor, first, count); });
+      hw::sync_block();  // the anchors' logits are there
+      sum_anchors(first, count);
+      hw::sync_block();  // the queries and their anchors are there
+
+      SFI_UNROLL_BY(1)
+      for (int stage = 0; group < end; group += warps_, stage ^= 1) {
+        request(stage ^ 1, next);
+        next = number_of(group + 2 * warps_);
+        hw::wait_copies<1>();
+        hw::sync_warp();  // this record has landed
+        score({stages + stage * size, channels_}, group, first, count);
+        hw::sync_warp();  // its stage is free
+      }
+      hw::sync_block();  // the scores are written, and the queries are free
     }
   }
 
  private:
-  SFI_DEVICE static void stage_queries(const Params& p, int b, int first, int count, float4* q) {
-    const int eights = p.dim / 8;
-    for (int i = hw::thread(); i < count * eights; i += kThreads) {
-      float x[8];
-      load_eight(p.q.dtype, at(p.q, b, 0, first + i / eights), i % eights * 8, x);
-      float4* to = q + i / eights * query_pieces(p.dim) + i % eights * 2;
-      hw::store(to, {x[0] * p.scale, x[1] * p.scale, x[2] * p.scale, x[3] * p.scale});
-      hw::store(to + 1, {x[4] * p.scale, x[5] * p.scale, x[6] * p.scale, x[7] * p.scale});
-    }
+  static constexpr int kKeyLanes = kScanThreads / kAnchors;
+
+  // Eight lanes share each anchor's key. It is null past the row's end, and on a bad page.
+  SFI_DEVICE const char* anchor_key() const {
+    const int i = hw::thread() / kKeyLanes;
+    if (i >= length_) return nullptr;
+    const int32_t position = anchor_position(i, length_);
+    return newest_ && position == length_ - 1 ? newest_ : checked_key(p_.cache, b_, h_, position);
   }
 
-  SFI_DEVICE static void stage_record(const Params& p, int32_t number, int h, uint4* to) {
-    const uint4* from = at<uint4>(p.sketch.records, number, h);
-    const int signs = p.channels / 4;
-    for (int i = lane(); i < record_pieces(p.channels); i += kWarp) {
-      const int place = i < signs ? i : signs + swizzle((i - signs) / 8, (i - signs) % 8);
-      hw::copy_async(to + place, from + i, true);
-    }
-  }
-
-  // Bits 2 pair and the next of a byte, as two numbers: 1 where set, and -1 elsewhere.
-  SFI_DEVICE static uint32_t expand(uint32_t byte, int pair) {
-    return (byte * (0x8001u << (15 - 2 * pair)) & 0x80008000u) ^ 0xbf80bf80u;
-  }
-
-  SFI_DEVICE static uint32_t byte_of(const uint4& bytes, int i) {
-    const uint32_t words[4] = {bytes.x, bytes.y, bytes.z, bytes.w};
-    return words[i / 4] >> i % 4 * 8 & 255;
-  }
-
-  // One more product takes the fine channels, four to a lane.
-  SFI_DEVICE static void add_fine(int dim, const uint4* record, const float4* q,
-                                  float (&sums)[8][4]) {
-    static_assert(kFine == 16);
-    const int j = lane() % 4;
-    const uint4 w = hw::load(record + dim / 4 + j);
-    const uint4 signs = hw::load(record + (dim + kFine) / 4 + swizzle(dim / 8 + j / 2, lane() / 4));
-    const auto weight = [&](uint32_t word) {
-      const float* x = reinterpret_cast<const float*>(q) + lesser<int>(word >> 16, dim - 1);
-      return hw::load(x) * widen_pair(SFI_BFLOAT16, word).x;
-    };
-    const uint32_t low = narrow_pair(SFI_BFLOAT16, weight(w.x), weight(w.y));
-    const uint32_t high = narrow_pair(SFI_BFLOAT16, weight(w.z), weight(w.w));
-    SFI_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t even = byte_of(signs, 2 * i) >> j % 2 * 4;
-      const uint32_t odd = byte_of(signs, 2 * i + 1) >> j % 2 * 4;
-      const uint32_t a[4] = {expand(even, 0), expand(odd, 0), expand(even, 1), expand(odd, 1)};
-      hw::mma<Mma>(sums[i], a, low, high);
-    }
-  }
-
-  // Raises `best`, the scores of tokens 4 lane to 4 lane + 3, to those of eight queries. Returns
-  // the logit of the group's mean for this lane's query.
-  SFI_DEVICE static float guess(const Params& p, const uint4* record, const float4* q, float anchor,
-                                int first, int queries, float4& best) {
-    const int dim = p.dim;
-    const int n = lane() / 4, j = lane() % 4, query = lesser(first + n, queries - 1);
-    const uint4* rows = record + p.channels / 4;
-    float sums[8][4] = {}, base = 0;  // sums[i]: tokens 2 i and 2 i + 1, by queries 2 j and 2 j + 1
-    for (int step = 0; step < dim / 8; step += 4) {
-      const int row = step + j;
-      uint32_t weights[4] = {};
-      uint4 signs{};
-      if (row < dim / 8) {
-        signs = hw::load(rows + swizzle(row, n));
+  // Leaves the queries in shared memory, and their logits with the anchors' keys.
+  SFI_DEVICE void stage_queries(int32_t dtype, const char* key, int first, int count) const {
+    const int i = hw::thread() / kKeyLanes;
+    SFI_UNROLL_BY(1)
+    for (int quad = 0; quad < count; quad += 4) {
+      float dots[4] = {};
+      for (int eight = hw::thread() % kKeyLanes; eight < dim_ / 8; eight += kKeyLanes) {
+        float x[4][8], y[8] = {};
+        if (key) load_eight(dtype, key, 8 * eight, y);
         SFI_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          const uint4 w = hw::load(record + 2 * row + half);
-          const float4 x = hw::load(q + query * query_pieces(dim) + 2 * row + half);
-          const float2 s[4] = {widen_pair(SFI_BFLOAT16, w.x), widen_pair(SFI_BFLOAT16, w.y),
-                               widen_pair(SFI_BFLOAT16, w.z), widen_pair(SFI_BFLOAT16, w.w)};
-          base += x.x * s[0].y + x.y * s[1].y + x.z * s[2].y + x.w * s[3].y;
-          weights[2 * half] = narrow_pair(SFI_BFLOAT16, x.x * s[0].x, x.y * s[1].x);
-          weights[2 * half + 1] = narrow_pair(SFI_BFLOAT16, x.z * s[2].x, x.w * s[3].x);
+        for (int r = 0; r < 4; ++r) {
+          const int head = h_ * p_.queries + first + lesser(quad + r, count - 1);
+          load_eight(dtype, at(p_.q, b_, 0, head), 8 * eight, x[r]);
+        }
+        SFI_UNROLL
+        for (int r = 0; r < 4; ++r) {
+          SFI_UNROLL
+          for (int c = 0; c < 8; ++c) dots[r] += x[r][c] * y[c];
+          // Every anchor's lanes have loaded the query. Those of one warp keep it.
+          if (quad + r < count && i == 4 * r) q_.put(quad + r, eight, x[r]);
         }
       }
       SFI_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        const uint32_t even = byte_of(signs, 2 * i), odd = byte_of(signs, 2 * i + 1);
-        SFI_UNROLL
-        for (int pair = 0; pair < 4; pair += 2) {
-          const uint32_t a[4] = {expand(even, pair), expand(odd, pair), expand(even, pair + 1),
-                                 expand(odd, pair + 1)};
-          hw::mma<Mma>(sums[i], a, weights[pair], weights[pair + 1]);
-        }
+      for (int r = 0; r < 4; ++r) {
+        const float dot = warp_sum<kKeyLanes>(dots[r]);
+        if (hw::thread() % kKeyLanes == 0)
+          hw::store(&storage_.anchor_logits[quad + r][i], key ? dot * p_.scale : -kInf);
       }
     }
-
-    if (p.channels > dim) add_fine(dim, record, q + query * query_pieces(dim), sums);
-
-    const float mean_logit = warp_sum<4>(base);
-    base = mean_logit - hw::shuffle(anchor, query);
-    const float bases[2] = {hw::shuffle(base, 8 * j), hw::shuffle(base, 8 * j + 4)};
-    const uint4 gains = hw::load(rows + swizzle(p.channels / 8, n));
-    float own[4] = {best.x, best.y, best.z, best.w};
-    SFI_UNROLL
-    for (int t = 0; t < 16; ++t) {
-      const float gain = byte_of(gains, t) * kGainUnit;
-      const float* sum = sums[t / 2] + t % 2 * 2;
-      const float top = warp_max<4>(fmaxf(sum[0] * gain + bases[0], sum[1] * gain + bases[1]));
-      if (t / 4 == j) own[t % 4] = fminf(fmaxf(top, own[t % 4]), FLT_MAX);
-    }
-    best = {own[0], own[1], own[2], own[3]};
-    return mean_logit;
   }
+
+  SFI_DEVICE void sum_anchors(int first, int count) const {
+    static_assert(kAnchors == kWarp);
+    for (int r = warp(); r < count; r += kScanWarps) {
+      Softmax total = Softmax{hw::load(&storage_.anchor_logits[r][lane()]), 1}.across_lanes();
+      if (present(p_.sink_logits))
+        total.add({read<float>(p_.sink_logits, h_ * p_.queries + first + r), 1});
+      if (lane() == 0) hw::store(storage_.anchors + r, total.lse());
+    }
+  }
+
+  SFI_DEVICE void score(const StagedRecord& record, int32_t group, int first, int count) const {
+    const auto pair = [&](int i) {
+      return reinterpret_cast<float2*>(scores_ + group * kGroup + RecordGuesses::token(i));
+    };
+    float2 best[2] = {{-kInf, -kInf}, {-kInf, -kInf}};
+    if (Quads > 1 && first) best[0] = hw::load(pair(0)), best[1] = hw::load(pair(1));
+    int r = 0;
+    SFI_UNROLL_BY(1)
+    do {
+      const RecordGuesses guesses(record, q_, r, count);
+      guesses.raise(p_.scale, storage_.anchors, best);
+      SFI_UNROLL
+      for (int quad = 0; quad < Quads; ++quad) {
+        const int query = r + 4 * quad + lane() / 4;
+        if (!group_logits_ || lane() % 4 || lane() >= 16 || query >= count) continue;
+        const int64_t row = Quads > 1 ? (first + query) / 4 * p_.step.group_logits.stride[1] : 0;
+        hw::store(group_logits_ + row + 4 * group + lane() / 4, guesses.mean_dot(quad) * p_.scale);
+      }
+    } while (Quads > 1 && (r += 4 * Quads) < count);
+    hw::store(pair(0), best[0]), hw::store(pair(1), best[1]);
+  }
+
+  const ScoutParams& p_;
+  const int list_, b_, h_, warps_;
+  const int32_t length_;
+  const char* const newest_;
+  const int dim_ = Dim ? Dim : p_.dim, channels_ = Dim ? Dim + kFine : p_.channels;
+  ScanStorage& storage_ = *hw::shared<ScanStorage>();
+  const StagedQueries q_{reinterpret_cast<uint4*>(&storage_ + 1), dim_};
+  float* const scores_ = p_.scores + list_ * p_.stride;
+  float* const group_logits_ =
+      present(p_.step.group_logits) ? at<float>(p_.step.group_logits, list_) : nullptr;
 };
 
 }  // namespace sfi::cuda

@@ -1,107 +1,161 @@
-// sfi_scout: check and anchor, scan, choose.
+// sfi_scout in two launches: scan, then choose. In a layer's step the first also stores the new
+// token, and the second also finds the extra key's value.
 #include <algorithm>
 
-#include "common/backend.h"
+#include "cuda/cache/append.h"
 #include "cuda/launch.h"
+#include "cuda/layer.h"
 #include "cuda/scout/scan.h"
-#include "cuda/select/topk.h"
+#include "cuda/unread/estimate.h"
 
 namespace sfi::cuda {
 
-// Checks all that a list will follow, so that the later kernels need not, and finds its anchors.
-struct ScoutAnchor {
-  using Params = ScoutParams;
-  static constexpr const char* kName = "scout_anchor";
-  static constexpr int kThreads = 256, kResident = 4, kWarps = kThreads / kWarp;
-  static_assert(kAnchors == kWarp);
+struct ScanParams : ScoutParams {
+  AppendParams token;  // its `k` is absent if there is none to store
+  int32_t recent;      // for its sketch
+  int32_t pieces, warps;
+};
+
+// A list has `pieces` blocks that scan, and a keeper. The keeper stores the new token, scans the
+// one group whose record that can change, and checks all that the list follows. So no block needs
+// what another writes.
+template <int Quads>
+struct ScoutScan {
+  using Params = ScanParams;
+  static constexpr const char* kName = "scout_scan";
+  static constexpr int kThreads = kScanThreads, kResident = 2 / Quads;
 
   SFI_DEVICE static void run(const Params& p) {
-    const int b = hw::block() / p.heads, h = hw::block() % p.heads;
-    const auto finish = [&](int32_t end) {
-      if (hw::thread() == 0) hw::store(p.ends + hw::block(), end);
-    };
-    if (!row_enabled(p.rows, b)) return finish(0);
-    const int32_t length = read<int32_t>(p.cache.seq_lens, b);
-    const int32_t end = read<int32_t>(p.recent_start, b);
-    if (!within(length, capacity(p.cache)) || !within(end, length)) {
-      return report(p.fault, SFI_FAULT_LENGTH), finish(p.kBad);
-    }
-
+    const auto lists = static_cast<int>(p.lists());
+    const int list = hw::block() % lists, piece = hw::block() / lists - 1;
+    const int b = list / p.heads, h = list % p.heads;
+    const bool is_keeper = piece < 0, is_enabled = row_enabled(p.rows, b);
+    const int32_t length = read<int32_t>(p.cache.seq_lens, b),
+                  end = read<int32_t>(p.recent_start, b);
     const int32_t slot = checked_slot(p.step, p.selected, b);
-    if (slot < 0) return report(p.fault, SFI_FAULT_PAGE), finish(p.kBad);
-
-    int32_t bad = 0;
-    const auto expect = [&](bool holds, sfi_fault kind) {
-      if (!holds) report(p.fault, kind), bad = 1;
-    };
-    for (int32_t g = hw::thread(); g < ceil_div(end, kGroup); g += kThreads) {
-      expect(within(read<int32_t>(p.sketch.table, b, g), p.sketch.records.shape[0] - 1),
-             SFI_FAULT_PAGE);
+    const bool stores = present(p.token.k) && new_tokens(p.token, b, length) == 1;
+    const bool fits = within(length, capacity(p.cache)) && within(end, length);
+    const bool scouts = is_enabled && fits && slot >= 0;
+    if (is_keeper) {
+      if (present(p.token.k)) store(p, b, h, length, stores);
+      ScoutedList result{is_enabled ? ScoutedList::kBad : 0, 0};
+      if (scouts) result = check(p, b, h, slot, length, end);
+      if (is_enabled && !scouts) report(p.fault, fits ? SFI_FAULT_PAGE : SFI_FAULT_LENGTH);
+      if (hw::thread() == 0) hw::store(p.scouted_lists + list, result), p.topk.reset(list);
     }
+    if (!scouts) return;
+
+    const int32_t groups = (end + kGroup - 1) / kGroup;
+    const int32_t settled = stores ? lesser(groups, (length - 1) / kGroup) : groups;
+    const int32_t share = greater((settled + p.pieces - 1) / p.pieces, p.warps);
+    const int32_t first = is_keeper ? settled : piece * share;
+    const int32_t last = is_keeper ? groups : lesser(first + share, settled);
+    if (first >= last) return;
+    const char* newest = stores ? at(p.token.k, b, 0, h) : nullptr;
+    if (p.dim == 128 && p.channels > p.dim) {  // the commonest heads
+      Scan<Quads, 128>(p, list, p.warps, length, newest).run(first, last);
+    } else {
+      Scan<Quads, 0>(p, list, p.warps, length, newest).run(first, last);
+    }
+
+    // No guess is NaN or +inf, so these marks rank below or above them all.
+    for_entries<kThreads>(p.selected, slot, h, [&](int32_t index) {
+      if (index >= first * kGroup && index < lesser(last * kGroup, end))
+        hw::store(p.scores + list * p.stride + index, p.keep_selected ? kInf : kNan);
+    });
+  }
+
+ private:
+  SFI_DEVICE static void store(const Params& p, int b, int h, int32_t length, bool has_token) {
+    if (warp() == 0) append_token(p.token, b, 0, h, lane() < kRowLanes);
+    const Groups groups = groups_to_build(length, has_token, p.recent);
+    if (groups.begin >= groups.end) return;
+    hw::sync_block();  // the token is in the cache
+    RecordBuilder(p.cache, p.sketch).build(p.step, p.fault, b, h, groups.begin, length);
+    hw::sync_block();  // the record is whole, and shared memory is free
+  }
+
+  SFI_DEVICE static ScoutedList check(const Params& p, int b, int h, int32_t slot, int32_t length,
+                                      int32_t end) {
+    bool bad_page = hw::thread() < lesser(length, kAnchors) &&
+                    !checked_key(p.cache, b, h, anchor_position(hw::thread(), length));
+    SFI_UNROLL_BY(4)
+    for (int32_t g = hw::thread(); g < (end + kGroup - 1) / kGroup; g += kThreads)
+      bad_page |= !within(read<int32_t>(p.sketch.table, b, g), p.sketch.records.shape[0] - 1);
+    bool bad_index = false;
+    int32_t seen = 0;
     for (int32_t i = hw::thread(); i < p.selected_size; i += kThreads) {
       const int32_t* entry = at<int32_t>(p.selected, slot, h, i);
-      expect(index_is_good(hw::load(entry), i ? hw::load(entry - 1) : 0, i == 0, length),
-             SFI_FAULT_INDEX);
+      const int32_t index = hw::load(entry);
+      bad_index |= !index_is_good(index, i ? hw::load(entry - 1) : 0, i == 0, length);
+      seen += within(index, end - 1);
     }
-    const bool exists = lane() < length;
-    const char* key =
-        exists ? checked_key(p.cache, b, h, anchor_position(lane(), length)) : nullptr;
-    expect(key || !exists, SFI_FAULT_PAGE);
-    if (block_sum<kThreads>(bad, hw::shared<int32_t>())) return finish(p.kBad);
-    finish(end);
+    if (bad_page) report(p.fault, SFI_FAULT_PAGE);
+    if (bad_index) report(p.fault, SFI_FAULT_INDEX);
+    if (block_sum<kThreads>(int32_t{bad_page || bad_index}, hw::shared<int32_t>()))
+      return {ScoutedList::kBad, 0};
+    seen = block_sum<kThreads>(seen, hw::shared<int32_t>());
     if (hw::thread() == 0) count(p.step, SFI_BYTES_READ, scouting_bytes(p, end, length));
-
-    for (int r = warp(); r < p.queries; r += kWarps) {
-      const int head = h * p.queries + r;
-      float dot = 0;
-      for (int c = 0; exists && c < p.dim; c += 8) {
-        float x[8], y[8];
-        load_eight(p.q.dtype, at(p.q, b, 0, head), c, x);
-        load_eight(p.q.dtype, key, c, y);
-        SFI_UNROLL
-        for (int i = 0; i < 8; ++i) dot += x[i] * y[i];
-      }
-      Softmax total = (exists ? Softmax{dot * p.scale, 1} : Softmax{}).across_lanes();
-      if (present(p.sink_logits)) total.add({read<float>(p.sink_logits, head), 1});
-      if (lane() == 0) hw::store(p.anchors + int64_t{hw::block()} * p.queries + r, total.lse());
-    }
+    return {end, lesser(scouted(p), end - seen) + (p.keep_selected ? seen : 0)};
   }
 };
 
 struct ScoutChoose {
-  using Params = ScoutParams;
+  struct Params : ScoutParams {
+    sfi_tensor value_fit;  // with it, there is one more block for each query
+  };
   static constexpr const char* kName = "scout_choose";
   static constexpr int kThreads = kTopkThreads, kResident = 1;
 
   SFI_DEVICE static void run(const Params& p) {
-    const int b = hw::block() / p.heads, h = hw::block() % p.heads;
-    const int32_t end = hw::load(p.ends + hw::block());
-    float* scores = p.scores + hw::block() * p.stride;
-    int32_t* indices = at<int32_t>(p.indices, b, h);
-    int32_t count = 0;
-    if (end > 0) {
-      // No guess is NaN or +inf, so these marks rank below or above them all.
-      const int32_t slot = checked_slot(p.step, p.selected, b);
-      int32_t seen = 0;
-      for (int32_t i = hw::thread(); i < p.selected_size; i += kThreads) {
-        const int32_t index = read<int32_t>(p.selected, slot, h, i);
-        if (within(index, end - 1))
-          hw::store(scores + index, p.keep_selected ? kInf : kNan), ++seen;
-      }
-      seen = block_sum<kThreads>(seen, hw::shared<int32_t>());  // it also publishes the marks
-      count = lesser(scouted(p), end - seen) + (p.keep_selected ? seen : 0);
-      TopK::of_blocks(scores, 0, end, 1, count, indices, nullptr);
-    }
-    for (int64_t i = count + hw::thread(); i < p.indices.shape[2]; i += kThreads) {
-      hw::store(indices + i, end == p.kBad ? -2 : -1);
-    }
+    const int choosers = static_cast<int>(p.lists()) * p.topk.pieces;
+    if (hw::block() >= choosers)
+      return UnreadValue<kThreads>::run(p, p.value_fit, hw::block() - choosers);
+
+    const int list = hw::block() / p.topk.pieces;
+    const auto [end, count] = hw::load(p.scouted_lists + list);
+    int32_t* indices = at<int32_t>(p.indices, list / p.heads, list % p.heads);
+    const ScoredBlocks all{p.scores + list * p.stride, 0, end, 1};
+    if (!p.topk.run(all, count, list, hw::block() % p.topk.pieces, indices)) return;
+    for (int64_t i = count + hw::thread(); i < p.indices.shape[2]; i += kThreads)
+      hw::store(indices + i, end == ScoutedList::kBad ? -2 : -1);
   }
 };
 
-size_t workspace_bytes(const sfi_context& context, const Args<sfi_scout_params>& params) {
-  Arena arena;
-  ScoutParams(context, params, arena);
-  return arena.bytes();
+namespace {
+
+template <class Kernel>
+void launch_scan(const sfi_context& context, const Chip& chip, ScanParams p) {
+  // The driver keeps 1 KB of shared memory for each block.
+  const auto fitting = [&] { return chip.shared_bytes / (ScanStorage::bytes(p, p.warps) + 1024); };
+  while (p.warps > 1 && fitting() == 0) --p.warps;
+  // As few whole waves of blocks as leave each a short run.
+  constexpr int64_t kLongestRun = 128;
+  const int64_t groups = p.stride / kGroup;
+  const int64_t room = chip.multiprocessors * std::clamp<int64_t>(fitting(), 1, Kernel::kResident);
+  const int64_t waves = ceil_div(p.lists() * (ceil_div(groups, kLongestRun) + 1), room);
+  p.pieces = static_cast<int32_t>(
+      std::max(std::min(waves * room / p.lists() - 1, ceil_div(groups, p.warps)), int64_t{1}));
+  launch<Kernel>(context, p.lists() * (p.pieces + 1),
+                 std::max(ScanStorage::bytes(p, p.warps), sizeof(RecordBuilder::Storage)), p);
+}
+
+}  // namespace
+
+void scout(const sfi_context& context, const Args<sfi_scout_params>& params,
+           const sfi_append_params* token, int32_t recent, const sfi_tensor& value_fit) {
+  const Scope scope(context, "sfi_cuda::scout_tokens");
+  const Chip chip(context);
+  Arena arena(context);
+  const ScoutParams p(context, chip.multiprocessors, params, arena);
+  if (p.lists() == 0) return;
+
+  const ScanParams scan{p, {token ? *token : sfi_append_params{}, p.fault}, recent, 0, kScanWarps};
+  (p.queries <= 4 ? launch_scan<ScoutScan<1>> : launch_scan<ScoutScan<2>>)(context, chip, scan);
+  const int64_t values = present(value_fit) ? p.lists() * p.queries : 0;
+  launch<ScoutChoose>(context, p.lists() * p.topk.pieces + values,
+                      std::max(sizeof(RankingStorage), sizeof(UnreadValue<kTopkThreads>::Storage)),
+                      {p, value_fit});
 }
 
 void check(const sfi_scout_params& params) {
@@ -110,16 +164,14 @@ void check(const sfi_scout_params& params) {
   require_aligned("sketch", params.sketch.records);
 }
 
+size_t workspace_bytes(const sfi_context& context, const Args<sfi_scout_params>& params) {
+  Arena arena;
+  ScoutParams(context, Chip(context).multiprocessors, params, arena);
+  return arena.bytes();
+}
+
 void run(const sfi_context& context, const Args<sfi_scout_params>& params) {
-  const Scope scope(context, "sfi_cuda::scout_tokens");
-  Arena arena(context);
-  const ScoutParams p(context, params, arena);
-  // A block reads its queries first. This many records make that a twentieth of its traffic.
-  const int32_t groups = p.queries <= 8 ? 16 : 32;
-  const auto blocks = static_cast<int32_t>(ceil_div(p.stride / kGroup, groups));
-  launch<ScoutAnchor>(context, p.lists(), ScoutAnchor::kWarps * sizeof(int32_t), p);
-  launch<ScoutScan>(context, p.lists() * blocks, ScoutScan::shared_bytes(p), {p, groups, blocks});
-  launch<ScoutChoose>(context, p.lists(), sizeof(TopK::Storage), p);
+  scout(context, params, nullptr, 0, {});
 }
 
 }  // namespace sfi::cuda

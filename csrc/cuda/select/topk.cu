@@ -1,5 +1,4 @@
 // sfi_topk.
-#include "common/backend.h"
 #include "cuda/launch.h"
 #include "cuda/select/topk.h"
 
@@ -7,13 +6,24 @@ namespace sfi::cuda {
 
 struct TopkParams : sfi_topk_params {
   int32_t* fault;
-  float* sums;  // [batch, heads, sums_stride]
-  int64_t sums_stride;
+  int64_t lists;
+  TopK topk;
 
   TopkParams(const sfi_context& context, const Args<sfi_topk_params>& params, Arena& arena)
-      : sfi_topk_params(params), fault(context.fault) {
-    sums_stride = block_size > 1 ? ceil_div(scores.shape[2], block_size) : 0;
-    sums = arena.take<float>(scores.shape[0] * scores.shape[1] * sums_stride);
+      : sfi_topk_params(params),
+        fault(context.fault),
+        lists(scores.shape[0] * scores.shape[1]),
+        topk(Chip(context).multiprocessors, lists, ceil_div(scores.shape[2], block_size), arena) {}
+};
+
+struct TopkReset {
+  using Params = TopkParams;
+  static constexpr const char* kName = "topk_reset";
+  static constexpr int kThreads = 128, kResident = 1;
+
+  SFI_DEVICE static void run(const Params& p) {
+    const int64_t list = int64_t{hw::block()} * kThreads + hw::thread();
+    if (list < p.lists) p.topk.reset(list);
   }
 };
 
@@ -24,12 +34,13 @@ struct TopkBlocks {
 
   SFI_DEVICE static void run(const Params& p) {
     const auto heads = static_cast<int>(p.scores.shape[1]), k = static_cast<int>(p.blocks.shape[2]);
-    const int b = hw::block() / heads, h = hw::block() % heads;
+    const int list = hw::block() / p.topk.pieces, b = list / heads, h = list % heads;
     int32_t length = read<int32_t>(p.seq_lens, b);
     if (!within(length, p.scores.shape[2])) report(p.fault, SFI_FAULT_LENGTH), length = 0;
+    const ScoredBlocks all{at<float>(p.scores, b, h), 0, length, p.block_size};
+    const int32_t count = lesser(k, all.size());
     int32_t* blocks = at<int32_t>(p.blocks, b, h);
-    const int32_t count = TopK::of_blocks(at<float>(p.scores, b, h), 0, length, p.block_size, k,
-                                          blocks, p.sums + hw::block() * p.sums_stride);
+    if (!p.topk.run(all, count, list, hw::block() % p.topk.pieces, blocks)) return;
     for (int64_t i = count + hw::thread(); i < k; i += kThreads) hw::store(blocks + i, -1);
   }
 };
@@ -45,8 +56,10 @@ size_t workspace_bytes(const sfi_context& context, const Args<sfi_topk_params>& 
 void run(const sfi_context& context, const Args<sfi_topk_params>& params) {
   const Scope scope(context, "sfi_cuda::topk_blocks");
   Arena arena(context);
-  launch<TopkBlocks>(context, params.scores.shape[0] * params.scores.shape[1],
-                     sizeof(TopK::Storage), TopkParams(context, params, arena));
+  const TopkParams p(context, params, arena);
+  if (p.topk.needs_reset())
+    launch<TopkReset>(context, ceil_div(p.lists, TopkReset::kThreads), 0, p);
+  launch<TopkBlocks>(context, p.lists * p.topk.pieces, sizeof(RankingStorage), p);
 }
 
 }  // namespace sfi::cuda

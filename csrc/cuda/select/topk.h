@@ -1,146 +1,127 @@
-// Exact top-k of one row by one block. Radix select finds the k-th key with three histograms, and
-// votes then collect the winners in ascending order. There is no candidate buffer to overflow, and
-// no result depends on the order of the atomics.
+// Exact top-k of a list by many blocks, in one launch.
+//
+// Every block ranks the same sample of the list, which gives all of them the same cut, a little
+// below the k-th score. Each keeps the candidates of its own piece that pass, and the last block to
+// finish ranks those. A piece has room for all of its scores, so nothing can overflow. If the cut
+// lets fewer than k pass, that block ranks the whole list: the sample decides only the speed.
 #pragma once
 
-#include "cuda/common.h"
+#include <algorithm>
+
+#include "cuda/select/ranking.h"
 
 namespace sfi::cuda {
 
-constexpr int kTopkThreads = 1024;
+// The aligned blocks that meet positions [begin, end), where scores[0] belongs to `begin`.
+struct ScoredBlocks {
+  const float* scores;
+  int32_t begin, end, block_size;
+
+  SFI_DEVICE int32_t size() const {
+    return begin < end ? (end - 1) / block_size - begin / block_size + 1 : 0;
+  }
+
+  SFI_DEVICE Candidate operator()(int32_t i) const {
+    if (block_size == 1) return {hw::load(scores + i), begin + i};
+    // Summing in double makes the ranking independent of the order of the additions.
+    const int32_t block = begin / block_size + i, from = block * block_size;
+    double sum = 0;
+    SFI_UNROLL_BY(1)
+    for (int32_t j = greater(from, begin); j < end && j - from < block_size; ++j)
+      sum += hw::load(scores + (j - begin));
+    return {static_cast<float>(sum), block};
+  }
+};
 
 class TopK {
-  static constexpr int kBinsPerThread = 4, kBins = kBinsPerThread * kTopkThreads;
-  static constexpr int kBatch = 8;  // loads that a lane has in flight
-  static_assert(kTopkThreads == kWarp * kWarp, "one warp scans the totals of all warps");
+  static constexpr int kBatch = 16, kSamples = 2 * kTopkThreads;
+  static constexpr int kOneBlock = kBatch * kTopkThreads;  // scores that a block holds at once
 
  public:
-  struct Storage {
-    int32_t histogram[kBins];
-    int2 warp_totals[kWarp];
-    int2 found;
-  };
+  int32_t pieces = 0;  // blocks for each list
 
-  // Ranks the aligned blocks that meet positions [begin, end), where scores[0] belongs to `begin`.
-  // Writes the best k in ascending order and returns how many there are. `sums` has room for all.
-  SFI_DEVICE static int32_t of_blocks(const float* scores, int32_t begin, int32_t end,
-                                      int32_t block_size, int32_t k, int32_t* blocks, float* sums) {
-    if (begin >= end || k == 0) return 0;
-    const int32_t first = begin / block_size, n = (end - 1) / block_size - first + 1;
-    if (block_size > 1) {
-      // Summing in double makes the ranking independent of the order of the additions.
-      for (int32_t i = hw::thread(); i < n; i += kTopkThreads) {
-        const int32_t from = (first + i) * block_size;
-        double sum = 0;
-        for (int32_t j = greater(from, begin); j < end && j - from < block_size; ++j) {
-          sum += hw::load(scores + (j - begin));
-        }
-        hw::store(sums + i, static_cast<float>(sum));
-      }
-      scores = sums;  // the first barrier of find_threshold publishes them
+  TopK() = default;
+  TopK(int multiprocessors, int64_t lists, int64_t longest, Arena& arena) {
+    const int64_t room = multiprocessors / std::max<int64_t>(lists, 1);
+    pieces = longest > kOneBlock ? static_cast<int32_t>(std::clamp<int64_t>(room, 1, kWarp)) : 1;
+    stride_ = longest > kOneBlock ? longest : 0;
+    tickets_ = arena.take<int32_t>(lists);
+    counts_ = arena.take<int32_t>(lists * pieces);
+    candidates_ = arena.take<Candidate>(lists * stride_);
+  }
+
+  bool needs_reset() const { return stride_ != 0; }
+
+  // One thread of an earlier launch must call this.
+  SFI_DEVICE void reset(int64_t list) const { hw::store(tickets_ + list, 0); }
+
+  // Writes the best k in ascending order, where k is at most their number. Only one of the list's
+  // blocks does so, and only there it returns true.
+  SFI_DEVICE bool run(const ScoredBlocks& all, int32_t k, int64_t list, int piece,
+                      int32_t* places) const {
+    if (k == 0) return piece == 0;
+    const int32_t n = all.size();
+    // So many samples are among the best k on average. A Poisson count exceeds `rank` about once in
+    // a million times.
+    const float expected = static_cast<float>(k) * kSamples / static_cast<float>(n);
+    const auto rank = static_cast<int32_t>(expected + 4.5f * sqrtf(expected)) + 5;
+    Survivors survivors{all, nullptr, 0, 0};
+    int32_t count = n;
+    if (n > kOneBlock && rank <= kSamples / 2) {
+      const int32_t share = (n + pieces - 1) / pieces;
+      Candidate* kept = candidates_ + list * stride_;
+      filter(all, n, rank, piece * share, share, kept, counts_ + list * pieces + piece);
+      if (!finishes_last(tickets_ + list, pieces, &hw::shared<RankingStorage>()->is_last))
+        return false;
+      const int32_t own = lane() < pieces ? hw::load(counts_ + list * pieces + lane()) : 0;
+      const int32_t through = warp_scan(own), total = hw::shuffle(through, kWarp - 1);
+      if (total >= k) count = total, survivors = {all, kept, share, through - own};
+    } else if (piece != 0) {
+      return false;
     }
-    TopK topk(scores, n, lesser(k, n));
-    topk.find_threshold();
-    topk.collect(blocks, first);
-    return lesser(k, n);
+    Ranking<Survivors, kBatch> ranking(survivors, count);
+    ranking.collect(ranking.threshold(k),
+                    [&](int32_t i, Candidate c) { hw::store(places + i, c.place); });
+    return true;
   }
 
  private:
-  // Each warp owns a run of the row.
-  SFI_DEVICE TopK(const float* scores, int32_t n, int32_t k) : scores_(scores), ties_(k) {
-    const auto run = static_cast<int32_t>(round_up(ceil_div(n, kWarp), kWarp));
-    begin_ = warp() * run, end_ = lesser(begin_ + run, n);
-  }
+  // What the pieces have kept, end to end. Without `kept`, it is the whole list.
+  struct Survivors {
+    ScoredBlocks all;
+    const Candidate* kept;
+    int32_t share, start;  // Lane i holds where the candidates of piece i start.
 
-  // Integers in the order of the floats, with the two zeros equal and NaN at 1. No key is 0.
-  SFI_DEVICE static uint32_t ordered(float x) {
-    const uint32_t bits = bit_cast<uint32_t>(x), size = bits & 0x7fffffff;
-    return size > 0x7f800000 ? 1 : bits >> 31 ? 0x80000000 - size : 0x80000000 + size;
-  }
-
-  // Calls use(place, key) with the whole warp converged; past the run's end the key is 0.
-  template <class Use>
-  SFI_DEVICE void for_keys(Use use) const {
-    for (int32_t base = begin_; base < end_; base += kBatch * kWarp) {
-      float values[kBatch];
+    SFI_DEVICE Candidate operator()(int32_t i) const {
+      if (!kept) return all(i);
+      int piece = 0;
       SFI_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const int32_t place = base + i * kWarp + lane();
-        values[i] = place < end_ ? hw::load(scores_ + place) : 0;
-      }
-      SFI_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const int32_t place = base + i * kWarp + lane();
-        if (base + i * kWarp < end_) use(place, place < end_ ? ordered(values[i]) : 0);
-      }
+      for (int step = kWarp / 2; step > 0; step /= 2)
+        piece += hw::shuffle(start, piece + step) <= i ? step : 0;
+      return hw::load(kept + int64_t{piece} * share + (i - hw::shuffle(start, piece)));
     }
+  };
+
+  SFI_DEVICE static void filter(const ScoredBlocks& all, int32_t n, int32_t rank, int32_t first,
+                                int32_t share, Candidate* kept, int32_t* count) {
+    // One score from each stretch, at an uneven place in it, so that no period in the list can
+    // hide.
+    const auto sampled = [&](int32_t i) {
+      const auto offset = static_cast<uint32_t>(i) * 0x9e3779b1u >> 16;
+      return all(static_cast<int32_t>(((int64_t{i} << 16) + offset) * n / kSamples >> 16));
+    };
+    const auto owned = [&](int32_t i) { return all(first + i); };
+    Ranking<decltype(sampled), kSamples / kTopkThreads> sample(sampled, kSamples);
+    Ranking<decltype(owned), kBatch> own(owned, greater(lesser(share, n - first), 0));
+    const uint32_t cut = greater(sample.threshold(rank, 2).key, 1u);
+    const int32_t passed =
+        own.collect({cut - 1, 0}, [&](int32_t i, Candidate c) { hw::store(kept + first + i, c); });
+    if (hw::thread() == kTopkThreads - 1) hw::store(count, passed);
   }
 
-  // The sums of `total` over all lower warps.
-  SFI_DEVICE int2 before_warp(int2 total) const {
-    if (lane() == 0) hw::store(&storage_.warp_totals[warp()], total);
-    hw::sync_block();  // all warps' totals are there
-    const int2 other = lane() < warp() ? hw::load(&storage_.warp_totals[lane()]) : int2{};
-    return {warp_sum(other.x), warp_sum(other.y)};
-  }
-
-  // Leaves the k-th largest key, and how many of its equals are among the winners.
-  SFI_DEVICE void find_threshold() {
-    // A thread's bins, in falling order of their keys.
-    auto* own_bins = reinterpret_cast<int4*>(storage_.histogram) + hw::thread();
-    uint32_t known = 0;  // the bits of the threshold that are settled
-    for (int shift = 20; shift >= 0; shift -= 10) {
-      hw::store(own_bins, int4{});
-      hw::sync_block();  // the histogram is empty
-      for_keys([&](int32_t, uint32_t key) {
-        if (key == 0 || (key & known) != threshold_) return;
-        hw::atomic_add(&storage_.histogram[kBins - 1 - ((key & ~known) >> shift)], 1);
-      });
-      hw::sync_block();  // the histogram is full
-
-      const int4 four = hw::load(own_bins);
-      const int32_t counts[kBinsPerThread] = {four.x, four.y, four.z, four.w};
-      const int32_t own = four.x + four.y + four.z + four.w, through = warp_scan(own);
-      int32_t above = before_warp({hw::shuffle(through, kWarp - 1), 0}).x + through - own;
-      SFI_UNROLL
-      for (int i = 0; i < kBinsPerThread; ++i) {
-        if (above < ties_ && above + counts[i] >= ties_) {
-          hw::store(&storage_.found, {kBins - 1 - (hw::thread() * kBinsPerThread + i), above});
-        }
-        above += counts[i];
-      }
-      hw::sync_block();  // the threshold's bin is known
-      const int2 found = hw::load(&storage_.found);
-      threshold_ |= static_cast<uint32_t>(found.x) << shift;
-      ties_ -= found.y;
-      known = ~0u << shift;
-    }
-  }
-
-  SFI_DEVICE void collect(int32_t* places, int32_t offset) const {
-    int2 counts{};  // keys above the threshold, and at it
-    for_keys([&](int32_t, uint32_t key) {
-      counts.x += key > threshold_, counts.y += key == threshold_;
-    });
-    int2 before = before_warp({warp_sum(counts.x), warp_sum(counts.y)});
-    const uint32_t lower_lanes = (1u << lane()) - 1;
-    for_keys([&](int32_t place, uint32_t key) {
-      const uint32_t above = hw::ballot(key > threshold_), at = hw::ballot(key == threshold_);
-      const int32_t earlier_ties = before.y + hw::count_bits(at & lower_lanes);
-      if (key > threshold_ || (key == threshold_ && earlier_ties < ties_)) {
-        const int32_t rank =
-            before.x + hw::count_bits(above & lower_lanes) + lesser(earlier_ties, ties_);
-        hw::store(places + rank, place + offset);
-      }
-      before.x += hw::count_bits(above), before.y += hw::count_bits(at);
-    });
-  }
-
-  Storage& storage_ = *hw::shared<Storage>();
-  const float* scores_;
-  int32_t begin_, end_;
-  uint32_t threshold_ = 0;
-  int32_t ties_;
+  int64_t stride_ = 0;
+  int32_t *tickets_ = nullptr, *counts_ = nullptr;
+  Candidate* candidates_ = nullptr;
 };
 
 }  // namespace sfi::cuda

@@ -393,8 +393,9 @@ typedef enum sfi_phase {
  *                                      the same `scores` and no `q`
  *
  * Nothing that the call writes may share an element with another of its tensors or with the
- * workspace, except that `out` may be `q`. A long row that sits the step out attends only to its
- * recent window. */
+ * workspace, except that `out` may be `q`. Rows may share pages, but none may read a token that
+ * another row stores in the same call. A long row that sits the step out attends only to its recent
+ * window. */
 typedef struct sfi_layer_step_params {
   size_t struct_size;
   const sfi_config* config;

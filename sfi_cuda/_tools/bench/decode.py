@@ -17,6 +17,7 @@ from sfi_cuda._tools.bench.engine import Engine
 from sfi_cuda._tools.bench.models import Prompt, Source, Stepper
 from sfi_cuda._tools.bench.overhead import Overhead
 from sfi_cuda._tools.bench.report import Row
+from sfi_cuda._tools.bench.static import on_fastest_backend
 from sfi_cuda._tools.bench.timing import WARM_UP, wall_time
 from sfi_cuda.integrations.transformers._layer import PagedLayer
 
@@ -94,12 +95,16 @@ class Decoding:
             with ExitStack() as stack:
                 runners: dict[str, _Local | Engine] = {}
                 for mode, model in self._models.items():
-                    runners[mode] = _Local(prompt.stepper(model, batch), self._modes[mode])
+                    if mode != "static":
+                        runners[mode] = _Local(prompt.stepper(model, batch), self._modes[mode])
+                if "static" in self._models:  # last, because it needs no room to spare
+                    static = prompt.static_stepper(self._models["static"], batch)
+                    runners[on_fastest_backend(static, text[:batch, None])] = _Local(static, None)
                 for name, command in self._engines.items():
                     engine = Engine(command, self._job(length, context, batch))
                     runners[name] = stack.enter_context(closing(engine))
                 fed = text[-batch * steps :].view(batch, steps)
-                for row in _compare(runners, fed):
+                for row in _compare(runners, fed, self._source.device.type == "cuda"):
                     yield {"context": context, "batch": batch} | row
 
     def _job(self, length: int, context: int, batch: int) -> dict[str, Any]:
@@ -109,11 +114,13 @@ class Decoding:
         return {**job, **sizes, **machine, "settings": self._settings}
 
 
-def _compare(runners: dict[str, _Local | Engine], fed: Tensor) -> Iterator[Row]:
+def _compare(runners: dict[str, _Local | Engine], fed: Tensor, is_cuda: bool) -> Iterator[Row]:
     times: dict[str, list[float]] = {name: [] for name in runners}
     for step, ids in enumerate(fed.split(1, dim=1), -WARM_UP):
         for name, runner in runners.items():
-            if runner.dense and (step < -2 * _DENSE_TURN or step % _DENSE_TURN):
+            # On CUDA our dense mode needs all of the warm-up to capture its graph.
+            skips = step % _DENSE_TURN or step < -2 * _DENSE_TURN
+            if runner.dense and skips and not (step < 0 and name == "dense" and is_cuda):
                 continue
             if step == 0 and isinstance(runner, _Local):
                 runner.start_counting()
@@ -122,8 +129,11 @@ def _compare(runners: dict[str, _Local | Engine], fed: Tensor) -> Iterator[Row]:
                 times[name].append(seconds)
     mean = {name: statistics.mean(seconds) for name, seconds in times.items()}
     dense = min((mean[name] for name, x in runners.items() if x.dense), default=None)
+    stock = min(
+        (x for n, x in mean.items() if n.split(",")[0] in ("stock", "static")), default=None
+    )
     for name, runner in runners.items():
         row: Row = {"mode": name, "ms": mean[name] * 1e3, "tokens_s": len(fed) / mean[name]}
-        for key, base in (("over_stock", mean.get("stock")), ("over_dense", dense)):
+        for key, base in (("over_stock", stock), ("over_dense", dense)):
             row[key] = base and base / mean[name]
         yield row | (runner.figures() if isinstance(runner, _Local) else {})

@@ -58,10 +58,6 @@ def measure(
     prefill.store_and_select(0, *tokens(context - steps), options)
     c.commit()
 
-    def attend(step: Decode, qkv: tuple[Tensor, Tensor, Tensor | None]) -> None:
-        step.attend(0, *qkv, options)
-        step.plan.join()
-
     ours = dense = 0.0
     for number, ids in enumerate(text.ids.unbind(1)):
         if number == WARM_UP:
@@ -71,7 +67,7 @@ def measure(
         assert isinstance(step, Decode)
         qkv, rows, layer = tokens(1), step.plan.rows, c.layers.by_number[0].buffers
         machine.evict()
-        ours += wall_time(partial(attend, step, qkv), device)
+        ours += wall_time(partial(step.attend, 0, *qkv, options), device)
         c.commit()
         machine.evict()
         cache = (layer.k_cache, layer.v_cache, rows.table, rows.seq_lens)

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import copy
 import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache, logging
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, logging
+from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache
 
 import sfi_cuda
 from sfi_cuda._selftest.workload import noise
+from sfi_cuda.integrations.transformers._generate import only_decoding, running
 
 _REAL_TOKENS = 16  # at the end of a synthetic prompt: their queries make the first selection
 
@@ -27,7 +32,8 @@ class Source(NamedTuple):
         logging.disable_progress_bar()
         if self.random_weights:
             config = AutoConfig.from_pretrained(self.model)
-            model = AutoModelForCausalLM.from_config(config, dtype=self.dtype)
+            with self.device:
+                model = AutoModelForCausalLM.from_config(config, dtype=self.dtype)
         else:
             model = AutoModelForCausalLM.from_pretrained(self.model, dtype=self.dtype)
         return model.to(self.device).eval()
@@ -46,10 +52,13 @@ class Stepper:
         self.cache = DynamicCache(config=model.config) if cache is None else cache
         names = inspect.signature(model.forward).parameters
         self._keyword = "cache" if "cache" in names else "past_key_values"
+        self.forward: Callable[..., Any] = model
+        self.context: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     @torch.no_grad()
     def __call__(self, ids: Tensor) -> None:
-        self.model(ids.to(self.model.device), logits_to_keep=1, **{self._keyword: self.cache})
+        with self.context():
+            self.forward(ids.to(self.model.device), logits_to_keep=1, **{self._keyword: self.cache})
 
 
 class Prompt:
@@ -60,19 +69,38 @@ class Prompt:
         limit = getattr(c, "max_position_embeddings", length + steps)
         if length + steps > limit and not getattr(c, "rope_parameters", None):
             raise ValueError(f"--context is {length + steps}, but the model has {limit} positions")
-        head = max(length - _REAL_TOKENS, 1)
+        head, self._context = max(length - _REAL_TOKENS, 1), length + steps
         stock = Stepper(model)
         stock(ids[None, : 1 if synthetic else head])
         self._cache, self._tail = stock.cache, ids[-(length - head) :] if length > head else None
-        random = torch.Generator(model.device).manual_seed(0)
-        for layer in self._cache.layers if synthetic and head > 1 else ():
-            if getattr(layer, "keys", None) is not None:
-                shapes = ((1, x.shape[1], head - 1, x.shape[3]) for x in (layer.keys, layer.values))
-                layer.update(*(noise(shape, model.dtype, random) for shape in shapes))
+        self._random_tokens = head - 1 if synthetic else 0
 
     def stepper(self, model: Any, batch: int) -> Stepper:
         stepper = Stepper(model, copy.deepcopy(self._cache))
+        # These are drawn again for each mode, since a stored copy could fill a GPU.
+        random = torch.Generator(model.device).manual_seed(0)
+        for layer in stepper.cache.layers if self._random_tokens else ():
+            if getattr(layer, "keys", None) is not None:
+                given = (layer.keys, layer.values)
+                shapes = [(1, x.shape[1], self._random_tokens, x.shape[3]) for x in given]
+                layer.update(*(noise(shape, model.dtype, random) for shape in shapes))
         if self._tail is not None:
             stepper(self._tail[None])
         stepper.cache.reorder_cache(torch.zeros(batch, dtype=torch.long, device=model.device))
+        if model.device.type == "cuda":  # As in `generate`, where a patched model replays a graph.
+            stepper.context = partial(running, only_decoding(model.get_decoder()))
+        return stepper
+
+    def static_stepper(self, model: Any, batch: int) -> Stepper:
+        """For a stock model. On CUDA it is compiled, as `generate` does it."""
+        cache = StaticCache(config=model.config, max_cache_len=self._context)
+        sources = self.stepper(model, 1).cache.layers
+        for number in range(len(sources)):
+            if type(source := sources.pop(0)) is not DynamicLayer:
+                raise ValueError("the static mode takes only models whose layers all attend fully")
+            tokens = (x.expand(batch, -1, -1, -1) for x in (source.keys, source.values))
+            cache.layers[number].update(*tokens)
+        stepper = Stepper(model, cache)
+        if model.device.type == "cuda":
+            stepper.forward = model.get_compiled_call(None)
         return stepper

@@ -24,7 +24,7 @@ from sfi_cuda._tools.cli import options
 from sfi_cuda._tools.cli.document import read_document
 from sfi_cuda.config import Config
 
-_MODES = ("stock", "dense", "sfi", "paper")
+_MODES = ("stock", "dense", "sfi", "paper", "static")
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CASE = {
     "shape": ("Shape", "{}"),
@@ -86,7 +86,7 @@ def add_parser(commands: Any) -> None:
 _HELP = {
     "shape": f"Q,KV,DIM or for MLA Q,1,DIM,V_DIM, or one of: {', '.join(kernels.SHAPES)} ",
     "keep": "the share of the tokens that a fast step reads ",
-    "modes": "dense is budget=None, and paper is Config.paper() ",
+    "modes": "dense is budget=None, paper is Config.paper(), static is stock with a StaticCache ",
 }
 
 
@@ -177,6 +177,8 @@ def _decode(args: argparse.Namespace) -> int:
 
 
 def _memory(args: argparse.Namespace) -> int:
+    if "static" in args.modes:
+        raise ValueError("the static mode is only for `bench decode`")
     modes, source = _configs(args, args.modes), _source(args)
     from sfi_cuda._tools.bench import memory
 
@@ -215,7 +217,7 @@ def _workload(
 def _configs(args: argparse.Namespace, modes: list[str]) -> dict[str, Config | None]:
     given = options.config(args)
     paper = replace(Config.paper(), budget=given.budget)
-    configs = dict(zip(_MODES, (None, Config(budget=None), given, paper), strict=True))
+    configs = dict(zip(_MODES, (None, Config(budget=None), given, paper, None), strict=True))
     return {mode: configs[mode] for mode in modes}
 
 

@@ -15,7 +15,7 @@ from transformers import DynamicCache
 import sfi_cuda
 from sfi_cuda._core.boundaries import boundary_table
 from sfi_cuda.integrations.transformers import _patch
-from sfi_cuda.integrations.transformers._generate import only_decoding
+from sfi_cuda.integrations.transformers._generate import only_decoding, running
 from sfi_cuda.integrations.transformers._layer import PagedLayer
 
 # On CUDA each token of a pass saves every layer's selection and fit, so passes are shorter there.
@@ -59,7 +59,7 @@ class Runner:
         """
         size = _PASS_TOKENS[self._model.device.type]
         for first in range(0, len(tokens), size):
-            with only_decoding(self._model.get_decoder()):
+            with running(only_decoding(self._model.get_decoder())):
                 result = self._forward(tokens[first : first + size])
             yield result
 

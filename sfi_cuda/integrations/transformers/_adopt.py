@@ -86,6 +86,9 @@ def adopt(
         owner.commit()
     shared = Shared(owner)
     for number in numbers:
+        if not width and type(layers[number]) is not PagedLayer:
+            # An empty static layer may have all its memory already, which ours would double.
+            vars(layers[number]).update(keys=None, values=None, is_initialized=False)
         layers[number] = PagedLayer(shared, number)
     return shared
 

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import inspect
+import warnings
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from sfi_cuda._core.plan import is_scout_observed
 from sfi_cuda._core.stats import Tally
+from sfi_cuda._local.steps import Decode
+from sfi_cuda._native import device as _device
 from sfi_cuda.integrations.transformers._adopt import Adopted, find_adopted
 from sfi_cuda.integrations.transformers._attention import NAMES
 from sfi_cuda.integrations.transformers._generate import generation_of, is_generating, rereads
+from sfi_cuda.integrations.transformers._graph import Replays
+from sfi_cuda.integrations.transformers._layer import Shared
 from sfi_cuda.integrations.transformers._override import Override
 from sfi_cuda.integrations.transformers._planner import Inputs, Pass, Planner
 from sfi_cuda.integrations.transformers._rollback import Snapshot, can_roll_back
@@ -21,9 +28,9 @@ from sfi_cuda.integrations.transformers._rollback import Snapshot, can_roll_back
 class Forward(Override):
     """Has a step planned, runs the decoder, and commits. A sequence's state lives on its cache."""
 
-    def __init__(self, decoder: nn.Module, planner: Planner) -> None:
+    def __init__(self, decoder: nn.Module, planner: Planner, cuda_graph: bool) -> None:
         super().__init__(decoder, "forward")
-        self._planner = planner
+        self._planner, self._cuda_graph, self._has_warned = planner, cuda_graph, False
         self.tally: Tally | None = None
         self._names = list(inspect.signature(self.__wrapped__).parameters)
         self._cache_name = "cache" if "cache" in self._names else "past_key_values"
@@ -57,23 +64,23 @@ class Forward(Override):
         inputs = Inputs(cache, tokens, sfi_ids if ids is None else ids, kwargs)
         found = find_adopted(cache)
         if found is not None and (static := self._planner.static(inputs, found)) is not None:
-            return self._run(inputs, static, None)
+            return self._run(inputs, static, None, None)
         return self._run_dynamic(inputs, found)
 
-    def _run(self, inputs: Inputs, planned: Pass, snapshot: Snapshot | None) -> Any:
+    def _run(
+        self, inputs: Inputs, planned: Pass, snapshot: Snapshot | None, replays: Replays | None
+    ) -> Any:
         shared, owner, cache = planned.shared, planned.shared.owner, inputs.cache
-        shared.keywords, shared.attended = list(inputs.kwargs), set()
-        shared.is_static_step = snapshot is None
+        shared.keywords, shared.is_static_step = list(inputs.kwargs), snapshot is None
         try:
             if snapshot is not None:
                 cache.layers[:] = planned.layers
             owner.begin(planned.step)
-            output = self.stock(**inputs.kwargs, **{self._cache_name: cache})
-            if len(shared.attended) != owner.layers.depth:
-                raise ValueError(
-                    f"{type(self.owner).__name__} does not call its attention function once for "
-                    "each full-attention layer, with the keys that it caches"
-                )
+            if replays is None:
+                output = self._decode(shared, cache, inputs.kwargs)
+            else:
+                decoder, is_paged = partial(self._decode, shared, cache), not planned.stock_layers
+                output = replays.run(shared, planned.step, inputs.kwargs, decoder, is_paged)
             owner.commit()
         except BaseException as error:
             if owner.step is not None:  # Once the commit has begun, there is no way back.
@@ -84,6 +91,16 @@ class Forward(Override):
             raise
         return output
 
+    def _decode(self, shared: Shared, cache: Any, keywords: dict[str, Any]) -> Any:
+        shared.attended = set()
+        output = self.stock(**keywords, **{self._cache_name: cache})
+        if len(shared.attended) != shared.owner.layers.depth:
+            raise ValueError(
+                f"{type(self.owner).__name__} does not call its attention function once for "
+                "each full-attention layer, with the keys that it caches"
+            )
+        return output
+
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def _run_dynamic(self, inputs: Inputs, found: Adopted | None) -> Any:
         own_cache = inputs.cache is None
@@ -91,7 +108,8 @@ class Forward(Override):
             inputs = Inputs(DynamicCache(config=self.owner.config), *inputs[1:])
         planned = self._planner.dynamic(inputs, found)
         owner = planned.shared.owner
-        output = self._run(inputs, planned, Snapshot(inputs.cache, planned.stock_layers))
+        snapshot = Snapshot(inputs.cache, planned.stock_layers)
+        output = self._run(inputs, planned, snapshot, self._replays_for(inputs, planned))
         if own_cache and self.tally and rereads(self.owner, inputs.tokens.shape[1]):
             owner.count_into(self.tally)
         if generation := generation_of(self.owner, inputs.cache):
@@ -99,6 +117,27 @@ class Forward(Override):
         if generation or not (own_cache or is_generating()):
             self.tally = owner.tally
         return output
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _replays_for(self, inputs: Inputs, planned: Pass) -> Replays | None:
+        """None unless this is a plain decode step of `generate` on CUDA."""
+        if not (self._cuda_graph and _device.is_async_device(inputs.tokens)):
+            return None
+        generation = generation_of(self.owner, inputs.cache)
+        if generation is None or type(planned.step) is not Decode or is_scout_observed():
+            return None
+        if generation.replays is None:
+            generation.replays = Replays(self.owner, self._warn)
+        return None if generation.replays.is_off else generation.replays
+
+    def _warn(self, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"sfi_cuda decodes {type(self.owner).__name__} without a CUDA graph, which is "
+                f"slower, because {reason}. patch(model, cuda_graph=False) silences this.",
+                stacklevel=2,
+            )
 
     def _stopped_at_embedding(self, inputs: Inputs, error: BaseException) -> bool:
         """A token outside the vocabulary fails before any layer has run."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,6 +11,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from sfi_cuda import ops
+from sfi_cuda._native.graphs import may_sample
+from sfi_cuda.integrations.transformers._graph import Replays
+from sfi_cuda.integrations.transformers._layer import PagedLayer
 from sfi_cuda.integrations.transformers._override import Override
 
 
@@ -24,6 +27,7 @@ class Generation:
     reading: bool = True
     drafts: bool = False
     """Whether it verifies drafts, from an assistant or from prompt lookup."""
+    replays: Replays | None = None
 
     def refuse_second_reading(self, cached: int, new: int) -> None:
         if self.drafts and self.cache is None and cached and new >= self.prompt_width:
@@ -78,14 +82,24 @@ def is_generating() -> bool:
     return _generation.get() is not None
 
 
+def only_decoding(decoder: nn.Module) -> Generation:
+    """One in which each token of a pass takes a decode step of its own, as a draft's tokens do."""
+    return Generation(decoder, 0, reading=False)
+
+
 @contextmanager
-def only_decoding(decoder: nn.Module) -> Iterator[None]:
-    """Inside, each token of a pass takes a decode step of its own, as a draft's tokens do."""
-    token = _generation.set(Generation(decoder, 0))
+def running(generation: Generation) -> Iterator[None]:
+    token = _generation.set(generation)
     try:
         yield
     finally:
         _generation.reset(token)
+
+
+def _mark_reading(caches: list[Any], is_reading: bool) -> None:
+    for layer in (layer for cache in caches for layer in getattr(cache, "layers", ())):
+        if type(layer) is PagedLayer:
+            layer.shared.is_reading = is_reading
 
 
 class Generate(Override):
@@ -103,13 +117,31 @@ class Generate(Override):
             kwargs.get(name) is not None or any(getattr(c, name, None) for c in configs)
             for name in ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
         )
-        token = _generation.set(generation)
+        caches = [kwargs.get("cache"), kwargs.get("past_key_values")]
         try:
-            output = self.stock(*args, **kwargs)
+            _mark_reading(caches, True)
+            with running(generation), may_sample():
+                output = self.stock(*args, **kwargs)
         finally:
-            _generation.reset(token)
+            _mark_reading([*caches, generation.cache], False)
         ops.check_faults()  # here it delays no step
         return output
+
+
+class CompileOnlyDecoding(Override):
+    """With a static cache, `generate` would compile the chunks of a prompt too."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model, "get_compiled_call")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        compiled, generation = self.stock(*args, **kwargs), _generation.get()
+
+        def call(*inputs: Any, **keywords: Any) -> Any:
+            is_reading = generation is not None and generation.reading
+            return (self.owner if is_reading else compiled)(*inputs, **keywords)
+
+        return call
 
 
 class PassIds(Override):

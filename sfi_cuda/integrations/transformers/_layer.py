@@ -41,6 +41,10 @@ class Shared:
         """The caller's own, which models hand on to every layer."""
         self.attended: set[int] = set()
         self.is_static_step = False
+        self.position: Tensor | None = None
+        """While a graph is captured, this stands for the width, so that no number is frozen."""
+        self.is_reading = False
+        """Whether `generate` has more of its prompt to feed. A compiled step can see this."""
 
     def require_level(self, layers: list[PagedLayer]) -> None:
         """Checks, before a step, that all layers have been asked for all edits."""
@@ -106,6 +110,8 @@ class PagedLayer(CacheLayerMixin):
         return self.owner.capacity or self._width() + query_length, 0
 
     def get_seq_length(self) -> int | Tensor:
+        if self.shared.position is not None:
+            return self.shared.position
         if self.owner.capacity and self.edit_count == len(self.shared.edits):
             return self.owner.position
         return self._width()

@@ -58,10 +58,8 @@ class Planner:
             return None
         if owner.config is not self._config or not (owner.is_whole and owner.layers.is_ready):
             return None
-        if not torch.compiler.is_compiling():
-            generation = generation_of(self._decoder, inputs.cache)
-            if generation is not None and generation.reading:
-                return None
+        if shared.is_reading:
+            return None
         given = inputs.kwargs.get("attention_mask")
         mask = _masks.static_padding(given, owner.position, owner.batch, owner.capacity)
         step = owner.plan_static(mask, self._tokens(inputs.ids, 0))
@@ -87,6 +85,7 @@ class Planner:
             stock_layers = [layer for n, layer in enumerate(layers) if n not in numbers]
             shared = adopt(layers, numbers, mask[:, :width], self._decoder.config, self._latent)
         step = self._steps(shared.owner, mask, width, inputs.ids, generation)
+        shared.is_reading = generation is not None and generation.reading
         return Pass(shared, step, layers, stock_layers)
 
     def _mask(self, inputs: Inputs, width: int, generation: Generation | None) -> Tensor:

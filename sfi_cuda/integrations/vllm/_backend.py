@@ -76,7 +76,7 @@ class Impl(AttentionImpl):
                 refuse(feature)
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = scale, kv_cache_dtype
-        self._softcap, self._sinks = logits_soft_cap or 0.0, sinks
+        self.softcap, self._sinks = logits_soft_cap or 0.0, sinks
 
     def forward(
         self,
@@ -95,7 +95,7 @@ class Impl(AttentionImpl):
         if attn_metadata is None or attn_metadata.batch is None:
             return output.zero_()
         sinks = None if self._sinks is None else self._sinks.detach().float()
-        options = AttentionOptions(self.scale, self._softcap, sinks)
+        options = AttentionOptions(self.scale, self.softcap, sinks)
         attn_metadata.batch.attend(self.number, kv_cache, [query, key, value], output, options)
         return output
 

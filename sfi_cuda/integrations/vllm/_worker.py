@@ -85,8 +85,10 @@ class Attachment:
         shapes = {(x.num_heads, x.num_kv_heads, x.head_size) for x in layers}
         if len(shapes) != 1:
             refuse("models whose attention layers differ in shape")
-        model, slots = self._vllm.model_config, self._vllm.scheduler_config.max_num_seqs
-        self._shape = Shape(len(layers), *shapes.pop(), model.dtype, slots, model.max_model_len)
+        model, scheduler = self._vllm.model_config, self._vllm.scheduler_config
+        limits = (scheduler.max_num_seqs, model.max_model_len, scheduler.max_num_batched_tokens)
+        has_softcap = any(layer.impl.softcap for layer in layers)
+        self._shape = Shape(len(layers), *shapes.pop(), model.dtype, *limits, has_softcap)
         if self._worker.device.type == "cuda":
             check_once(self._worker.device, model.dtype, self._shape.dim, None)
 

@@ -10,12 +10,15 @@
 #include <cute/tensor.hpp>
 
 #include "accesses.h"
+#include "counting.h"
 #include "machine.h"
+#include "ordering.h"
 
 #define SFI_DEVICE inline
 #define SFI_UNROLL
 #define SFI_UNROLL_BY(count)
 #define SFI_LINE int line = __builtin_LINE()
+#define SFI_SITE const char *file = __builtin_FILE(), SFI_LINE
 
 namespace sfi::cuda::hw {
 
@@ -32,7 +35,8 @@ T* shared() {
 
 template <class T>
 T load(const T* from, SFI_LINE) {
-  emulator::touch(from, sizeof(T), alignof(T), Access::kRead, line);
+  constexpr bool kIsIndex = std::is_same_v<T, int32_t> || std::is_same_v<T, uint8_t>;
+  emulator::touch(from, sizeof(T), alignof(T), kIsIndex ? Access::kReadIndex : Access::kRead, line);
   return *from;
 }
 
@@ -42,18 +46,39 @@ void store(T* to, T value, SFI_LINE) {
   *to = value;
 }
 
+// An atomic that a test has removed is a plain load and a plain store.
+inline void touch_atomically(const void* to, size_t bytes, const char* file, int line) {
+  const bool is_removed = emulator::ordering::is_removed(file, line);
+  emulator::touch(to, bytes, bytes, is_removed ? Access::kWrite : Access::kAtomic, line);
+}
+
 template <class T>
-void atomic_add(T* to, std::common_type_t<T> value, SFI_LINE) {
-  emulator::touch(to, sizeof(T), sizeof(T), Access::kAtomic, line);
+void atomic_add(T* to, std::common_type_t<T> value, SFI_SITE) {
+  touch_atomically(to, sizeof(T), file, line);
   *to += value;
 }
 
-inline void atomic_or(int32_t* to, int32_t value, SFI_LINE) {
-  emulator::touch(to, 4, 4, Access::kAtomic, line);
+inline void atomic_or(int32_t* to, int32_t value, SFI_SITE) {
+  touch_atomically(to, 4, file, line);
   *to |= value;
 }
 
+inline int32_t take_ticket(int32_t* counter, SFI_SITE) {
+  touch_atomically(counter, 4, file, line);
+  emulator::counting::wait_for_memory();
+  return (*counter)++;
+}
+
+inline void fence(SFI_SITE) {
+  if (!emulator::ordering::is_removed(file, line)) emulator::ordering::fence();
+  emulator::counting::wait_for_memory();
+}
+
 inline void sync_block(SFI_LINE) { emulator::meet_block(line); }
+
+inline void sync_warp(SFI_LINE) {
+  emulator::meet_warp(line, nullptr, [](void* const*) { emulator::pass_warp_barrier(); });
+}
 
 // `Operation::combine` gets every lane's operands, and leaves their results there.
 template <class Operation>
@@ -93,6 +118,27 @@ T shuffle(T value, int lane, SFI_LINE) {
   Shuffle<T> own{value, value, lane};
   collectively(own, line);
   return own.result;
+}
+
+struct Sum {
+  int32_t value;
+  static void combine(Sum* const* lanes) {
+    int32_t all = 0;
+    for (int i = 0; i < 32; ++i) all += lanes[i]->value;
+    for (int i = 0; i < 32; ++i) lanes[i]->value = all;
+  }
+};
+
+inline int32_t sum_lanes(int32_t value, SFI_LINE) {
+  Sum own{value};
+  collectively(own, line);
+  return own.value;
+}
+
+inline uint32_t pick_bytes(uint32_t word, uint32_t picks) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (uint64_t{word} >> (picks >> 4 * i & 7) * 8 & 255) << 8 * i;
+  return result;
 }
 
 inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }

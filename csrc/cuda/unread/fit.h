@@ -1,17 +1,16 @@
 // A slow step's fit of values to keys. A block takes 16 channels of the keys, and with them 16 rows
 // of the slope, for which each thread takes a channel of the values.
-#include "common/backend.h"
+#pragma once
+
 #include "cuda/common.h"
-#include "cuda/launch.h"
 
 namespace sfi::cuda {
 
-struct FitValues {
+struct ValueFit {
   struct Params : Args<FitParams> {
     int32_t* fault;
   };
-  static constexpr const char* kName = "fit_values";
-  static constexpr int kThreads = 256, kResident = 2, kChannels = 16;
+  static constexpr int kThreads = 256, kChannels = 16;
   static constexpr int kTurns = kFitSamples / kThreads;
   static_assert(kThreads >= SFI_MAX_HEAD_DIM && kFitSamples % kThreads == 0);
 
@@ -21,11 +20,15 @@ struct FitValues {
     float scratch[kThreads / kWarp];
   };
 
-  SFI_DEVICE static void run(const Params& p) {
+  static int64_t blocks(const FitParams& p) {
+    return p.cache.seq_lens.shape[0] * p.cache.k.shape[2] * p.cache.k.shape[3] / kChannels;
+  }
+
+  SFI_DEVICE static void run(const Params& p, int block) {
     const auto heads = static_cast<int>(p.cache.k.shape[2]),
                parts = static_cast<int>(p.cache.k.shape[3]) / kChannels;
-    const int b = hw::block() / parts / heads, h = hw::block() / parts % heads;
-    const int first = hw::block() % parts * kChannels;
+    const int b = block / parts / heads, h = block / parts % heads;
+    const int first = block % parts * kChannels;
     if (!row_enabled(p.rows, b)) return;
     const int32_t slot = checked_slot(p.step, p.value_fit, b);
     if (slot < 0) return report(p.fault, SFI_FAULT_PAGE);
@@ -128,14 +131,5 @@ struct FitValues {
     hw::store(fit + kValueDeviation * stride, sqrtf(greater(0.f, squares * inverse - mean * mean)));
   }
 };
-
-size_t workspace_bytes(const sfi_context&, const Args<FitParams>&) { return 0; }
-
-void run(const sfi_context& context, const Args<FitParams>& p) {
-  const Scope scope(context, "sfi_cuda::fit_values");
-  const int64_t lists = p.cache.seq_lens.shape[0] * p.cache.k.shape[2];
-  launch<FitValues>(context, lists * p.cache.k.shape[3] / FitValues::kChannels,
-                    sizeof(FitValues::Storage), {p, context.fault});
-}
 
 }  // namespace sfi::cuda

@@ -1,0 +1,46 @@
+// Copies a list's tokens to the front of a compact buffer.
+#pragma once
+
+#include "cuda/cache/rows.h"
+
+namespace sfi::cuda {
+
+using PackParams = CopyParams<Args<sfi_pack_params>>;
+
+// These eight lanes take every `stride`-th entry of the list, from `first` on.
+SFI_DEVICE void pack_entries(const PackParams& p, int b, int h, int first, int stride) {
+  const auto n = static_cast<int>(p.indices.shape[2]);
+  const int32_t length = read<int32_t>(p.cache.seq_lens, b);
+  if (!p.fits(length)) report(p.fault, SFI_FAULT_LENGTH);
+  const int32_t entry = checked_slot(p.step, p.indices, b);
+  if (entry < 0) return report(p.fault, SFI_FAULT_PAGE);
+  const int32_t* list = at<int32_t>(p.indices, entry, h);
+
+  // Entry n, past the list, counts as padding. The first padding gives the length.
+  for (int32_t i = first; i <= n; i += stride) {
+    const int32_t index = i < n ? hw::load(list + i) : -1,
+                  previous = i ? hw::load(list + i - 1) : 0;
+    if (index == -1) {
+      if (previous != -1 && lane() % kRowLanes == 0) {
+        hw::store(at<int32_t>(p.packed_lens, entry, h), i);
+        count(p.step, SFI_BYTES_READ, i * token_bytes(p.cache));
+      }
+      continue;
+    }
+    const bool good = index_is_good(index, previous, i == 0, length);
+    if (!good && p.fits(length)) report(p.fault, SFI_FAULT_INDEX);
+    const int32_t page = good && p.fits(length) ? p.page(b, index) : -1,
+                  slot = index % p.page_size();
+    for (int piece = lane() % kRowLanes; piece < p.pieces(); piece += kRowLanes) {
+      uint4 k{~0u, ~0u, ~0u, ~0u}, v = k;  // NaN in every format
+      if (page >= 0) {
+        k = hw::load(at<uint4>(p.cache.k, page, slot, h) + piece);
+        if (present(p.cache.v)) v = hw::load(at<uint4>(p.cache.v, page, slot, h) + piece);
+      }
+      hw::store(at<uint4>(p.k_packed, entry, i, h) + piece, k);
+      if (present(p.cache.v)) hw::store(at<uint4>(p.v_packed, entry, i, h) + piece, v);
+    }
+  }
+}
+
+}  // namespace sfi::cuda
