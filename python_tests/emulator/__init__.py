@@ -43,7 +43,8 @@ class Graph(TorchDispatchMode):
 
     @classmethod
     def record(cls, run, device):
-        with cls() as graph:
+        # transformers asks this, and then skips its own checks of a tensor's values.
+        with mock.patch("torch.cuda.is_current_stream_capturing", lambda: True), cls() as graph:
             result = run()
         return graph.replay, result
 

@@ -23,6 +23,15 @@ class Elsewhere(torch.Tensor):
         raise AssertionError("used outside SecondDevice")
 
 
+def _efficient_attention(q, k, v, bias, wants_lse, dropout=0.0, is_causal=False, scale=None):
+    """The CPU has no such kernel. Like CUDA's, this takes no groups, and pads its log-sum-exp."""
+    assert (q.shape[1], bias, wants_lse) == (k.shape[1], None, True)
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    out, lse = attend(q, k, v, dropout, is_causal, scale=scale)
+    padded = torch.nn.functional.pad(lse, (0, -q.shape[2] % 32), value=torch.nan)
+    return out, padded, torch.tensor(0), torch.tensor(0)
+
+
 class SecondDevice(TorchDispatchMode):
     """Like a real one, it refuses every op but a copy that mixes its tensors with the CPU's."""
 
@@ -51,5 +60,8 @@ class SecondDevice(TorchDispatchMode):
         if kwargs.get("device") is not None:
             there, kwargs["device"] = kwargs["device"] == DEVICE, torch.device("cpu")
         args, kwargs = tree_map_only(Elsewhere, lambda x: x.held, (args, kwargs))
-        result = op(*args, **kwargs)
+        if op is torch.ops.aten._scaled_dot_product_efficient_attention.default:
+            result = _efficient_attention(*args, **kwargs)
+        else:
+            result = op(*args, **kwargs)
         return tree_map_only(torch.Tensor, Elsewhere, result) if there else result

@@ -7,6 +7,20 @@ namespace sfi::cuda {
 
 using PackParams = CopyParams<Args<sfi_pack_params>>;
 
+// Where the padding begins. A bad list may have several such places, and this names one of them.
+SFI_DEVICE int32_t first_padding(const int32_t* list, int32_t n) {
+  int32_t low = 0;
+  while (low < n) {
+    const int32_t middle = low + (n - low) / 2;
+    if (hw::load(list + middle) == -1) {
+      n = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
+}
+
 // These eight lanes take every `stride`-th entry of the list, from `first` on.
 SFI_DEVICE void pack_entries(const PackParams& p, int b, int h, int first, int stride) {
   const auto n = static_cast<int>(p.indices.shape[2]);
@@ -21,7 +35,7 @@ SFI_DEVICE void pack_entries(const PackParams& p, int b, int h, int first, int s
     const int32_t index = i < n ? hw::load(list + i) : -1,
                   previous = i ? hw::load(list + i - 1) : 0;
     if (index == -1) {
-      if (previous != -1 && lane() % kRowLanes == 0) {
+      if (previous != -1 && lane() % kRowLanes == 0 && i == first_padding(list, n)) {
         hw::store(at<int32_t>(p.packed_lens, entry, h), i);
         count(p.step, SFI_BYTES_READ, i * token_bytes(p.cache));
       }
