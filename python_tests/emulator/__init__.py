@@ -44,7 +44,8 @@ class Graph(TorchDispatchMode):
     @classmethod
     def record(cls, run, device):
         # transformers asks this, and then skips its own checks of a tensor's values.
-        with mock.patch("torch.cuda.is_current_stream_capturing", lambda: True), cls() as graph:
+        capturing = mock.patch("torch.cuda.is_current_stream_capturing", return_value=True)
+        with capturing, cls() as graph:
             result = run()
         return graph.replay, result
 

@@ -13,7 +13,7 @@ from oracle import Oracle, cache_name
 from tiny import BOUNDARIES, SMALL, build, patch, prompt
 from tolerances import LOGITS_16_BIT, assert_logits
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, StaticCache
 
 import sfi_cuda
 from sfi_cuda import ops
@@ -65,6 +65,20 @@ def test_steps_follow_the_method_without_reading_the_device(cuda):
         assert_logits(ours, torch.stack(expected))
     stats = sfi_cuda.stats(model)
     assert stats.fast_steps > stats.slow_steps > 0
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_cropping_nothing_does_not_read_the_device(cuda, is_static):
+    """`generate` does this in every step of some modes."""
+    model, ids = build().to(cuda.device), torch.tensor([prompt(62)], device=cuda.device)
+    cache = StaticCache(config=model.config, max_cache_len=64) if is_static else DynamicCache()
+    patch(model)
+    feed(model, cache, ids[:, :60]), feed(model, cache, ids[:, 60:61])
+    with NoReadBack():
+        cache.crop(0)
+        logits = feed(model, cache, ids[:, 61:])
+    assert logits.isfinite().all()
+    assert cache.get_seq_length() == 62
 
 
 def test_a_changed_mask_gives_nan_and_then_an_error(cuda):

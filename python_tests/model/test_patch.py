@@ -161,6 +161,8 @@ def test_a_tokenizer_of_another_model():
     ],
 )
 def test_calls_that_cannot_work(options, message):
+    if message == "offloaded" and torch.version.cuda and not torch.cuda.is_available():
+        pytest.skip("transformers cannot make that cache with a CUDA build of torch and no GPU")
     model = build()
     patch(model)
     with pytest.raises(ValueError, match=message):

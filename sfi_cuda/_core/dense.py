@@ -55,7 +55,7 @@ def causal_attention(
     if is_plain and (q.is_cpu or _is_tracked(q, k, v)):
         return _sdpa(q, k, v, options.scale)
     own = _padded(q, k, v, seen, options) if is_padded else _attend(q, k, v, True, options)
-    slabs = (_attend(q, *(x.to(q.dtype) for x in kv), False, options) for kv in earlier or ())
+    slabs = (_attend(q, a.to(q.dtype), b.to(q.dtype), False, options) for a, b in earlier or ())
     out, lse = reduce(_Part.merged, slabs, own)
     if sinks is not None:
         out = out * torch.sigmoid(lse - sinks[:, None])[..., None]

@@ -152,7 +152,7 @@ class Prefill(Step):
         for b, seen in enumerate(self._seen):
             real = self._real[b].to(q.device) if seen[-1] < self.tokens else slice(None)
             keys, values = (x[b, None][:, :, real] for x in (k, v))
-            earlier = layer and layer.slabs(self._layers.table[b], self._cached[b])
+            earlier = layer.slabs(self._layers.table[b], self._cached[b]) if layer else None
             rows.append(causal_attention(q[b, None], keys, values, seen, options, earlier))
         return torch.cat(rows).transpose(1, 2)
 

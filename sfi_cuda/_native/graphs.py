@@ -85,7 +85,7 @@ class _DeviceOnly(TorchDispatchMode):
     """Stops an op that needs the host before it reaches CUDA, where it would break the capture."""
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._device = device
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -21,7 +21,8 @@ from sfi_cuda.reference._scout import scout_scores
 # of attention has 66 tiles, and a warp of the scan four records or more.
 _LONG_ROW = 8448
 # How far below a token that the scout misses one that it takes may be, in deviations of the scores.
-_SCOUT_GAP = 0.6
+# The CPU rounds its weights more coarsely: its gaps reach 0.24, and the emulator's 0.014.
+_CPU_SCOUT_GAP, _CUDA_SCOUT_GAP = 0.6, 0.1
 
 
 def errors(
@@ -34,7 +35,7 @@ def errors(
     actual, exact = there.calls(ops), wide.calls(reference)
     for name, call in actual.items():
         if name == "scout_tokens":
-            result[name] = _picks_error(call.run().cpu(), wide)
+            result[name] = _picks_error(call.run(), wide)
             continue
         pairs = zip(_as_tuple(call.run()), _as_tuple(exact[name].run()), strict=True)
         result[name] = max(_error(name, ours.cpu(), theirs) for ours, theirs in pairs)
@@ -55,7 +56,7 @@ def _long_errors(device: torch.device, dtype: torch.dtype, heads: Heads) -> dict
     )
     out = ops.dense_decode(q, there.k, there.v, table, lens)[0].cpu()
     sketch, size = ops.Sketch(there.records, groups), row.config.selected
-    picks = ops.scout_tokens(q, there.k, table, lens, sketch, start, size).cpu()
+    picks = ops.scout_tokens(q, there.k, table, lens, sketch, start, size)
     best = ops.topk_blocks(there.scores, there.lens, size).cpu()
     return {
         "layer_step:scouted": _scouted_step_error(there, wide),
@@ -69,13 +70,14 @@ def _picks_error(picks: Tensor, wide: Workload) -> float:
     """Rounding may swap tokens near the threshold, so a pick is judged by its distance from it."""
     sketch, worst = ops.Sketch(wide.records, wide.groups), 0.0
     rows = scout_scores(wide.q, wide.k, wide.table, wide.lens, sketch, wide.start)
-    for lists, heads in zip(picks, rows, strict=True):
+    allowed = _CUDA_SCOUT_GAP if _device.is_async_device(picks) else _CPU_SCOUT_GAP
+    for lists, heads in zip(picks.cpu(), rows, strict=True):
         for chosen, scores in zip(lists, heads, strict=True):
             is_chosen = torch.isin(torch.arange(len(scores)), chosen)
             if not torch.equal(is_chosen.nonzero().flatten().int(), chosen):
                 return torch.inf
             gap = (scores[~is_chosen].max() - scores[is_chosen].min()) / scores.std()
-            worst = max(worst, float(gap) / _SCOUT_GAP)
+            worst = max(worst, float(gap) / allowed)
     return worst
 
 

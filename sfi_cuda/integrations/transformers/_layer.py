@@ -133,9 +133,8 @@ class PagedLayer(CacheLayerMixin):
 
     def crop(self, tokens: int) -> None:
         """A negative number removes that many tokens, and a positive one is the length to keep."""
-        if tokens := int(
-            tokens
-        ):  # `generate` passes 0 in every step, which must not read a device.
+        # `generate` passes 0 in every step, which must not read a device.
+        if tokens := int(tokens):
             width = self._width()
             kept = min(tokens, width) if tokens > 0 else max(width + tokens, 0)
             if kept < width:
