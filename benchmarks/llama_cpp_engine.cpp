@@ -1,5 +1,5 @@
 // Steps llama.cpp over a cache of random numbers. llama_cpp_engine.py builds and starts it.
-// Arguments: model, ggml type, flash attention, prompt, context, batch, threads.
+// Arguments: model, the cache's ggml type, flash attention, prompt, context, batch, threads.
 #include <llama.h>
 
 #include <algorithm>

@@ -59,11 +59,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path, help="where include/llama.h and lib/libllama.so are")
     parser.add_argument("--flash", action="store_true", help="use its flash attention")
+    parser.add_argument("--weights", choices=["Q8_0"], help="default: the benchmark's dtype")
+    parser.add_argument("--cache", choices=_TYPES.values(), help="default: the benchmark's dtype")
     args, job = parser.parse_args(), json.loads(input())
     if job["device"] != "cpu":
         parser.error("this engine runs on the CPU")
     logging.disable_progress_bar()
-    kind, lib = gguf.GGMLQuantizationType[_TYPES[job["dtype"]]], args.prefix / "lib"
+    lib, types = args.prefix / "lib", gguf.GGMLQuantizationType
+    kind, cache = (types[name or _TYPES[job["dtype"]]] for name in (args.weights, args.cache))
     with tempfile.TemporaryDirectory() as folder:
         program, weights = Path(folder, "engine"), Path(folder, "model.gguf")
         source = Path(__file__).with_suffix(".cpp")
@@ -73,7 +76,7 @@ def main() -> None:
         write(
             AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32), kind, weights
         )
-        numbers = (kind, args.flash, *(job[x] for x in ("prompt", "context", "batch", "threads")))
+        numbers = (cache, args.flash, *(job[x] for x in ("prompt", "context", "batch", "threads")))
         sys.exit(subprocess.run([program, weights, *(str(int(x)) for x in numbers)]).returncode)
 
 

@@ -29,21 +29,24 @@ def patch(
     config: Config | None = None,
     *,
     cuda_graph: bool = True,
+    linear: bool = True,
     **settings: Any,
 ) -> AbstractContextManager[Any]:
     """Makes a transformers model decode with Slow-Fast Inference, from now on.
 
     `tokenizer` tells which tokens end a sentence; by default it is loaded from the model's name or
     folder. On a GPU, `generate` replays its decode steps as a CUDA graph unless `cuda_graph` is
+    False. On the CPU, decode steps run plain linear layers on a faster kernel unless `linear` is
     False. Other keywords replace fields of `config`. Patching again replaces the settings. In a
     `with` statement, the patch ends with the block.
     """
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"config is a {type(config).__name__}, but must be an sfi_cuda.Config")
-    if not isinstance(cuda_graph, bool):
-        raise TypeError(f"cuda_graph is {cuda_graph!r}, but must be True or False")
+    for name, switch in (("cuda_graph", cuda_graph), ("linear", linear)):
+        if not isinstance(switch, bool):
+            raise TypeError(f"{name} is {switch!r}, but must be True or False")
     scope: AbstractContextManager[Any] = _host().patch(
-        model, tokenizer, Config(**(vars(config or Config()) | settings)), cuda_graph
+        model, tokenizer, Config(**(vars(config or Config()) | settings)), cuda_graph, linear
     )
     return scope
 

@@ -98,6 +98,17 @@ struct Estimate {
   float *logits, *values;  // out: [queries] and [queries, v_dim]
 };
 
+// out = x weight' * scale + bias, for a few rows of x. Every array is contiguous. With a scale the
+// weights are int8; otherwise they have `dtype`, as x, the bias and out do.
+struct Linear {
+  int32_t dtype, rows;
+  int64_t in_features, out_features;
+  const char *x, *weight;
+  const float* scale;  // optional: one for each output
+  const char* bias;    // optional
+  char* out;
+};
+
 // Arrays in the Selector's steps start at the first position of J and have `n` entries.
 struct Kernels {
   const char* name;
@@ -130,6 +141,10 @@ struct Kernels {
   void (*covariance)(const float* keys, const float* values, int32_t count, int32_t dim, float* out,
                      int64_t out_stride);
   void (*estimate)(const Estimate&);
+  // `operands` is aligned, and holds a float for each of x, with in_features rounded up to 32.
+  void (*linear_operands)(const Linear&, float* operands);
+  // Computes outputs [begin, end) of every row.
+  void (*linear)(const Linear&, const float* operands, int64_t begin, int64_t end);
 };
 
 }  // namespace sfi::cpu

@@ -28,13 +28,35 @@ inline std::vector<std::string>& op_names() {
   return names;
 }
 
+// This allocates without a second trip through the dispatcher.
+inline Tensor empty_like(const Tensor& like, int64_t ndim, const int64_t* shape,
+                         const int64_t* stride) {
+  int32_t dtype, device, index;
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(like.get(), &dtype));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(like.get(), &index));
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch_empty_strided(ndim, shape, stride, dtype, device, index, &handle));
+  return Tensor(handle);
+}
+
+inline sfi_context torch_threads() {
+  sfi_context context{};
+  context.struct_size = sizeof context;
+  context.threads = static_cast<int32_t>(torch::stable::get_num_threads());
+  context.parallel_for = [](void*, int32_t count, void (*task)(void*, int32_t), void* arg) {
+    torch::stable::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) task(arg, static_cast<int32_t>(i));
+    });
+  };
+  return context;
+}
+
 class Context {
  public:
   explicit Context(const Arguments& arguments) {
     const Device device = arguments.device();
-    context_.struct_size = sizeof context_;
-    context_.parallel_for = parallel_for;
-    context_.threads = static_cast<int32_t>(torch::stable::get_num_threads());
     context_.backend = device.backend;
     context_.device = device.index;
     context_.fault = arguments.fault_flag();
@@ -66,13 +88,7 @@ class Context {
   }
 
  private:
-  static void parallel_for(void*, int32_t count, void (*task)(void*, int32_t), void* arg) {
-    torch::stable::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) task(arg, static_cast<int32_t>(i));
-    });
-  }
-
-  sfi_context context_{};
+  sfi_context context_ = torch_threads();
   std::optional<Tensor> workspace_;
 };
 

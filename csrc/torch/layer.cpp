@@ -165,7 +165,7 @@ struct BoundStep {
       std::swap(t.shape[1], t.shape[2]), std::swap(t.stride[1], t.stride[2]);
     }
     p.out = dense_view(nullptr, p.q.dtype, {p.q.shape[0], p.q.shape[1], p.q.shape[2], v_dim});
-    Tensor out = empty_like(arguments.given(0), p.out);
+    Tensor out = empty_like(arguments.given(0), p.out.ndim, p.out.shape, p.out.stride);
     p.out.data = address_of(out);
 
     // A refused call has written nothing. If this layer needs more workspace than the earlier ones,
@@ -180,18 +180,6 @@ struct BoundStep {
     }
     check(status);
     return out;
-  }
-
-  // This allocates without a second trip through the dispatcher.
-  static Tensor empty_like(const Tensor& like, const sfi_tensor& view) {
-    int32_t dtype, device, index;
-    AtenTensorHandle handle;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(like.get(), &dtype));
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device));
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(like.get(), &index));
-    TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(view.ndim, view.shape, view.stride, dtype,
-                                                    device, index, &handle));
-    return Tensor(handle);
   }
 };
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from tiny import build
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import sfi_cuda
+from sfi_cuda import _native
 from sfi_cuda._tools.bench import kernels, peers
 from sfi_cuda._tools.bench.models import Prompt
 from sfi_cuda._tools.bench.static import time_backends
@@ -17,6 +19,10 @@ from sfi_cuda._tools.cli import main
 
 SMALL = ["--device", "cpu", "--batch", "2", "--context", "512"]
 SETTINGS = ["--set=budget=32", "--set=recent=16", "--set=min_fast_steps=2"]
+
+
+def counted_linear():
+    return mock.patch.object(_native.kernels, "_linear", wraps=_native.kernels._linear)
 
 
 def bench(capsys, *arguments):
@@ -92,6 +98,22 @@ def test_stock_is_the_faster_of_its_caches(capsys, folder):
     stock, dense, static = bench(capsys, "decode", folder, *SMALL, *options)["rows"]
     assert static["mode"] == "static"
     assert dense["over_stock"] == pytest.approx(min(stock["ms"], static["ms"]) / dense["ms"])
+
+
+def test_the_paged_mode_keeps_torchs_linear_layers(capsys, folder):
+    for mode, uses_kernel in (("paged", False), ("dense", True)):
+        with counted_linear() as kernel:
+            bench(capsys, "decode", folder, *SMALL, "--steps", 2, "--modes", mode, "--synthetic")
+        assert kernel.called == uses_kernel
+
+
+@pytest.mark.parametrize(("flags", "dtype"), [([], torch.float32), (["--int8"], torch.int8)])
+def test_linear(capsys, folder, flags, dtype):
+    with counted_linear() as kernel:
+        options = ["--device=cpu", "--batch=3", "--rounds=1", *flags]
+        (row,) = bench(capsys, "linear", folder, *options)["rows"]
+    assert [call.args[1].dtype for call in kernel.call_args_list] == [dtype] * 2 * 15
+    assert row["over_torch"] == pytest.approx(row["share"] / row["torch_share"])
 
 
 def test_a_static_stepper_holds_the_prompt():

@@ -3,7 +3,7 @@
 // prefetch the next tiles as they go, so that memory never idles during the arithmetic.
 #pragma once
 
-#include "cpu/simd/formats.h"
+#include "cpu/simd/dot.h"
 #include "cpu/simd/math.h"
 #include "cpu/simd/tile.h"
 
@@ -16,38 +16,6 @@ constexpr int kValueRun = 2;  // tokens; on AVX2, two 16-bit steps make a line
 constexpr int kTileVecs = kTile / kTokensPerVec;
 
 // Queries are kept as [step, query of the quad], in the form in which they meet the keys.
-template <class Format>
-struct Dot {
-  struct Operand {
-    Vec parts[2];
-  };
-  template <class IsHalf>
-  SFI_INLINE static Operand read(const char* row, int channel, IsHalf half) {
-    const Step step = read_step<Format>(row, channel, half);
-    return {{step.first, step.second}};
-  }
-  SFI_INLINE static Vec add(Vec sum, Vec q, Vec k) { return q * k + sum; }
-};
-
-#if defined(__AVX512BF16__)
-template <>
-struct Dot<BFloat16> {
-  struct Operand {
-    Bits parts[1];
-  };
-  template <class IsHalf>
-  SFI_INLINE static Operand read(const char* row, int channel, IsHalf) {
-    return {{load_bits<IsHalf::value>(row + 2 * channel)}};
-  }
-  SFI_INLINE static Vec add(Vec sum, Bits q, Bits k) {
-    return _mm512_dpbf16_ps(sum, (__m512bh)q, (__m512bh)k);
-  }
-};
-#endif
-
-template <class Format>
-constexpr int kStepBytes = kStep * sizeof(typename Format::Scalar);
-
 template <class Format, int Queries>
 SFI_INLINE void tile_logits(const typename Dot<Format>::Operand* q, TileRows keys,
                             Prefetcher& prefetcher, int vecs, int head_dim, Vec* logits) {

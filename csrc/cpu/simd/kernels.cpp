@@ -3,6 +3,7 @@
 
 #include "cpu/simd/attend.h"
 #include "cpu/simd/evidence.h"
+#include "cpu/simd/linear.h"
 #include "cpu/simd/merge.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/scan.h"
@@ -13,7 +14,8 @@
 namespace sfi::cpu {
 
 extern const Kernels SFI_ISA_TABLE = {
-    SFI_ISA_NAME, attend, merge, evidence, position_prior, fuse,   exclude,    topk,
-    gather,       norm,   widen, lse,      scan,           centre, covariance, estimate};
+    SFI_ISA_NAME, attend, merge,      evidence, position_prior,  fuse,
+    exclude,      topk,   gather,     norm,     widen,           lse,
+    scan,         centre, covariance, estimate, linear_operands, linear};
 
 }  // namespace sfi::cpu

@@ -9,9 +9,6 @@ namespace {
 
 constexpr int kTile = 16;                    // tokens
 constexpr int kBand = kLanes == 16 ? 4 : 1;  // tiles
-constexpr int kLine = 64;                    // bytes
-
-SFI_INLINE void prefetch(const char* address) { __builtin_prefetch(address); }
 
 // Walks a list of tokens, dividing by the page size only when it leaves a page.
 class Cursor {

@@ -15,6 +15,7 @@ namespace sfi::cpu {
 namespace {
 
 constexpr int kLanes = SFI_LANES;
+constexpr int kLine = 64;  // bytes
 constexpr float kInf = __builtin_inff();
 constexpr float kLowest = -__FLT_MAX__;
 
@@ -34,6 +35,8 @@ template <class V>
 SFI_INLINE void store(void* to, V v) {
   __builtin_memcpy(to, &v, sizeof v);
 }
+
+SFI_INLINE void prefetch(const char* address) { __builtin_prefetch(address); }
 
 // Keeps a value in a register. Left alone, the compiler loads it again for each use, and the loop
 // runs out of load ports.

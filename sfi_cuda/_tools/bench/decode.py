@@ -83,7 +83,10 @@ class Decoding:
         self._source, self._modes, self._engines = source, modes, engines
         self._settings = settings
         self._stock, self._synthetic = source.load(), synthetic
-        self._models = {mode: source.twin(self._stock, config) for mode, config in modes.items()}
+        self._models = {
+            mode: source.twin(self._stock, config, linear=mode != "paged")
+            for mode, config in modes.items()
+        }
 
     def measure(self, text: Tensor, context: int, batches: list[int], steps: int) -> Iterator[Row]:
         """The context counts the steps. The text's end is fed, and its start is the prompt."""

@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, loggin
 from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache
 
 import sfi_cuda
+from sfi_cuda._extras import require
 from sfi_cuda._selftest.workload import noise
 from sfi_cuda.integrations.transformers._generate import only_decoding, running
 
@@ -27,6 +28,7 @@ class Source(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     random_weights: bool
+    is_int8: bool = False
 
     def load(self) -> Any:
         logging.disable_progress_bar()
@@ -36,13 +38,19 @@ class Source(NamedTuple):
                 model = AutoModelForCausalLM.from_config(config, dtype=self.dtype)
         else:
             model = AutoModelForCausalLM.from_pretrained(self.model, dtype=self.dtype)
-        return model.to(self.device).eval()
+        model = model.to(self.device).eval()
+        if self.is_int8:
+            torchao = require("torchao.quantization", "dev")
+            torchao.quantize_(model, torchao.Int8WeightOnlyConfig())
+        return model
 
-    def twin(self, model: Any, config: sfi_cuda.Config | None) -> Any:
+    def twin(self, model: Any, config: sfi_cuda.Config | None, linear: bool = True) -> Any:
         """A model of its own over the same weights. Without `config` it is stock."""
         twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
         if config is not None:
-            sfi_cuda.patch(twin, AutoTokenizer.from_pretrained(self.tokenizer), config)
+            sfi_cuda.patch(
+                twin, AutoTokenizer.from_pretrained(self.tokenizer), config, linear=linear
+            )
         return twin
 
 

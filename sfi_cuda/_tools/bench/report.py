@@ -54,7 +54,7 @@ def _hardware(device: torch.device) -> str:
 
 
 def _commit() -> str:
-    root = Path(__file__).resolve().parents[2]
+    root = Path(__file__).resolve().parents[3]
     if (root / ".git").exists() and (root / "csrc").exists() and shutil.which("git"):
         command = ["git", "-C", str(root), "describe", "--always", "--dirty"]
         if found := subprocess.run(command, capture_output=True, text=True).stdout.strip():

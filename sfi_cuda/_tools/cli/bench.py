@@ -24,7 +24,7 @@ from sfi_cuda._tools.cli import options
 from sfi_cuda._tools.cli.document import read_document
 from sfi_cuda.config import Config
 
-_MODES = ("stock", "dense", "sfi", "paper", "static")
+_MODES = ("stock", "dense", "sfi", "paper", "static", "paged")
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CASE = {
     "shape": ("Shape", "{}"),
@@ -81,12 +81,15 @@ def add_parser(commands: Any) -> None:
     text = "another engine that takes turns, such as benchmarks/vllm_engine.py; may be repeated"
     parser.add_argument("--engine", action="append", default=[], metavar="NAME=COMMAND", help=text)
     _add_model(bench("memory", _memory, "measure a model's peak memory while decoding", sizes))
+    text = "time a model's linear layers on the CPU"
+    _add_model(bench("linear", _linear, text, {"batch": [1, 4, 16], "rounds": 11}))
 
 
 _HELP = {
     "shape": f"Q,KV,DIM or for MLA Q,1,DIM,V_DIM, or one of: {', '.join(kernels.SHAPES)} ",
     "keep": "the share of the tokens that a fast step reads ",
-    "modes": "dense is budget=None, paper is Config.paper(), static is stock with a StaticCache ",
+    "modes": "dense is budget=None, paged is that with linear=False, paper is Config.paper(), "
+    "static is stock with a StaticCache ",
 }
 
 
@@ -104,6 +107,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     parser.add_argument("--tokenizer", help="default: the model's")
     parser.add_argument("--random-weights", action="store_true", help="read only config.json")
+    parser.add_argument("--int8", action="store_true", help="quantize the weights with torchao")
 
 
 def _kernels(args: argparse.Namespace) -> int:
@@ -177,8 +181,8 @@ def _decode(args: argparse.Namespace) -> int:
 
 
 def _memory(args: argparse.Namespace) -> int:
-    if "static" in args.modes:
-        raise ValueError("the static mode is only for `bench decode`")
+    for mode in {"static", "paged"}.intersection(args.modes):
+        raise ValueError(f"the {mode} mode is only for `bench decode`")
     modes, source = _configs(args, args.modes), _source(args)
     from sfi_cuda._tools.bench import memory
 
@@ -189,6 +193,19 @@ def _memory(args: argparse.Namespace) -> int:
     )
     facts = _model_facts(args, source) | {"cache": "synthetic"}
     report(rows, memory.COLUMNS, facts, source.device, args.json)
+    return 0
+
+
+def _linear(args: argparse.Namespace) -> int:
+    options.at_least(args, batch=1, rounds=1)
+    source = _source(args)
+    if source.device.type != "cpu":
+        raise ValueError("the linear kernel is for the CPU: pass --device cpu")
+    from sfi_cuda._tools.bench import linear
+
+    model, machine = source.load(), Machine(source.device)
+    rows = (linear.measure(model, source.dtype, n, machine, args.rounds) for n in args.batch)
+    report(rows, linear.COLUMNS, _model_facts(args, source), source.device, args.json)
     return 0
 
 
@@ -217,7 +234,8 @@ def _workload(
 def _configs(args: argparse.Namespace, modes: list[str]) -> dict[str, Config | None]:
     given = options.config(args)
     paper = replace(Config.paper(), budget=given.budget)
-    configs = dict(zip(_MODES, (None, Config(budget=None), given, paper, None), strict=True))
+    dense = Config(budget=None)
+    configs = dict(zip(_MODES, (None, dense, given, paper, None, dense), strict=True))
     return {mode: configs[mode] for mode in modes}
 
 
@@ -226,11 +244,13 @@ def _source(args: argparse.Namespace) -> Any:
     require_transformers()
     from sfi_cuda._tools.bench.models import Source
 
-    return Source(args.model, args.tokenizer or args.model, dtype, device, args.random_weights)
+    tokenizer = args.tokenizer or args.model
+    return Source(args.model, tokenizer, dtype, device, args.random_weights, args.int8)
 
 
 def _model_facts(args: argparse.Namespace, source: Any) -> Row:
     facts = {"model": args.model, "weights": "random" if args.random_weights else "trained"}
+    facts |= {"quantized": "int8"} if args.int8 else {}
     return facts | {"dtype": str(source.dtype).removeprefix("torch."), "settings": args.set}
 
 

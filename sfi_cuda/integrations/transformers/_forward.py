@@ -13,13 +13,14 @@ from transformers import DynamicCache
 
 from sfi_cuda._core.plan import is_scout_observed
 from sfi_cuda._core.stats import Tally
-from sfi_cuda._local.steps import Decode
+from sfi_cuda._local.steps import Chain, Decode, Step
 from sfi_cuda._native import device as _device
 from sfi_cuda.integrations.transformers._adopt import Adopted, find_adopted
 from sfi_cuda.integrations.transformers._attention import NAMES
 from sfi_cuda.integrations.transformers._generate import generation_of, is_generating, rereads
 from sfi_cuda.integrations.transformers._graph import Replays
 from sfi_cuda.integrations.transformers._layer import Shared
+from sfi_cuda.integrations.transformers._linear import Linears
 from sfi_cuda.integrations.transformers._override import Override
 from sfi_cuda.integrations.transformers._planner import Inputs, Pass, Planner
 from sfi_cuda.integrations.transformers._rollback import Snapshot, can_roll_back
@@ -28,14 +29,19 @@ from sfi_cuda.integrations.transformers._rollback import Snapshot, can_roll_back
 class Forward(Override):
     """Has a step planned, runs the decoder, and commits. A sequence's state lives on its cache."""
 
-    def __init__(self, decoder: nn.Module, planner: Planner, cuda_graph: bool) -> None:
+    def __init__(
+        self, decoder: nn.Module, planner: Planner, cuda_graph: bool, linears: Linears | None
+    ) -> None:
         super().__init__(decoder, "forward")
         self._planner, self._cuda_graph, self._has_warned = planner, cuda_graph, False
+        self._linears = linears
         self.tally: Tally | None = None
         self._names = list(inspect.signature(self.__wrapped__).parameters)
         self._cache_name = "cache" if "cache" in self._names else "past_key_values"
 
     def __call__(self, *args: Any, sfi_ids: Tensor | None = None, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            Linears.end()  # The last step may not have reached a head.
         if args:
             kwargs.update(zip(self._names[: len(args)], args, strict=True))
         model_config = self.owner.config
@@ -76,6 +82,8 @@ class Forward(Override):
             if snapshot is not None:
                 cache.layers[:] = planned.layers
             owner.begin(planned.step)
+            if self._linears and _decodes_eagerly_on_cpu(planned.step, inputs.tokens):
+                self._linears.begin()
             if replays is None:
                 output = self._decode(shared, cache, inputs.kwargs)
             else:
@@ -145,6 +153,12 @@ class Forward(Override):
         if ids is None or not isinstance(error, IndexError):
             return False
         return bool(((ids < 0) | (ids >= len(self.owner.get_input_embeddings().weight))).any())
+
+
+def _decodes_eagerly_on_cpu(step: Step | Chain, tokens: Tensor) -> bool:
+    if torch.compiler.is_compiling() or _device.is_async_device(tokens):
+        return False
+    return isinstance(step.steps[0] if isinstance(step, Chain) else step, Decode)
 
 
 def _option(kwargs: dict[str, Any], model_config: Any, name: str) -> Any:

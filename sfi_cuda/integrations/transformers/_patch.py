@@ -19,6 +19,7 @@ from sfi_cuda.integrations.transformers._attention import NAMES
 from sfi_cuda.integrations.transformers._forward import Forward
 from sfi_cuda.integrations.transformers._generate import CompileOnlyDecoding, Generate, PassIds
 from sfi_cuda.integrations.transformers._layer import PagedLayer
+from sfi_cuda.integrations.transformers._linear import Linears
 from sfi_cuda.integrations.transformers._mla import KeepLatent
 from sfi_cuda.integrations.transformers._override import Override, Refuse
 from sfi_cuda.integrations.transformers._planner import Planner
@@ -28,15 +29,21 @@ _ATTRIBUTE = "_sfi_patch"
 
 class _Patch:
     def __init__(
-        self, model: Any, config: Config, boundaries: torch.Tensor | None, cuda_graph: bool
+        self,
+        model: Any,
+        config: Config,
+        boundaries: torch.Tensor | None,
+        cuda_graph: bool,
+        linear: bool,
     ) -> None:
         self.model = model
         self.decoder = _decoder_of(model)
         latent = [KeepLatent(m) for m in self.decoder.modules() if hasattr(m, "expand_kv")]
         planner = Planner(self.decoder, config, boundaries, bool(latent))
-        self.forward = Forward(self.decoder, planner, cuda_graph)
+        linears = Linears(model, self.decoder) if linear else None
+        self.forward = Forward(self.decoder, planner, cuda_graph, linears)
         self._overrides: list[Override] = [self.forward, Generate(model, self.decoder), *latent]
-        self._overrides.append(CompileOnlyDecoding(model))
+        self._overrides += [CompileOnlyDecoding(model), *(linears.overrides if linears else ())]
         self._overrides += [
             Refuse(model, n) for n in ("generate_batch", "init_continuous_batching")
         ]
@@ -73,17 +80,23 @@ class _Scope:
             self._previous.install()
 
 
-def patch(model: Any, tokenizer: Tokenizer | None, config: Config, cuda_graph: bool) -> _Scope:
+def patch(
+    model: Any, tokenizer: Tokenizer | None, config: Config, cuda_graph: bool, linear: bool
+) -> _Scope:
     inner, boundaries = _unwrapped(model), None
     _check(inner)
     if config.budget is not None:
         tokenizer = _find_tokenizer(inner) if tokenizer is None else tokenizer
         boundaries = boundary_table(tokenizer, inner.get_input_embeddings().weight.shape[0])
-    return install(model, boundaries, config, cuda_graph)
+    return install(model, boundaries, config, cuda_graph, linear)
 
 
 def install(
-    given: Any, boundaries: torch.Tensor | None, config: Config, cuda_graph: bool = True
+    given: Any,
+    boundaries: torch.Tensor | None,
+    config: Config,
+    cuda_graph: bool = True,
+    linear: bool = True,
 ) -> _Scope:
     """For a model that `patch` has accepted."""
     model = _unwrapped(given)
@@ -92,7 +105,7 @@ def install(
         unpatch(model)
         if _decoder_of(model).config._attn_implementation in NAMES:
             raise ValueError("model shares its config with a patched model: give it a copy")
-        new = _Patch(model, config, boundaries, cuda_graph)
+        new = _Patch(model, config, boundaries, cuda_graph, linear)
         new.install()
         _probe(model)
         new.forward.tally = None

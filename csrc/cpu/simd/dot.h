@@ -1,0 +1,42 @@
+// One step of a dot product, in the cheapest form that the processor has for each format.
+#pragma once
+
+#include "cpu/simd/formats.h"
+
+namespace sfi::cpu {
+namespace {
+
+template <class Format>
+struct Dot {
+  struct Operand {
+    Vec parts[2];
+  };
+  template <class IsHalf>
+  SFI_INLINE static Operand read(const char* row, int channel, IsHalf half) {
+    const Step step = read_step<Format>(row, channel, half);
+    return {{step.first, step.second}};
+  }
+  SFI_INLINE static Vec add(Vec sum, Vec q, Vec k) { return q * k + sum; }
+};
+
+#if defined(__AVX512BF16__)
+template <>
+struct Dot<BFloat16> {
+  struct Operand {
+    Bits parts[1];
+  };
+  template <class IsHalf>
+  SFI_INLINE static Operand read(const char* row, int channel, IsHalf) {
+    return {{load_bits<IsHalf::value>(row + 2 * channel)}};
+  }
+  SFI_INLINE static Vec add(Vec sum, Bits q, Bits k) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)q, (__m512bh)k);
+  }
+};
+#endif
+
+template <class Format>
+constexpr int kStepBytes = kStep * sizeof(typename Format::Scalar);
+
+}  // namespace
+}  // namespace sfi::cpu

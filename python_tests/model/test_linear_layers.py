@@ -1,0 +1,211 @@
+"""Which linear layers of a patched model use the kernel, and when."""
+
+import copy
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
+from oracle import cache_name
+from peft import LoraConfig, inject_adapter_in_model
+from tiny import build, feed, generate, patch, prompt
+from tolerances import assert_logits
+from torch import nn
+from torchao import quantization as torchao
+from transformers import DynamicCache
+
+import sfi_cuda
+from sfi_cuda._native import kernels
+
+EVERY = 2 * 7 + 1
+
+
+@pytest.fixture
+def kernel():
+    with mock.patch.object(kernels, "_linear", wraps=kernels._linear) as counted:
+        yield counted
+
+
+def step(model, kernel, batch=2):
+    """The logits of a decode step, and how many layers used the kernel in it."""
+    cache = DynamicCache()
+    kernel.reset_mock()
+    feed(model, cache, [[3, 4, 5]] * batch)
+    assert not kernel.called
+    return feed(model, cache, [[6]] * batch), kernel.call_count
+
+
+@pytest.mark.parametrize("budget", [None, 24])
+@pytest.mark.parametrize("tied", [False, True])
+def test_decode_steps_use_the_kernel(kernel, budget, tied):
+    model = build(tie_word_embeddings=tied, attention_bias=True)
+    nn.init.normal_(model.model.layers[0].self_attn.q_proj.bias)
+    expected, _ = step(model, kernel, 16)
+    patch(model, budget=budget)
+    logits, count = step(model, kernel, 16)
+    assert count == EVERY
+    assert_logits(logits, expected)
+    assert step(model, kernel, 17)[1] == 0
+
+
+def test_draft_tokens_use_it_too(kernel):
+    model = build()
+    patch(model)
+    generate(model, [prompt(9) * 4], 30, prompt_lookup_num_tokens=3)
+    assert any(call.args[0].shape[1] > 1 for call in kernel.call_args_list)
+
+
+def test_it_can_be_turned_off(kernel):
+    model = build()
+    patch(model, linear=False)
+    assert step(model, kernel)[1] == 0
+    with pytest.raises(TypeError, match="linear is 'no'"):
+        patch(model, linear="no")
+
+
+def test_unpatch_restores_every_layer(kernel):
+    model = build()
+    before = [set(vars(x)) for x in model.modules()], [x.data_ptr() for x in model.parameters()]
+    with patch(model):
+        step(model, kernel)
+    assert [set(vars(x)) for x in model.modules()] == before[0]
+    assert [x.data_ptr() for x in model.parameters()] == before[1]
+    assert step(model, kernel)[1] == 0
+
+
+def hook(model):
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, out: 2 * out)
+
+
+def offload_hook(model):
+    add_hook_to_module(model.model.layers[0].mlp.up_proj, ModelHook())
+
+
+def adapter(model):
+    torch.manual_seed(1)
+    config = LoraConfig(target_modules=["up_proj"], layers_to_transform=0, init_lora_weights=False)
+    inject_adapter_in_model(config, model)
+
+
+def parametrization(model):
+    nn.utils.parametrize.register_parametrization(model.lm_head, "weight", nn.Tanh())
+
+
+def transposed_weight(model):
+    model.lm_head.weight.data = model.lm_head.weight.data.T.contiguous().T
+
+
+def bias_as_attribute(model):
+    del model.lm_head.bias
+    model.lm_head.bias = torch.arange(128.0)
+
+
+def quantized(config):
+    return lambda model: torchao.quantize_(model, config, lambda x, _: x is model.lm_head)
+
+
+CHANGES = [hook, offload_hook, adapter, parametrization, transposed_weight, bias_as_attribute]
+CHANGES += [
+    quantized(torchao.Int8DynamicActivationInt8WeightConfig()),
+    quantized(torchao.Int8WeightOnlyConfig(granularity=torchao.PerGroup(32))),
+]
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_layer_that_is_not_plain_keeps_its_own_code(kernel, change, is_late):
+    model = build()
+    stock = copy.deepcopy(model)
+    change(stock)
+    for action in (patch, change) if is_late else (change, patch):
+        action(model)
+    logits, count = step(model, kernel)
+    assert count == EVERY - 1
+    assert_logits(logits, step(stock, kernel)[0])
+
+
+def test_a_late_hook_of_accelerate_outlives_the_patch(kernel):
+    model = build()
+    patch(model)
+    offload_hook(model)
+    layer = model.model.layers[0].mlp.up_proj
+    hooked = layer.forward
+    sfi_cuda.unpatch(model)
+    assert layer.forward is hooked
+    remove_hook_from_module(layer)
+    assert step(model, kernel)[1] == 0
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_torchao_int8_weights(kernel, is_late):
+    model = build(attention_bias=True)
+    nn.init.normal_(model.model.layers[0].self_attn.q_proj.bias)
+    stock = copy.deepcopy(model)
+    if is_late:
+        patch(model)
+    for each in (model, stock):
+        torchao.quantize_(each, torchao.Int8WeightOnlyConfig())
+    if not is_late:
+        patch(model)
+    logits, count = step(model, kernel)
+    assert count == EVERY
+    assert {call.args[1].dtype for call in kernel.call_args_list} == {torch.int8}
+    assert_logits(logits, step(stock, kernel)[0])
+
+
+def test_changed_weights_are_seen_and_a_copy_has_its_own(kernel):
+    model = build()
+    patch(model)
+    before, twin = step(model, kernel)[0], copy.deepcopy(model)
+    model.lm_head.weight.data.mul_(2)
+    assert torch.equal(step(model, kernel)[0], 2 * before)
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight * 2)
+    assert torch.equal(step(model, kernel)[0], 4 * before)
+    logits, count = step(twin, kernel)
+    assert torch.equal(logits, before)
+    assert count == EVERY
+
+
+def test_gradients_and_autocast_stay_with_torch(kernel):
+    model, cache = build(), DynamicCache()
+    patch(model)
+    with torch.autocast("cpu"):
+        assert step(model, kernel)[1] == 0
+    model.requires_grad_(False).lm_head.requires_grad_(True)
+    feed(model, cache, [[3, 4, 5]])
+    model(torch.tensor([[6]]), **{cache_name(): cache}).logits.sum().backward()
+    assert kernel.call_count == EVERY - 1
+    assert model.lm_head.weight.grad.any()
+
+
+def test_a_step_lends_the_kernel_to_nothing_else(kernel):
+    model, cache, x = build(), DynamicCache(), torch.randn(1, 96)
+    patch(model)
+    feed(model, cache, [[3, 4, 5]])
+
+    @torch.no_grad()
+    def in_another_thread(*_):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(torch.no_grad()(model.lm_head), x).result()
+
+    model.model.norm.register_forward_hook(in_another_thread)
+    kernel.reset_mock()
+    feed(model, cache, [[6]])
+    with torch.no_grad():
+        model.lm_head(x)
+    assert kernel.call_count == EVERY
+
+
+def test_a_step_without_a_head_keeps_no_weights_alive():
+    model, cache = build(), DynamicCache()
+    patch(model)
+    with torch.no_grad():
+        for ids in ([[3, 4]], [[5]]):
+            model.model(torch.tensor(ids), **{cache_name(): cache})
+    weight = weakref.ref(model.lm_head.weight)
+    del model, cache
+    gc.collect()
+    assert weight() is None
