@@ -72,6 +72,14 @@ struct Merge {
   float unread_share;                          // of its weight, which goes to its value
 };
 
+// The keys of one group and KV head, and the place of their record.
+struct Record {
+  int32_t dtype, head_dim, count;
+  bool is_fine;
+  const char* const* keys;
+  uint32_t* words;
+};
+
 // Scores groups [begin, end) of one KV head of one row from their records.
 struct Scan {
   const char* records;
@@ -133,6 +141,7 @@ struct Kernels {
   // Of one query's logits with at most kSlack keys, and of `extra`.
   float (*lse)(int32_t dtype, const char* q, const char* const* keys, int32_t count,
                int32_t head_dim, float scale, float extra);
+  void (*build_record)(const Record&);
   // `scratch` is aligned, and holds whole quads of queries twice, with head_dim rounded up to 64.
   void (*scan)(const Scan&, float* scratch);
   // Subtracts each channel's mean from [count, dim], and gives it with the standard deviation.

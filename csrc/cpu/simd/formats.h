@@ -1,5 +1,6 @@
 // The three number formats. A row is read in steps of two vectors, in whatever channel order is
-// cheapest to decode: queries are read the same way, so dot products do not notice.
+// cheapest to decode: queries are read the same way, so dot products do not notice. `widen` reads
+// one vector in the channels' own order.
 #pragma once
 
 #include "cpu/simd/vec.h"
@@ -11,6 +12,8 @@ namespace {
 constexpr int kStep = 2 * kLanes;  // channels
 // Head sizes are multiples of 16, so only the widest vectors can end a row on half a step.
 constexpr bool kHalfSteps = kStep > 16;
+
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 struct Step {
   Vec first, second;
@@ -27,6 +30,7 @@ SFI_INLINE Bits load_bits(const char* from) {
 
 struct Float32 {
   using Scalar = float;
+  SFI_INLINE static Vec widen(const char* from) { return load(from); }
   template <bool Half>
   SFI_INLINE static Step read(const char* from) {
     return {load(from), Half ? Vec{} : load(from + sizeof(Vec))};
@@ -37,6 +41,15 @@ struct Float32 {
 
 struct BFloat16 {
   using Scalar = uint16_t;
+  SFI_INLINE static Vec widen(const char* from) {
+#if defined(__AVX512F__)
+    return (Vec)((Bits)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from)) << 16);
+#elif defined(__AVX2__)
+    return (Vec)((Bits)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16);
+#else
+    return (Vec)(__builtin_convertvector(load<Halves>(from), Bits) << 16);
+#endif
+  }
   // Even channels, then odd ones: one instruction for each vector.
   template <bool Half>
   SFI_INLINE static Step read(const char* from) {
@@ -60,7 +73,6 @@ struct Float16 {
 #elif defined(__F16C__)
     return _mm256_cvtph_ps(load<__m128i>(from));
 #else
-    using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
     const Bits h = __builtin_convertvector(load<Halves>(from), Bits), rest = h & 0x7fff;
     const Bits normal = (rest << 13) + (112u << 23);
     const Bits tiny = (Bits)(__builtin_convertvector((Ints)rest, Vec) * 0x1p-24f);

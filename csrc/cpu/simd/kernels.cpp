@@ -8,14 +8,16 @@
 #include "cpu/simd/rows.h"
 #include "cpu/simd/scan.h"
 #include "cpu/simd/selector.h"
+#include "cpu/simd/sketch.h"
 #include "cpu/simd/topk.h"
 #include "cpu/simd/unread.h"
 
 namespace sfi::cpu {
 
 extern const Kernels SFI_ISA_TABLE = {
-    SFI_ISA_NAME, attend, merge,      evidence, position_prior,  fuse,
-    exclude,      topk,   gather,     norm,     widen,           lse,
-    scan,         centre, covariance, estimate, linear_operands, linear};
+    SFI_ISA_NAME, attend, merge,  evidence,   position_prior, fuse,
+    exclude,      topk,   gather, norm,       widen,          lse,
+    build_record, scan,   centre, covariance, estimate,       linear_operands,
+    linear};
 
 }  // namespace sfi::cpu
