@@ -38,7 +38,7 @@ def main() -> None:
     heads = {"num_attention_heads": 2, "max_position_embeddings": 8192}
     config = LlamaConfig(vocab_size=256, pad_token_id=0, eos_token_id=None, **sizes, **heads)
     model = AutoModelForCausalLM.from_config(config).eval()
-    sfi_cuda.patch(model, Bytes())
+    sfi_cuda.patch(model, Bytes(), budget=2048)
     calls: list[dict[str, object]] = [{}, {"do_sample": True}, {"num_beams": 2}]
     calls.append({"cache_implementation": "static"})
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sfi_cuda import ops
+from sfi_cuda._core import defaults as _defaults
 from sfi_cuda._core.stats import Stats
 from sfi_cuda.config import Config
 
@@ -37,7 +38,8 @@ def patch(
     `tokenizer` tells which tokens end a sentence; by default it is loaded from the model's name or
     folder. On a GPU, `generate` replays its decode steps as a CUDA graph unless `cuda_graph` is
     False. On the CPU, decode steps run plain linear layers on a faster kernel unless `linear` is
-    False. Other keywords replace fields of `config`. Patching again replaces the settings. In a
+    False. Other keywords replace fields of `config`. With neither `config` nor `budget`, rows stay
+    dense up to 6,144 tokens, where that is faster. Patching again replaces the settings. In a
     `with` statement, the patch ends with the block.
     """
     if config is not None and not isinstance(config, Config):
@@ -46,7 +48,7 @@ def patch(
         if not isinstance(switch, bool):
             raise TypeError(f"{name} is {switch!r}, but must be True or False")
     scope: AbstractContextManager[Any] = _host().patch(
-        model, tokenizer, Config(**(vars(config or Config()) | settings)), cuda_graph, linear
+        model, tokenizer, _defaults.resolve(settings, config), cuda_graph, linear
     )
     return scope
 

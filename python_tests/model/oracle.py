@@ -102,6 +102,8 @@ def unread_key(c, q, keys, values, fitted, in_view, cap):
 
 
 class Oracle:
+    dense_tokens = 0  # Rows of up to this many are dense, whatever the budget.
+
     def __init__(self, model, config, boundaries):
         self.model, self.c, self.boundaries = copy.deepcopy(model), config, boundaries
         AttentionInterface.register("oracle", lambda *a, oracle, **k: oracle.attention(*a, **k))
@@ -114,7 +116,8 @@ class Oracle:
     def feed(self, tokens, prefill=False, **inputs):
         """Returns the logits after `tokens`, a list."""
         c = self.c
-        if self.cache.get_seq_length() + len(tokens) <= c.sink + c.budget + c.recent:
+        limit = max(c.sink + c.budget + c.recent, self.dense_tokens)
+        if self.cache.get_seq_length() + len(tokens) <= limit:
             self.kind = "dense"
         elif (
             prefill

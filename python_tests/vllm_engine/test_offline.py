@@ -13,6 +13,8 @@ from common import ENVIRONMENT, SMALL, SMOL, compare, text_of
 from vllm.engine.arg_utils import EngineArgs
 
 import sfi_cuda
+from sfi_cuda._core.defaults import dense_limit
+from sfi_cuda.integrations.vllm._support import config_of
 
 ENGINE = {"dtype": "float32", "enforce_eager": True, "max_model_len": 1024, "max_num_seqs": 4}
 ENGINE |= {"kv_cache_memory_bytes": 2**28, "max_num_batched_tokens": 200}
@@ -125,6 +127,11 @@ def configure(settings, **options):
 def test_refusals(settings, options, message):
     with pytest.raises(ValueError, match=message):
         configure(settings, **options)
+
+
+@pytest.mark.parametrize(("settings", "limit"), [({}, 6144), ({"budget": 2048}, 2308)])
+def test_without_a_budget_rows_stay_dense_as_long_as_under_patch(settings, limit):
+    assert dense_limit(config_of(configure(settings))) == limit
 
 
 def test_mla_is_refused(tmp_path):

@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 
 from sfi_cuda import ops
+from sfi_cuda._core.defaults import dense_limit
 from sfi_cuda._core.layer import AttentionOptions, Layer, can_bind
 from sfi_cuda._core.stats import new_counters
 from sfi_cuda._native import kernels
 from sfi_cuda._native.faults import fault_flag
 from sfi_cuda.config import Config
 from sfi_cuda.ops._layer import plan_arguments
+from sfi_cuda.ops._selection import schedule_beyond
 
 
 class Rows(NamedTuple):
@@ -69,16 +71,6 @@ def observe_scout(observer: Callable[[Scouting], None]) -> Iterator[None]:
 
 def is_scout_observed() -> bool:
     return _observer.get() is not None
-
-
-def dense_limit(config: Config) -> int | None:
-    """The longest sequence that needs no selection."""
-    return None if config.budget is None else config.sink + config.budget + config.recent
-
-
-def needs_selection(config: Config, width: int) -> bool:
-    limit = dense_limit(config)
-    return limit is not None and width > limit
 
 
 def _tokens_first(x: Tensor) -> Tensor:
@@ -159,18 +151,13 @@ class StepPlan:
         """No row is longer than `width`. Without `tokens`, every long row is slow."""
         self.config, self.rows = config, rows
         self.schedule: ops.Plan | None = None
-        """None if the budget covers every row."""
+        """None if every row is short enough to stay dense."""
         self.fast_left = fast_left
         """After this step."""
-        if needs_selection(config, width):
+        if (limit := dense_limit(config)) is not None and width > limit:
             ids, boundaries = (None, None) if tokens is None else tokens
-            self.schedule = ops.schedule_step(
-                rows.seq_lens,
-                fast_left,
-                config,
-                tokens=ids,
-                boundaries=boundaries,
-                counts=rows.counts,
+            self.schedule = schedule_beyond(
+                limit, rows.seq_lens, fast_left, config, ids, boundaries, rows.counts
             )
             self.fast_left = self.schedule.fast_left
         self._devices: dict[torch.device, _OnDevice] = {}

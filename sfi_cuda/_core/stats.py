@@ -17,7 +17,7 @@ class Stats:
     slow_steps: int = 0
     fast_steps: int = 0
     dense_steps: int = 0
-    """Steps of rows so short that the budget covers them, and all steps of dense mode."""
+    """Steps of rows that are too short to select from, and all steps of dense mode."""
     kv_read_fraction: float = 1.0
     """Cache bytes read, packing, Selector and scout included, over what dense decoding reads."""
 

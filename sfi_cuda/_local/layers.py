@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from sfi_cuda._core.defaults import needs_selection
 from sfi_cuda._core.free_memory import require_room
 from sfi_cuda._core.layer import Layer
 from sfi_cuda._core.layout import PAGE_SIZE, HeadShape, pages_for
-from sfi_cuda._core.plan import needs_selection
 from sfi_cuda._core.state import SlotState
 from sfi_cuda._local.pages import LayerPages, block_table
 from sfi_cuda._native import device as _device

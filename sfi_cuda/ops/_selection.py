@@ -29,10 +29,24 @@ def schedule_step(
     """
     if config.budget is None:
         raise ValueError("config.budget is None, so there is nothing to schedule")
+    covered = config.sink + config.budget + config.recent
+    return schedule_beyond(covered, seq_lens, fast_left, config, tokens, boundaries, counts)
+
+
+def schedule_beyond(
+    limit: int,
+    seq_lens: Tensor,
+    fast_left: Tensor,
+    config: Config,
+    tokens: Tensor | None,
+    boundaries: Tensor | None,
+    counts: Tensor | None,
+) -> Plan:
+    """Rows of up to `limit` tokens are dense. The kernel uses its budget for nothing else."""
     shape, c = shape_of("seq_lens", seq_lens, 1), config
     dtypes = (torch.bool, torch.bool, torch.int32, torch.int32)
     plan = Plan(*(seq_lens.new_empty(shape, dtype=dtype) for dtype in dtypes))
-    sizes = (c.sink, c.recent, c.budget, c.min_fast_steps, c.max_fast_steps)
+    sizes = (c.sink, c.recent, limit - c.sink - c.recent, c.min_fast_steps, c.max_fast_steps)
     kernels.schedule_step(seq_lens, fast_left, tokens, boundaries, counts, *plan, *sizes)
     return plan
 

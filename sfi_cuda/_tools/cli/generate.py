@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import sfi_cuda
-from sfi_cuda._core.plan import dense_limit
+from sfi_cuda._core.defaults import dense_limit
 from sfi_cuda._extras import require_transformers
 from sfi_cuda._native import device as _device
 from sfi_cuda._tools.cli import options
@@ -30,8 +30,10 @@ def add_parser(commands: Any) -> None:
     add("--compare", action="store_true", help="also run the stock model, with dense attention")
     add("--max-new-tokens", type=int, default=128, metavar="N", help="default: %(default)s")
     for name, meaning in {"budget": "chosen", "recent": "last", "sink": "first"}.items():
-        text = f"{meaning} tokens that a fast step reads (default: %(default)s)"
-        add(f"--{name}", type=int, default=getattr(sfi_cuda.Config, name), metavar="N", help=text)
+        text = (
+            f"{meaning} tokens that a fast step reads (default: {getattr(sfi_cuda.Config, name)})"
+        )
+        add(f"--{name}", type=int, metavar="N", help=text)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -64,7 +66,9 @@ def run(args: argparse.Namespace) -> int:
         f"({stats.fast_steps} fast, {stats.slow_steps} slow, {stats.dense_steps} dense steps)"
     )
     if stats.dense_steps and not stats.fast_steps:
-        _note(f"Up to {dense_limit(config)} tokens the budget covers the text: steps stay dense.")
+        _note(
+            f"Up to {dense_limit(config)} tokens there is too little to leave out: steps stay dense."
+        )
     if args.compare:
         _note("\nStock transformers, dense")
         stock = _answer(model, tokenizer, ids, args.max_new_tokens)

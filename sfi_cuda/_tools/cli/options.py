@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from sfi_cuda._core.defaults import resolve
 from sfi_cuda._native import device as _device
 from sfi_cuda.config import Config
 
@@ -54,8 +55,10 @@ def settings(args: argparse.Namespace, *own: str) -> dict[str, Any]:
 
 
 def config(args: argparse.Namespace, **own: Any) -> Config:
+    """Of `own`, those that are None were not given."""
+    given = {name: value for name, value in own.items() if value is not None}
     try:
-        return Config(**settings(args, *own), **own)
+        return resolve(settings(args, *own) | given)
     except TypeError as error:
         raise ValueError(error) from error
 

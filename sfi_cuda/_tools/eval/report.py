@@ -6,7 +6,7 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
-from sfi_cuda._core.plan import needs_selection
+from sfi_cuda._core.defaults import needs_selection
 from sfi_cuda._tools.eval import intervals
 from sfi_cuda._tools.eval.hard import HARD_TASKS
 from sfi_cuda._tools.eval.store import Store

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from sfi_cuda._core.plan import dense_limit
+from sfi_cuda._core.defaults import dense_limit
 from sfi_cuda._tools.eval.hard import HardDocument
 from sfi_cuda._tools.eval.measure import DENSE, Examiner, HardExaminer, divergence, sampled
 from sfi_cuda._tools.eval.runner import Runner

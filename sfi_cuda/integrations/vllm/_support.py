@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import vllm
 
+from sfi_cuda._core.defaults import resolve
 from sfi_cuda._core.layout import PAGE_SIZE
 from sfi_cuda._native import extension
 from sfi_cuda.config import Config
@@ -29,7 +30,7 @@ def config_of(vllm_config: Any) -> Config:
         )
     try:
         # Packed buffers for max_num_seqs requests would take much of the cache's memory.
-        config = Config(**{"pack": False} | settings)
+        config = resolve({"pack": False} | settings)
     except TypeError as error:
         raise ValueError(f"additional_config[{OPTION!r}]: {error}") from error
     for feature, used in _features(vllm_config, config).items():
