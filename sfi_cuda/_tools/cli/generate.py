@@ -66,9 +66,7 @@ def run(args: argparse.Namespace) -> int:
         f"({stats.fast_steps} fast, {stats.slow_steps} slow, {stats.dense_steps} dense steps)"
     )
     if stats.dense_steps and not stats.fast_steps:
-        _note(
-            f"Up to {dense_limit(config)} tokens there is too little to leave out: steps stay dense."
-        )
+        _note(f"Up to {dense_limit(config)} tokens all steps are dense: --budget changes that.")
     if args.compare:
         _note("\nStock transformers, dense")
         stock = _answer(model, tokenizer, ids, args.max_new_tokens)
