@@ -148,8 +148,10 @@ void linear_as(const Linear& p, const float* operands, int64_t begin, int64_t en
   const int64_t steps = (p.in_features + kStep - 1) / kStep;
   const int64_t stretch = (end - begin + kStreams - 1) / kStreams;
   const int quads = (p.rows + kQuad - 1) / kQuad;
+  // With AVX2, one row is faster at half the distance, and four are slower.
+  const int64_t least = kLanes < 16 && p.rows == 1 ? kPrefetchBytes / 2 : kPrefetchBytes;
   // Several quads read the same weights in turn, and each prefetches its share of the next ones.
-  const int64_t distance = quads > 1 ? max(row_bytes, kPrefetchBytes) : kPrefetchBytes;
+  const int64_t distance = quads > 1 ? max(row_bytes, least) : least;
   for (int64_t i = 0; i < stretch; ++i) {
     int64_t outputs[kStreams];
     const char* weights[kStreams];
