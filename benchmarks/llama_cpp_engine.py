@@ -70,7 +70,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         program, weights = Path(folder, "engine"), Path(folder, "model.gguf")
         source = Path(__file__).with_suffix(".cpp")
-        flags = [f"-I{args.prefix}/include", f"-L{lib}", f"-Wl,-rpath,{lib}"]
+        # Unlike the newer RUNPATH, an RPATH also serves the libraries that libllama itself needs.
+        flags = [f"-I{args.prefix}/include", f"-L{lib}", f"-Wl,--disable-new-dtags,-rpath,{lib}"]
         libraries = ["-lllama", "-lggml", "-lggml-base", "-Wl,--allow-shlib-undefined"]
         subprocess.run(["c++", "-O2", "-w", source, "-o", program, *flags, *libraries], check=True)
         write(
