@@ -73,12 +73,18 @@ void linear_operands(const Linear& p, float* operands) {
 constexpr int kStreams = 4;
 constexpr int64_t kPrefetchBytes = 1024;
 
+// Where a pass over the weights starts to prefetch some streams, and by how many bytes it moves on
+// for each line that it reads.
+template <int Streams>
+struct Ahead {
+  const char* const* streams;
+  int64_t offset, pace;
+};
+
 // Gives the dot products of `Outputs` rows of weights with `Rows` rows of x, as [output, row].
-// Meanwhile it prefetches, from `ahead` bytes past each row's start, `pace` bytes for each line
-// read.
-template <class Weights, int Outputs, int Rows>
+template <class Weights, int Outputs, int Rows, int Streams>
 SFI_INLINE void tile_products(const char* const* weights, const typename Dot<Weights>::Operand* x,
-                              int64_t in_features, int64_t ahead, int64_t pace, float* out) {
+                              int64_t in_features, Ahead<Streams> ahead, float* out) {
   using Operand = typename Dot<Weights>::Operand;
   constexpr int kBytes = sizeof(typename Weights::Scalar);
   constexpr int kRun = kStepBytes<Weights> < kLine ? kLine / kBytes : kStep;  // channels
@@ -103,9 +109,9 @@ SFI_INLINE void tile_products(const char* const* weights, const typename Dot<Wei
   int64_t channel = 0;
   for (; channel + kRun <= in_features; channel += kRun) {
     SFI_UNROLL
-    for (int line = 0; line < kRun * kBytes / kLine; ++line, ahead += pace) {
+    for (int line = 0; line < kRun * kBytes / kLine; ++line, ahead.offset += ahead.pace) {
       SFI_UNROLL
-      for (int o = 0; o < Outputs; ++o) prefetch(weights[o] + ahead);
+      for (int o = 0; o < Streams; ++o) prefetch(ahead.streams[o] + ahead.offset);
     }
     SFI_UNROLL
     for (int i = 0; i < kRun; i += kStep) {
@@ -123,15 +129,29 @@ SFI_INLINE void tile_products(const char* const* weights, const typename Dot<Wei
   for (int i = 0; i < kSums; i += kLanes) store(out + i, sum_each(sums + i));
 }
 
+// AVX2 has registers for eight sums, so it takes three or four rows in two passes.
+constexpr int passes_for(int rows) {
+  return kStreams * rows <= kLanes ? 1 : kStreams * kQuad / kLanes;
+}
+
 template <class Weights, int Rows>
-[[gnu::noinline]] void quad_products(const char* const* weights, const void* x, int64_t in_features,
-                                     int64_t ahead, int64_t pace, float* out) {
-  // AVX2 has registers for eight sums.
-  constexpr int kOutputs = kStreams * Rows <= kLanes ? kStreams : kLanes / kQuad;
+[[gnu::noinline]] void quad_products(const char* const* weights, const void* operands,
+                                     int64_t in_features, int64_t offset, int64_t pace,
+                                     float* out) {
+  constexpr int kPasses = passes_for(Rows), kOutputs = kStreams / kPasses;
+  const auto* x = static_cast<const typename Dot<Weights>::Operand*>(operands);
+  const int64_t row_bytes = in_features * sizeof(typename Weights::Scalar);
   for (int o = 0; o < kStreams; o += kOutputs) {
-    tile_products<Weights, kOutputs, Rows>(weights + o,
-                                           static_cast<const typename Dot<Weights>::Operand*>(x),
-                                           in_features, ahead, pace, out + o * Rows);
+    const auto pass = [&](auto ahead) __attribute__((always_inline)) {
+      tile_products<Weights, kOutputs, Rows>(weights + o, x, in_features, ahead, out + o * Rows);
+    };
+    // A single quad waits for memory, so no stream may pause. Several wait for arithmetic, and
+    // prefetching all streams in each pass would slow them.
+    if (kPasses > 1 && pace == kLine) {
+      pass(Ahead<kStreams>{weights, offset + row_bytes * o / kStreams, kLine / kPasses});
+    } else {
+      pass(Ahead<kOutputs>{weights + o, offset, pace});
+    }
   }
 }
 
@@ -148,10 +168,10 @@ void linear_as(const Linear& p, const float* operands, int64_t begin, int64_t en
   const int64_t steps = (p.in_features + kStep - 1) / kStep;
   const int64_t stretch = (end - begin + kStreams - 1) / kStreams;
   const int quads = (p.rows + kQuad - 1) / kQuad;
-  // With AVX2, one row is faster at half the distance, and four are slower.
+  // With AVX2, one row is faster at half the distance.
   const int64_t least = kLanes < 16 && p.rows == 1 ? kPrefetchBytes / 2 : kPrefetchBytes;
-  // Several quads read the same weights in turn, and each prefetches its share of the next ones.
-  const int64_t distance = quads > 1 ? max(row_bytes, least) : least;
+  // Where a tile takes several passes, each prefetches its share of the next weights.
+  const int64_t distance = quads > 1 || passes_for(p.rows) > 1 ? max(row_bytes, least) : least;
   for (int64_t i = 0; i < stretch; ++i) {
     int64_t outputs[kStreams];
     const char* weights[kStreams];
