@@ -5,6 +5,7 @@ from pydoc_data.topics import topics
 import pytest
 
 from sfi_cuda import ops
+from sfi_cuda._native import kernels
 from sfi_cuda._tools.cli import check, main
 from sfi_cuda._tools.cli.document import read_document
 
@@ -83,12 +84,14 @@ def test_generate_and_compare(tmp_path, capsys):
 def test_check_passes_and_can_fail(capsys, monkeypatch):
     monkeypatch.setattr(check, "_TOKENS", 1024)
     assert main(["check", "--device", "cpu"]) == 0
-    assert capsys.readouterr().out.count(" ok ") == 39
+    assert capsys.readouterr().out.count(" ok ") == 42
 
     right = ops.topk_blocks
     monkeypatch.setattr(ops, "topk_blocks", lambda *args: right(*args).flip(2))
+    linear = kernels._linear
+    monkeypatch.setattr(kernels, "_linear", lambda *args: 1.1 * linear(*args))
     assert main(["check", "--device", "cpu"]) == 1
-    assert capsys.readouterr().out.count("WRONG") == 3
+    assert capsys.readouterr().out.count("WRONG") == 6
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "tpu", "meta"])

@@ -8,12 +8,14 @@ from unittest import mock
 
 import pytest
 import torch
-from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
+from accelerate import cpu_offload
+from accelerate.hooks import ModelHook, add_hook_to_module
 from oracle import cache_name
 from peft import LoraConfig, inject_adapter_in_model
 from tiny import build, feed, generate, patch, prompt
 from tolerances import assert_logits
 from torch import nn
+from torch.autograd import forward_ad
 from torchao import quantization as torchao
 from transformers import DynamicCache
 
@@ -127,16 +129,78 @@ def test_a_layer_that_is_not_plain_keeps_its_own_code(kernel, change, is_late):
     assert_logits(logits, step(stock, kernel)[0])
 
 
-def test_a_late_hook_of_accelerate_outlives_the_patch(kernel):
+def test_no_layer_is_changed_between_steps(kernel):
     model = build()
     patch(model)
-    offload_hook(model)
-    layer = model.model.layers[0].mlp.up_proj
-    hooked = layer.forward
-    sfi_cuda.unpatch(model)
-    assert layer.forward is hooked
-    remove_hook_from_module(layer)
-    assert step(model, kernel)[1] == 0
+    assert step(model, kernel)[1] == EVERY
+    assert not any("forward" in vars(x) for x in model.modules() if type(x) is nn.Linear)
+    kernel.side_effect = KeyboardInterrupt
+    with pytest.raises(KeyboardInterrupt):
+        step(model, kernel)
+    assert not any("forward" in vars(x) for x in model.modules() if type(x) is nn.Linear)
+
+
+def test_offloading_after_the_patch_outlives_a_nested_one(kernel):
+    model = build()
+    patch(model)
+    expected, _ = step(model, kernel)
+    cpu_offload(model.model.layers[0].mlp, execution_device=torch.device("cpu"))
+    with patch(model, budget=None):
+        pass
+    logits, count = step(model, kernel)
+    assert count == EVERY - 3
+    assert_logits(logits, expected)
+
+
+def test_a_replaced_layer_is_freed(kernel):
+    model = build()
+    patch(model)
+    step(model, kernel)
+    mlp = model.model.layers[0].mlp
+    weight, mlp.up_proj = weakref.ref(mlp.up_proj.weight), copy.deepcopy(mlp.up_proj)
+    kernel.reset_mock()
+    gc.collect()
+    assert weight() is None
+    assert step(model, kernel)[1] == EVERY
+
+
+@pytest.mark.parametrize("part", ["model", "modules", "methods"])
+def test_compiled_layers_share_their_graphs(kernel, part):
+    def graphs(linear):
+        torch.compiler.reset()
+        model, made = build(num_hidden_layers=3), []
+        patch(model, linear=linear)
+        options = {"backend": lambda graph, _: made.append(graph) or graph.forward}
+        for mlp in (layer.mlp for layer in model.model.layers):
+            if part == "modules":
+                mlp.compile(**options)
+            elif part == "methods":
+                mlp.forward = torch.compile(mlp.forward, **options)
+        cache = DynamicCache()
+        feed(model, cache, [[3, 4, 5]])
+        model = torch.compile(model, **options) if part == "model" else model
+        for _ in range(2):
+            feed(model, cache, [[6]])
+        return len(made)
+
+    assert graphs(True) == graphs(False) > 0
+
+
+def test_threads_that_overlap_both_keep_the_kernel(kernel):
+    model, caches = build(), [DynamicCache(), DynamicCache()]
+    patch(model)
+    for cache in caches:
+        feed(model, cache, [[3, 4, 5]])
+
+    def a_whole_step_meanwhile(*_):
+        handle.remove()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(feed, model, caches[1], [[6]]).result()
+
+    handle = model.model.layers[0].register_forward_hook(a_whole_step_meanwhile)
+    kernel.reset_mock()
+    feed(model, caches[0], [[6]])
+    assert kernel.call_count == 2 * EVERY
 
 
 @pytest.mark.parametrize("is_late", [False, True])
@@ -181,6 +245,22 @@ def test_gradients_and_autocast_stay_with_torch(kernel):
     assert model.lm_head.weight.grad.any()
 
 
+def test_autocast_and_tangents_that_begin_inside_a_step(kernel):
+    model = build().requires_grad_(False)
+    patch(model)
+    last = model.model.layers[-1]
+    with forward_ad.dual_level():
+        handle = last.post_attention_layernorm.register_forward_hook(
+            lambda _, __, out: forward_ad.make_dual(out, torch.ones_like(out))
+        )
+        assert step(model, kernel)[1] == EVERY - 4
+    handle.remove()
+    with mock.patch.object(
+        type(last.mlp), "forward", torch.autocast("cpu")(type(last.mlp).forward)
+    ):
+        assert step(model, kernel)[1] == EVERY - 6
+
+
 def test_a_step_lends_the_kernel_to_nothing_else(kernel):
     model, cache, x = build(), DynamicCache(), torch.randn(1, 96)
     patch(model)
@@ -199,12 +279,14 @@ def test_a_step_lends_the_kernel_to_nothing_else(kernel):
     assert kernel.call_count == EVERY
 
 
-def test_a_step_without_a_head_keeps_no_weights_alive():
+def test_a_step_without_a_head_leaves_nothing_after_unpatch():
     model, cache = build(), DynamicCache()
     patch(model)
     with torch.no_grad():
         for ids in ([[3, 4]], [[5]]):
             model.model(torch.tensor(ids), **{cache_name(): cache})
+    sfi_cuda.unpatch(model)
+    assert "forward" not in vars(model.lm_head)
     weight = weakref.ref(model.lm_head.weight)
     del model, cache
     gc.collect()

@@ -13,6 +13,9 @@ DENSE_TOKENS = 6144
 class _NoBudgetGiven(Config):
     """It equals no `Config`, so a cache that changes between the two selects anew."""
 
+    def __repr__(self) -> str:
+        return f"{Config(**vars(self))}, dense up to {dense_limit(self)} tokens"
+
 
 def resolve(settings: dict[str, Any], config: Config | None = None) -> Config:
     """`settings` replace the fields of `config`, or the defaults."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sfi_cuda import ops, reference
 from sfi_cuda._native import device as _device
+from sfi_cuda._native import kernels
 from sfi_cuda._selftest.workload import Heads, Workload
 from sfi_cuda.config import Config
 from sfi_cuda.reference._scout import scout_scores
@@ -43,6 +44,19 @@ def errors(
         result[name] = max(result[name], error)
     ops.check_faults()
     return result
+
+
+def linear_error(dtype: torch.dtype, rows: int) -> float:
+    """The same for the CPU's linear layers, with weights in `dtype` and in int8."""
+    random = torch.Generator().manual_seed(rows)
+    shapes = ((rows, 203), (37, 203), (37,))
+    x, weight, bias = (torch.randn(shape, generator=random).to(dtype) for shape in shapes)
+    integers, scale = (weight * 16).to(torch.int8), torch.rand(37, 1, generator=random)
+    forms = ((weight, None, weight.double()), (integers, scale, integers * scale.double()))
+    return max(
+        _error("", kernels._linear(x, stored, bias, scales), x.double() @ meant.T + bias)
+        for stored, scales, meant in forms
+    )
 
 
 def _long_errors(device: torch.device, dtype: torch.dtype, heads: Heads) -> dict[str, float]:

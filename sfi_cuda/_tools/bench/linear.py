@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from sfi_cuda._tools.bench.report import Row
 from sfi_cuda._tools.bench.timing import Machine
-from sfi_cuda.integrations.transformers._linear import Linears
+from sfi_cuda.integrations.transformers._linear import Linears, plain_linears
 
 COLUMNS = {
     "batch": ("Batch", "{}"),
@@ -25,25 +26,20 @@ COLUMNS = {
 @torch.no_grad()
 def measure(model: nn.Module, dtype: torch.dtype, batch: int, machine: Machine, rounds: int) -> Row:
     """The times include Python's share of each call."""
-    linears = Linears(model, model)
-    if not linears.overrides:
+    layers = plain_linears(model)
+    if not layers:
         raise ValueError(f"{type(model).__name__} has no plain linear layers")
-    layers = [override.owner for override in linears.overrides]
     inputs = [torch.randn(batch, 1, layer.in_features, dtype=dtype) for layer in layers]
-    for override in linears.overrides:
-        override.install()
+    linears = Linears(model, model)
 
-    def run(start: Callable[[], None]) -> None:
-        start()
-        for layer, x in zip(layers, inputs, strict=True):
-            layer(x)
+    def run(context: Callable[[], AbstractContextManager[None]]) -> None:
+        with context():
+            for layer, x in zip(layers, inputs, strict=True):
+                layer(x)
+        linears.release()
 
-    try:
-        runs = {"ours": partial(run, linears.begin), "torch": partial(run, linears.end)}
-        seconds = machine.interleave(runs | machine.streams(), rounds)
-    finally:
-        for override in linears.overrides:
-            override.remove()
+    runs = {"ours": partial(run, linears.decoding), "torch": partial(run, nullcontext)}
+    seconds = machine.interleave(runs | machine.streams(), rounds)
     weights: list[Tensor] = [getattr(x.weight, "qdata", x.weight) for x in layers]
     read = sum(weight.nbytes for weight in weights) / machine.limits(seconds)[0]
     return {

@@ -10,7 +10,7 @@ import torch
 
 from sfi_cuda import ops
 from sfi_cuda._native import device as _device
-from sfi_cuda._selftest.check import errors
+from sfi_cuda._selftest.check import errors, linear_error
 from sfi_cuda._selftest.workload import Heads, Workload
 from sfi_cuda._tools.bench.timing import timer
 from sfi_cuda._tools.cli import options
@@ -43,9 +43,15 @@ def run(args: argparse.Namespace) -> int:
         for op, (call, size, _) in large.calls(ops).items():
             error, once = max(by_op[op] for by_op in by_head), timer(call, device)
             seconds = statistics.median(once() for _ in range(5))
-            failures += error > 1
-            result = "WRONG" if error > 1 else "ok"
             speed = f"{seconds * 1e6:10.0f}{size / seconds / 1e9:9.1f}"
-            print(f"{op:24}{name:10}{result:8}{error:6.2f}{speed}", flush=True)
+            failures += _report(op, name, error, speed)
+        if device.type == "cpu":
+            failures += _report("linear", name, max(linear_error(dtype, n) for n in (1, 4, 6)))
     print(f"\n{failures} kernels are wrong." if failures else "\nAll kernels are right.")
     return 1 if failures else 0
+
+
+def _report(op: str, dtype: str, error: float, speed: str = "") -> bool:
+    """Returns whether the op is wrong."""
+    print(f"{op:24}{dtype:10}{'WRONG' if error > 1 else 'ok':8}{error:6.2f}{speed}", flush=True)
+    return error > 1

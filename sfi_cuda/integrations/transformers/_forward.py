@@ -40,8 +40,8 @@ class Forward(Override):
         self._cache_name = "cache" if "cache" in self._names else "past_key_values"
 
     def __call__(self, *args: Any, sfi_ids: Tensor | None = None, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            Linears.end()  # The last step may not have reached a head.
+        if self._linears and not torch.compiler.is_compiling():
+            self._linears.release()
         if args:
             kwargs.update(zip(self._names[: len(args)], args, strict=True))
         model_config = self.owner.config
@@ -73,6 +73,11 @@ class Forward(Override):
             return self._run(inputs, static, None, None)
         return self._run_dynamic(inputs, found)
 
+    def remove(self) -> None:
+        super().remove()
+        if self._linears:
+            self._linears.release(is_for_all=True)
+
     def _run(
         self, inputs: Inputs, planned: Pass, snapshot: Snapshot | None, replays: Replays | None
     ) -> Any:
@@ -83,8 +88,9 @@ class Forward(Override):
                 cache.layers[:] = planned.layers
             owner.begin(planned.step)
             if self._linears and _decodes_eagerly_on_cpu(planned.step, inputs.tokens):
-                self._linears.begin()
-            if replays is None:
+                with self._linears.decoding():
+                    output = self._decode(shared, cache, inputs.kwargs)
+            elif replays is None:
                 output = self._decode(shared, cache, inputs.kwargs)
             else:
                 decoder, is_paged = partial(self._decode, shared, cache), not planned.stock_layers

@@ -17,7 +17,6 @@ from transformers.cache_utils import Cache
 from sfi_cuda._local.steps import Decode
 from sfi_cuda._native.graphs import CaptureError, capture
 from sfi_cuda.integrations.transformers._layer import Shared
-from sfi_cuda.integrations.transformers._linear import StreamWeights
 
 Keywords = dict[str, Any]
 Decoder = Callable[[Keywords], Any]
@@ -159,6 +158,5 @@ def _require_no_hooks(model: nn.Module) -> None:
         # transformers' own hooks collect hidden states, which become outputs of the graph.
         own = "transformers.utils.output_capturing"
         is_hooked = any(getattr(hook, "__module__", None) != own for hook in hooks)
-        has_forward = not isinstance(vars(module).get("forward"), StreamWeights | None)
-        if name and (is_hooked or has_forward):
+        if name and (is_hooked or "forward" in vars(module)):
             raise CaptureError(f"the module {name} has a hook, or a forward of its own")

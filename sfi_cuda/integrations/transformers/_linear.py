@@ -1,111 +1,144 @@
-"""Linear layers of a decode step on the CPU, where torch reads weights far below bandwidth."""
+"""Linear layers of a decode step on the CPU, where torch reads weights far below bandwidth.
+
+Their `forward` is replaced only while the step runs. Accelerate and PEFT would wrap or copy one
+that stayed, and torch.compile would compile each layer anew.
+"""
 
 from __future__ import annotations
 
 import threading
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 
 from sfi_cuda._native import kernels
-from sfi_cuda.integrations.transformers._override import Override
 
 # Beyond this, arithmetic is the limit, and torch's matrix products do it better.
 _MOST_ROWS = 16
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-Place = tuple[nn.Module, str]
-"""A module's parent, and its name there."""
+
+class _Thread(threading.local):
+    is_decoding = False
 
 
-class _Running(threading.local):
-    linears: weakref.ref[Linears] | None = None
-    """Those of the model whose decode step this thread runs."""
+_thread, _lock = _Thread(), threading.RLock()
 
 
-_running = _Running()
+class _Loan:
+    """Replaces the `forward` of some layers for as long as any thread needs it."""
+
+    def __init__(self) -> None:
+        self._threads: set[int] = set()
+        self._forwards: list[tuple[nn.Module, Any]] = []
+
+    def begin(self, find: Callable[[], list[nn.Linear]], forward: Callable[..., Any]) -> None:
+        with _lock:
+            if not self._threads:
+                self._forwards = [(x, MethodType(forward, x)) for x in find()]
+            self._threads.add(threading.get_ident())
+            for layer, method in self._forwards:
+                vars(layer).setdefault("forward", method)
+
+    def end(self, is_for_all: bool = False) -> bool:
+        """Returns whether this thread had begun."""
+        with _lock:
+            had_begun = threading.get_ident() in self._threads
+            self._threads -= self._threads if is_for_all else {threading.get_ident()}
+            if not self._threads:
+                for layer, method in self._forwards:
+                    if vars(layer).get("forward") is method:
+                        del vars(layer)["forward"]
+                self._forwards = []
+        return had_begun
 
 
 class Linears:
-    """A model's plain linear layers. They use the kernel from `begin` until `end`, or its head."""
+    """Sends a model's plain linear layers to the kernel."""
 
     def __init__(self, model: Any, decoder: nn.Module) -> None:
-        head = model.get_output_embeddings()
-        inside = {*decoder.modules(), head}
-        self.places = {x: place for x, place in _plain_linears(model) if x in inside}
-        self.overrides = [StreamWeights(x, x is head) for x in self.places]
+        self._model, self._decoder = model, decoder
+        self._inside, self._head = _Loan(), _Loan()
 
-    def begin(self) -> None:
-        _running.linears = None if torch.is_autocast_enabled("cpu") else weakref.ref(self)
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Covers the decoder's pass, and the one call of the head that follows it."""
+        try:
+            self._inside.begin(partial(plain_linears, self._decoder), _stream)
+            _thread.is_decoding = True
+            yield
+        finally:
+            _thread.is_decoding = False
+            self._inside.end()
+        self._head.begin(self._find_head, partial(_stream_once, self._head))
 
-    @staticmethod
-    def end() -> None:
-        _running.linears = None
+    def release(self, is_for_all: bool = False) -> None:
+        """A step may have been interrupted, and a caller of the decoder never reaches the head."""
+        self._inside.end(is_for_all)
+        self._head.end(is_for_all)
+
+    def _find_head(self) -> list[nn.Linear]:
+        head = self._model.get_output_embeddings()
+        return [head] if type(head) is nn.Linear and plain_linears(nn.ModuleList([head])) else []
 
 
-def _plain_linears(parent: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
-    if hasattr(parent, "base_layer"):  # This is one of PEFT's adapters.
-        return
-    for name, child in parent.named_children():
-        if type(child) is not nn.Linear:
-            yield from _plain_linears(child)
-        elif "forward" not in vars(child):
-            yield child, (parent, name)
+def plain_linears(root: nn.Module) -> list[nn.Linear]:
+    """Leaves out whatever is compiled, offloaded or adapted, with all that it contains."""
+    found, modules = [], list(root._modules.values())
+    for module in modules:
+        if module is None:
+            continue
+        state = vars(module)
+        if "forward" in state or state.get("_compiled_call_impl"):
+            continue
+        if type(module) is not nn.Linear:
+            if "base_layer" not in state["_modules"]:  # PEFT's adapters have one.
+                modules += state["_modules"].values()
+        elif not (state["_forward_hooks"] or state["_forward_pre_hooks"]):
+            found.append(module)
+    return found
 
 
-class StreamWeights(Override):
-    """A layer can be hooked, adapted, quantized or moved at any time, so each call checks again."""
+def _stream_once(loan: _Loan, layer: nn.Linear, input: Tensor) -> Any:
+    return _stream(layer, input, not torch.compiler.is_compiling() and loan.end())
 
-    def __init__(self, linear: nn.Module, is_head: bool) -> None:
-        super().__init__(linear, "forward")
-        self._is_head = is_head
 
-    def __call__(self, input: Tensor) -> Any:
-        if torch.compiler.is_compiling() or not (
-            linears := _running.linears and _running.linears()
-        ):
-            return self.stock(input)
-        if self._is_head:
-            _running.linears = None
-        layer, state = self.owner, vars(self.owner)
-        parent, name = linears.places.get(layer, (layer, ""))
-        weight, bias = state["_parameters"].get("weight"), state["_parameters"].get("bias")
-        scale = None
-        if type(weight) is not nn.Parameter:
-            weight, scale = _int8_weights(weight)
-        if (
-            weight is not None
-            and type(layer) is nn.Linear
-            and parent._modules.get(name) is layer
-            and state.get("forward") is self
-            and not (state["_forward_hooks"] or state["_forward_pre_hooks"])
-            and type(input) is Tensor
-            and input.is_cpu
-            and (dtype := input.dtype) in _DTYPES
-            and 0 < input.numel() <= _MOST_ROWS * input.size(-1)
-            and (weight.dtype is dtype or scale is not None)
-            and weight.is_cpu
-            and weight.is_contiguous()
-            and (
-                "bias" in state["_parameters"]
-                if bias is None
-                else type(bias) is nn.Parameter and bias.dtype is dtype and bias.is_contiguous()
-            )
-            and not (
-                torch.is_grad_enabled()
-                and any(x.requires_grad for x in (input, *layer.parameters()))
-            )
-        ):
-            return kernels._linear(input, weight, bias, scale)
-        return self.stock(input)
-
-    def remove(self) -> None:
-        # accelerate's hooks wrap the `forward` that they find, and must stay.
-        if vars(self.owner).get("forward") is self:
-            super().remove()
+def _stream(layer: nn.Linear, input: Tensor, is_decoding: bool = False) -> Any:
+    if torch.compiler.is_compiling() or not (is_decoding or _thread.is_decoding):
+        return type(layer).forward(layer, input)
+    parameters = layer._parameters
+    weight: Tensor | None = parameters.get("weight")
+    bias, scale = parameters.get("bias"), None
+    if type(weight) is not nn.Parameter:
+        weight, scale = _int8_weights(weight)
+    if (
+        weight is not None
+        and type(input) is Tensor
+        and input.is_cpu
+        and (dtype := input.dtype) in _DTYPES
+        and 0 < input.numel() <= _MOST_ROWS * input.size(-1)
+        and (weight.dtype is dtype or scale is not None)
+        and weight.is_cpu
+        and weight.is_contiguous()
+        and (
+            "bias" in parameters
+            if bias is None
+            else type(bias) is nn.Parameter and bias.dtype is dtype and bias.is_contiguous()
+        )
+        and not torch.is_autocast_enabled("cpu")
+        and unpack_dual(input).tangent is None
+        and not (
+            torch.is_grad_enabled() and any(x.requires_grad for x in (input, *layer.parameters()))
+        )
+    ):
+        return kernels._linear(input, weight, bias, scale)
+    return type(layer).forward(layer, input)
 
 
 def _int8_weights(weight: Any) -> tuple[Tensor, Tensor] | tuple[None, None]:

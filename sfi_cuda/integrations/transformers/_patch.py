@@ -43,7 +43,7 @@ class _Patch:
         linears = Linears(model, self.decoder) if linear else None
         self.forward = Forward(self.decoder, planner, cuda_graph, linears)
         self._overrides: list[Override] = [self.forward, Generate(model, self.decoder), *latent]
-        self._overrides += [CompileOnlyDecoding(model), *(linears.overrides if linears else ())]
+        self._overrides += [CompileOnlyDecoding(model)]
         self._overrides += [
             Refuse(model, n) for n in ("generate_batch", "init_continuous_batching")
         ]
