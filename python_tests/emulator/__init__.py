@@ -50,8 +50,9 @@ class Graph(TorchDispatchMode):
         return graph.replay, result
 
     def replay(self):
-        for step in self._steps:
-            step()
+        with torch.autocast("cpu", enabled=False):  # The casts are among the frozen ops.
+            for step in self._steps:
+                step()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         call = partial(op, *args, **kwargs or {})
