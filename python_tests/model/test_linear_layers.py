@@ -17,7 +17,7 @@ from tolerances import assert_logits
 from torch import nn
 from torch.autograd import forward_ad
 from torchao import quantization as torchao
-from transformers import DynamicCache
+from transformers import DynamicCache, StaticCache
 
 import sfi_cuda
 from sfi_cuda._native import kernels
@@ -184,6 +184,55 @@ def test_compiled_layers_share_their_graphs(kernel, part):
         return len(made)
 
     assert graphs(True) == graphs(False) > 0
+
+
+def int8(model):
+    torchao.quantize_(model, torchao.Int8WeightOnlyConfig())
+
+
+def graph_break(model):
+    @torch.compiler.disable
+    def outside_the_trace(*_):
+        assert nn.functional.linear is torch._C._nn.linear
+
+    model.model.layers[0].register_forward_hook(outside_the_trace)
+
+
+@pytest.mark.parametrize(
+    ("change", "count"),
+    [
+        (nn.Module.float, 14),
+        (nn.Module.bfloat16, 14),
+        (int8, 14),
+        (hook, 13),
+        (adapter, 13),
+        (graph_break, None),
+    ],
+)
+def test_a_compiled_static_step_rounds_like_an_eager_one(change, count):
+    """Otherwise a near tie selects other tokens, and the two soon differ by far more."""
+    torch.compiler.reset()
+    model, graphs, text = build(attention_bias=True), [], prompt(102)
+    change(model)
+    patch(model)
+    compiled = torch.compile(
+        model.model, fullgraph=bool(count), backend=lambda x, _: graphs.append(x) or x.forward
+    )
+
+    @torch.no_grad()
+    def states(run):
+        cache = StaticCache(model.config, max_cache_len=128)
+        feed(model, cache, [text[:90]])
+        outputs = [run(torch.tensor([[token]]), **{cache_name(): cache}) for token in text[90:]]
+        assert sfi_cuda.stats(model).fast_steps
+        return torch.cat([x.last_hidden_state for x in outputs])
+
+    if count is None:
+        assert_logits(states(compiled), states(model.model))
+    else:
+        assert torch.equal(states(compiled), states(model.model))
+        assert [graph.code.count("sfi_cuda._linear") for graph in graphs] == [count]
+    assert nn.functional.linear is torch._C._nn.linear
 
 
 def test_threads_that_overlap_both_keep_the_kernel(kernel):

@@ -48,3 +48,10 @@ def _register_fake(name: str) -> None:
 
 for _name in OP_NAMES:
     _register_fake(_name)
+
+
+def _linear_output(x: torch.Tensor, weight: torch.Tensor, *_: object) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+torch.library.register_fake("sfi_cuda::_linear", _linear_output)

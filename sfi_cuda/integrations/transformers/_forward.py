@@ -13,7 +13,7 @@ from transformers import DynamicCache
 
 from sfi_cuda._core.plan import is_scout_observed
 from sfi_cuda._core.stats import Tally
-from sfi_cuda._local.steps import Chain, Decode, Step
+from sfi_cuda._local.steps import Chain, Decode
 from sfi_cuda._native import device as _device
 from sfi_cuda.integrations.transformers._adopt import Adopted, find_adopted
 from sfi_cuda.integrations.transformers._attention import NAMES
@@ -87,8 +87,9 @@ class Forward(Override):
             if snapshot is not None:
                 cache.layers[:] = planned.layers
             owner.begin(planned.step)
-            if self._linears and _decodes_eagerly_on_cpu(planned.step, inputs.tokens):
-                with self._linears.decoding():
+            if self._linears and _takes_linear_kernel(planned, inputs.tokens):
+                is_traced = torch.compiler.is_compiling()
+                with self._linears.tracing() if is_traced else self._linears.decoding():
                     output = self._decode(shared, cache, inputs.kwargs)
             elif replays is None:
                 output = self._decode(shared, cache, inputs.kwargs)
@@ -161,9 +162,12 @@ class Forward(Override):
         return bool(((ids < 0) | (ids >= len(self.owner.get_input_embeddings().weight))).any())
 
 
-def _decodes_eagerly_on_cpu(step: Step | Chain, tokens: Tensor) -> bool:
-    if torch.compiler.is_compiling() or _device.is_async_device(tokens):
+def _takes_linear_kernel(planned: Pass, tokens: Tensor) -> bool:
+    step = planned.step
+    if _device.is_async_device(tokens):
         return False
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_dynamo_compiling() and planned.shared.is_static_step
     return isinstance(step.steps[0] if isinstance(step, Chain) else step, Decode)
 
 

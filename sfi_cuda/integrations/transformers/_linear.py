@@ -78,6 +78,27 @@ class Linears:
             self._inside.end()
         self._head.begin(self._find_head, partial(_stream_once, self._head))
 
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Puts the kernel into the graph of a static step.
+
+        Dynamo ignores a `forward` that the trace replaces, and under a torch function mode it
+        fails on `Tensor.unflatten`. It only records the assignment below, so no other code sees it.
+        """
+        functional: Any = nn.functional
+        stock, layers = functional.linear, {x.weight: x for x in plain_linears(self._decoder)}
+
+        def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+            is_plain = weight in layers and layers[weight].bias is bias
+            output = _stream(layers[weight], input, is_traced=True) if is_plain else None
+            return stock(input, weight, bias) if output is None else output
+
+        try:
+            functional.linear = linear
+            yield
+        finally:
+            functional.linear = stock
+
     def release(self, is_for_all: bool = False) -> None:
         """A step may have been interrupted, and a caller of the decoder never reaches the head."""
         self._inside.end(is_for_all)
@@ -109,8 +130,13 @@ def _stream_once(loan: _Loan, layer: nn.Linear, input: Tensor) -> Any:
     return _stream(layer, input, not torch.compiler.is_compiling() and loan.end())
 
 
-def _stream(layer: nn.Linear, input: Tensor, is_decoding: bool = False) -> Any:
-    if torch.compiler.is_compiling() or not (is_decoding or _thread.is_decoding):
+def _stream(
+    layer: nn.Linear, input: Tensor, is_decoding: bool = False, is_traced: bool = False
+) -> Any:
+    """In a traced step, it returns None where torch must do the product."""
+    if not is_traced and (
+        torch.compiler.is_compiling() or not (is_decoding or _thread.is_decoding)
+    ):
         return type(layer).forward(layer, input)
     parameters = layer._parameters
     weight: Tensor | None = parameters.get("weight")
@@ -138,7 +164,7 @@ def _stream(layer: nn.Linear, input: Tensor, is_decoding: bool = False) -> Any:
         )
     ):
         return kernels._linear(input, weight, bias, scale)
-    return type(layer).forward(layer, input)
+    return None if is_traced else type(layer).forward(layer, input)
 
 
 def _int8_weights(weight: Any) -> tuple[Tensor, Tensor] | tuple[None, None]:
