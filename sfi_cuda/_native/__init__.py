@@ -50,7 +50,12 @@ for _name in OP_NAMES:
     _register_fake(_name)
 
 
-def _linear_output(x: torch.Tensor, weight: torch.Tensor, *_: object) -> torch.Tensor:
+def _linear_output(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, scale: torch.Tensor | None
+) -> torch.Tensor:
+    for name, tensor in {"x": x, "weight": weight, "bias": bias, "scale": scale}.items():
+        if tensor is not None and tensor.device.type != "cpu":
+            raise ValueError(f"{name} must be on the CPU")
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
