@@ -34,11 +34,14 @@ class Case:
         page_size=16,
         dtype=torch.bfloat16,
         layout="token-major",
+        v_head_dim=None,
     ):
         self.lengths, self.heads = lengths, heads
         batch, needs = len(lengths), [-(-n // page_size) for n in lengths]
         pages = sum(needs) + 2
         self.k, self.v = pools(pages, page_size, heads, dim, dtype, layout)
+        if v_head_dim:
+            self.v = pools(pages, page_size, heads, v_head_dim, dtype, layout)[1]
         self.norms = torch.full((pages, page_size, heads), torch.nan)
         self.table = torch.full((batch, max(needs) + 1), -1, dtype=torch.int32)
         free = torch.randperm(pages - 1, dtype=torch.int32) + 1  # page 0 stays NaN
@@ -46,6 +49,8 @@ class Case:
             row[: len(taken)] = taken
         self.lens = ints(lengths)
         k, v = torch.randn(2, batch, max(lengths), heads, dim).to(dtype)
+        if v_head_dim:
+            v = torch.randn(*v.shape[:3], v_head_dim).to(dtype)
         reference.append_tokens(k, v, *self.cache, key_norms=self.norms)
         self.q = (2 * torch.randn(batch, q_len, heads * group, dim)).to(dtype)
 
@@ -111,3 +116,59 @@ def check_decode(backend, name, *args, **kwargs):
     if name == "scored_decode":
         assert_evidence(actual[2], exact[2])
     return actual
+
+
+class Fp8Case(Case):
+    """Each token has a size of its own. CUDA rounds queries to bf16, so they start as that."""
+
+    def __init__(self, lengths, dtype=torch.bfloat16, v_dim=None, head_major=True, **options):
+        super().__init__(lengths, **options)
+        self.q = self.q.to(dtype).bfloat16().to(dtype)
+        self.codes, scales = [], []
+        for pool in (self.k,) if v_dim else (self.k, self.v):
+            codes, own = reference.quantize(pool * (0.2 + torch.rand(*pool.shape[:3], 1)))
+            self.codes.append(torch.empty_like(pool, dtype=codes.dtype).copy_(codes))
+            scales.append(own)
+        self.scales = torch.stack(scales, 3)
+        if head_major:
+            self.scales = self.scales.transpose(1, 2).contiguous().transpose(1, 2)
+        held = [
+            reference.dequantize(*pair) for pair in zip(self.codes, map(widen, scales), strict=True)
+        ]
+        self.k, self.v = held[0], v_dim or held[1]
+        self.stored = (self.codes[0], v_dim or self.codes[1], self.table, self.lens)
+
+    def check(self, backend, name, *args, ours=None, theirs=None, **options):
+        actual = getattr(backend.ops, name)(
+            self.q, *self.stored, *args, scales=self.scales, **options, **ours or {}
+        )
+        exact = exactly(name, *self.args, *args, **options, **theirs or {})
+        # The CPU computes in fp32. CUDA's products are bf16's, whatever the dtype of q.
+        dtype = torch.bfloat16 if backend.defers_errors else self.q.dtype
+
+        def narrow(x):
+            if isinstance(x, ops.Packed):
+                return ops.Packed(*map(narrow, x))
+            return x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x
+
+        given = {key: narrow(x) for key, x in (theirs or {}).items()}
+        plain = getattr(reference, name)(*map(narrow, self.args), *args, **options, **given)
+        assert_as_accurate(actual[0], exact[0], plain[0].to(self.q.dtype))
+        assert_lse(actual[1], exact[1])
+        if name == "scored_decode":
+            assert_evidence(actual[2], exact[2])
+
+    def check_every_form(self, backend, n=40, **options):
+        self.check(backend, "dense_decode", **options)
+        self.check(backend, "scored_decode", 3, 20, **options)
+        start = self.window(20)
+        self.check(backend, "sparse_decode", self.indices(n), start, **options)
+        indices = self.indices(n, below=start)
+        packed_scales = torch.full((len(self.lens), n, *self.scales.shape[2:]), torch.nan)
+        own = {"scales": self.scales, "packed_scales": packed_scales}
+        ours = {
+            "packed": backend.ops.pack_tokens(*self.stored, indices, **own),
+            "packed_scales": packed_scales,
+        }
+        theirs = {"packed": reference.pack_tokens(*self.cache, indices)}
+        self.check(backend, "sparse_decode", None, start, ours=ours, theirs=theirs, **options)

@@ -19,6 +19,7 @@ def test_paper_is_the_published_method():
         "pack": True,
         "fine_sketch": False,
         "estimate_unread": False,
+        "cache_dtype": None,
         "alpha": 0.5,
         "gamma": 0.5,
         "beta": 0.3973,
@@ -74,3 +75,11 @@ def test_the_budget_is_shared(settings, parts):
 
 def test_numpy_numbers_become_plain():
     assert type(Config(budget=np.int64(64)).budget) is int
+
+
+@pytest.mark.parametrize(
+    ("value", "error"), [("int8", ValueError), ("FP8", ValueError), (8, TypeError)]
+)
+def test_an_unknown_cache_dtype(value, error):
+    with pytest.raises(error, match=r"cache_dtype is .* must be None or 'fp8'"):
+        Config(cache_dtype=value)

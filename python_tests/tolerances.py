@@ -17,6 +17,8 @@ SCOUT = 0.4
 # Logits of whole models: absolute in fp32, and as a share of their range in 16 bits.
 LOGITS = 5e-4
 LOGITS_16_BIT = 0.05
+# With an fp8 cache, as a share of their norm. Random weights amplify an error more than real ones.
+LOGITS_FP8 = 0.1
 
 
 def assert_as_accurate(actual, exact, plain):

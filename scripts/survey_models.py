@@ -1,6 +1,8 @@
 """Tries `patch` on a small random model of every causal-LM architecture in transformers.
 
-Prints the table of docs/models.md. Exits with 1 if any architecture is wrong or crashes.
+Each keeps its head sizes, its kinds of layers, its windows and its sharing of keys. Only the depth,
+the width and the vocabulary shrink. Prints the table of docs/models.md.
+Exits with 1 if any architecture is wrong or crashes.
 """
 
 from __future__ import annotations
@@ -21,24 +23,25 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import sfi_cuda
 
+WIDTHS = ["hidden_size", "d_model", "n_embd", "embed_dim", "emb_dim", "hidden_size_global"]
+WIDTHS += ["word_embed_proj_dim", "adapter_in_dim", "adapter_out_dim"]
+HEADS = ("num_attention_heads", "n_head", "n_heads", "decoder_attention_heads")
 # Whichever of these a config has are replaced.
 SIZES = {
-    128: "adapter_in_dim adapter_out_dim "
-    "hidden_size hidden_size_global d_model n_embd embed_dim emb_dim word_embed_proj_dim",
-    4: "num_attention_heads n_head n_heads decoder_attention_heads num_local_experts num_experts "
+    4: " ".join(HEADS) + " num_local_experts num_experts "
     "n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads linear_num_value_heads",
     2: "num_key_value_heads num_experts_per_tok num_experts_per_token "
     "moe_topk moe_k linear_num_key_heads",
     1: "n_group num_expert_group topk_group n_groups mamba_n_groups",
-    0: "pad_token_id num_kv_shared_layers",
-    16: "rotary_dim qk_rope_head_dim qk_nope_head_dim mamba_chunk_size chunk_size "
-    "mamba_d_state state_size",
-    32: "head_dim global_head_dim v_head_dim kv_lora_rank q_lora_rank sliding_window",
+    0: "pad_token_id",
+    16: "mamba_chunk_size chunk_size mamba_d_state state_size",
     64: "intermediate_size moe_intermediate_size ffn_dim decoder_ffn_dim shared_intermediate_size "
-    "shared_expert_intermediate_size ffn_hidden_size expert_ffn_hidden_size mamba_d_head "
-    "mamba_head_dim intermediate_size_mlp",
-    256: "vocab_size vocab_size_per_layer_input mamba_d_ssm",
+    "shared_expert_intermediate_size ffn_hidden_size expert_ffn_hidden_size q_lora_rank "
+    "intermediate_size_mlp",
+    256: "vocab_size vocab_size_per_layer_input",
 }
+# The small model must have these as the real one does.
+KEPT = ("global_head_dim", "v_head_dim", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim")
 DEPTHS = (
     "num_hidden_layers",
     "n_layer",
@@ -59,20 +62,38 @@ EXTRA: dict[str, dict[str, Any]] = {
     # Without a depth of its own, blt's config makes no cache.
     "blt": {"encoder_hash_byte_group_vocab": 256, "num_hidden_layers": 6},
     "dots3_note_vision_encoder": {"pyramid_num_routed": [-1] * 6},
-    "dots3_note_audio_encoder": {"adapter_input_size": 128},
-    "gemma3n_text": {"activation_sparsity_pattern": [0.0] * 6},
+    "dots3_note_audio_encoder": {"adapter_input_size": 256},
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE, "sliding_attention": ROPE}},
     "qwen4_exp_text": {f"indexer_{name}": size for name, size in INDEXER.items()},
     "inkling2_loop_text": {"vocab_size": 256000},
     "inkling2_text": {"vocab_size": 256000},
     "kolibri1_1": {"index_num_heads": 2},
     "mamba2": {"num_heads": 8},
-    "reformer": {"axial_pos_embds_dim": [64, 64], "axial_pos_embds": False},
+    "reformer": {"axial_pos_embds_dim": [128, 128], "axial_pos_embds": False},
     "zaya": {"num_experts_per_tok": 1},
     "xmod": {"default_language": "en_XX"},
 }
+# Where released checkpoints differ from the default config in what matters here.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "gemma4_text with shared keys": {"num_hidden_layers": 12, "num_kv_shared_layers": 6},
+    "mistral without a window": {"sliding_window": None},
+}
+# The first pattern that a refusal matches gives its reason.
+REASONS = {
+    "sparse attention of its own": "It has a sparse attention of its own",
+    "has no attention": "It has no attention",
+    "no full-attention layer": "All its attention has a sliding window",
+    "ALiBi": "It adds a bias to its logits",
+    "uses (position_)?bias|uses rel": "It adds a bias to its logits",
+    "mask of its own|mask by itself": "It has a mask of its own, or applies its mask by itself",
+    "attention code of its own": "It does not use transformers' attention interface",
+    "something other than|does not call its attention": "It attends to more than it caches",
+    "cross-attention|EncoderDecoderCache": "It has cross-attention",
+    "cache of its own": "It has a cache of its own",
+    "single vocabulary|no text decoder|shared_kv_states": "It is no text decoder that runs alone",
+}
 PER_LAYER_INPUTS_OFF = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
-NOT_TRIED = "Not tried: this script builds no small stock model that generates"
+NOT_TRIED = "Not tried: no small stock model generates"
 
 
 class Tokenizer:
@@ -83,21 +104,39 @@ class Tokenizer:
         return "." if ids[0] % 10 == 5 else "a"
 
 
-def shrunk(config: Any, depth: int | None) -> Any:
+def first_of(fields: dict[str, Any], names: Any) -> Any:
+    return next((fields[name] for name in names if isinstance(fields.get(name), int)), None)
+
+
+def head_size(fields: dict[str, Any]) -> int:
+    width, heads = first_of(fields, WIDTHS), first_of(fields, HEADS)
+    return int(fields.get("head_dim") or (width // heads if width and heads else 32))
+
+
+def features(config: Any) -> tuple[object, ...]:
+    fields = config.get_text_config().to_dict()
+    kinds = set(fields.get("layer_types") or fields.get("layers_block_type") or ())
+    shares = bool(fields.get("num_kv_shared_layers"))
+    return head_size(fields), *map(fields.get, (*KEPT, "sliding_window")), kinds, shares
+
+
+def shrunk(config: Any, depth: int | None, variant: dict[str, Any]) -> Any:
     fields = config.to_dict()
+    width = 4 * head_size(fields)
     small: dict[str, Any] = {n: size for size, names in SIZES.items() for n in names.split()}
-    if "kv_lora_rank" in fields:
-        small |= {"num_key_value_heads": 4, "head_dim": 16}
-    small |= {"is_decoder": True, "initializer_range": 0.1} | dict.fromkeys(
-        DEPTHS if depth else (), depth
-    )
-    changes = {name: value for name, value in small.items() if name in fields}
-    if fields.get("sliding_window") is None:
-        changes.pop("sliding_window", None)
-    changes |= EXTRA.get(config.model_type, {})
+    small |= dict.fromkeys(WIDTHS, width) | {"mamba_d_ssm": 2 * width}
+    small |= dict.fromkeys(("mamba_d_head", "mamba_head_dim"), width // 2)
+    if "kv_lora_rank" in fields or fields.get("num_key_value_heads") == first_of(fields, HEADS):
+        small["num_key_value_heads"] = 4
+    small |= {"is_decoder": True, "initializer_range": width**-0.5}
+    small |= dict.fromkeys(DEPTHS if depth else (), depth)
+    # A size that is unset turns its feature off.
+    changes = {name: value for name, value in small.items() if fields.get(name) is not None}
+    changes |= {name: small[name] for name in ("pad_token_id", "mamba_d_ssm") if name in fields}
+    changes |= EXTRA.get(config.model_type, {}) | variant
     for name in config.sub_configs:
         if (part := getattr(config, name, None)) is not None:
-            changes[name] = shrunk(part, depth).to_dict()
+            changes[name] = shrunk(part, depth, {}).to_dict()
     if config.model_type == "gemma4_assistant":
         changes["text_config"] |= PER_LAYER_INPUTS_OFF
     return type(config)(**changes)
@@ -114,12 +153,14 @@ def without_timm() -> Any:
     return mock.patch.object(transformers.AutoModel, "from_config", part)
 
 
-def default_config(name: str) -> Any:
+def default_config(name: str, variant: dict[str, Any]) -> Any:
     if name == "gemma4_assistant":
         return transformers.Gemma4AssistantConfig(text_config=PER_LAYER_INPUTS_OFF)
     if name.startswith("musicgen"):  # listed under the whole model's config, not the decoder's
         return getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name]).config_class()
-    return transformers.AutoConfig.for_model(name)
+    pattern = EXTRA.get(name, {}).get("layer_types")  # The default has no attention at all.
+    unset = {"layer_types": pattern, "num_hidden_layers": len(pattern)} if pattern else {}
+    return transformers.AutoConfig.for_model(name, **unset, **variant)
 
 
 def generate(model: Any, ids: torch.Tensor) -> torch.Tensor:
@@ -131,11 +172,14 @@ def generate(model: Any, ids: torch.Tensor) -> torch.Tensor:
 
 
 def small_model(name: str, ids: torch.Tensor) -> tuple[Any, torch.Tensor | None]:
-    """Six layers reach the first full one in most patterns; some configs insist on all theirs."""
-    model = None
+    """Six layers hold every kind in most patterns. The others keep all their layers."""
+    model, variant, name = None, VARIANTS.get(name, {}), name.split()[0]
     for depth in (6, None):
         try:
-            config = shrunk(default_config(name), depth)
+            real = default_config(name, variant)
+            config = shrunk(real, depth, variant)
+            if features(config) != features(real):
+                raise ValueError(f"it has {features(config)} in place of {features(real)}")
             if name == "dbrx":
                 config.attn_config.update({"rope_theta": 1e4, "clip_qkv": 8.0})
             kind = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name])
@@ -145,7 +189,7 @@ def small_model(name: str, ids: torch.Tensor) -> tuple[Any, torch.Tensor | None]
                 else transformers.AutoModelForCausalLM.from_config
             )
             with torch.device("meta"):
-                if build(config).num_parameters() > 2e8:
+                if build(config).num_parameters() > 4e8:
                     continue
             model = build(config, attn_implementation="eager")
             stock = generate(model.float().eval(), ids)
@@ -167,8 +211,8 @@ def verdict(name: str) -> str:
     except ValueError as error:
         if error.__cause__ is not None and not isinstance(error.__cause__, ValueError):
             return NOT_TRIED if stock is None else f"CRASH in patch: {error.__cause__!r}"
-        cause = str(error).removeprefix("model cannot be patched: ")
-        return "Refused: " + re.sub(r"^\w+[A-Z]\w+", "it", cause.split(": sfi_cuda supports")[0])
+        reasons = (text for pattern, text in REASONS.items() if re.search(pattern, str(error)))
+        return next((f"Refused. {text}" for text in reasons), f"UNEXPLAINED: {error}")
     if stock is None:
         return NOT_TRIED
     try:
@@ -192,7 +236,9 @@ def give_up(*_: object) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument(
+        "names", nargs="*", default=sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *VARIANTS])
+    )
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     signal.signal(signal.SIGALRM, give_up)
@@ -206,7 +252,7 @@ def main() -> int:
     print("| Result | Count | Architectures |\n|---|---|---|")
     for result, names in sorted(groups.items(), key=lambda item: (item[0] != "Works", item[0])):
         print(f"| {result} | {len(names)} | {', '.join(names)} |")
-    return any(result.startswith(("WRONG", "CRASH")) for result in groups)
+    return any(result.startswith(("WRONG", "CRASH", "UNEXPLAINED")) for result in groups)
 
 
 if __name__ == "__main__":

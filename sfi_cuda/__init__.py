@@ -12,13 +12,24 @@ from sfi_cuda.config import Config
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
+    from os import PathLike
     from types import ModuleType
 
     from torch import nn
 
     from sfi_cuda._core.boundaries import Tokenizer
 
-__all__ = ["Config", "Stats", "cmake_prefix_path", "ops", "patch", "stats", "unpatch"]
+__all__ = [
+    "Config",
+    "Stats",
+    "cmake_prefix_path",
+    "load_cache",
+    "ops",
+    "patch",
+    "save_cache",
+    "stats",
+    "unpatch",
+]
 
 cmake_prefix_path = str(Path(__file__).with_name("_prefix"))
 """The C package, for CMAKE_PREFIX_PATH: `include/sfi/sfi.h`, and the libraries in `lib`."""
@@ -62,6 +73,19 @@ def stats(model: nn.Module) -> Stats:
     """Counts for the patched model's last generation."""
     result: Stats = _host().stats(model)
     return result
+
+
+def save_cache(model: nn.Module, cache: Any, path: str | PathLike[str]) -> None:
+    """Writes a patched model's cache as a safetensors file, which appears whole or not at all."""
+    _host().save_cache(model, cache, Path(path))
+
+
+def load_cache(model: nn.Module, path: str | PathLike[str]) -> Any:
+    """Opens `save_cache`'s file as a `DynamicCache` on the model's devices. It runs no code.
+
+    It refuses the file of another model, or of other settings than the model is patched with.
+    """
+    return _host().load_cache(model, Path(path))
 
 
 def _host() -> ModuleType:

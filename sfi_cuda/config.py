@@ -61,6 +61,8 @@ class Config:
     """Give the sketch's widest channels a second bit: a better scout for a slower scan."""
     estimate_unread: bool = True
     """Let one extra key stand for the tokens that a fast step does not read. It needs the scout."""
+    cache_dtype: str | None = None
+    """`"fp8"` nearly halves the cache of a 16-bit model. `None` keeps the model's dtype."""
 
     # The Selector: evidence, prior, fusion, suppression, exclusivity.
     alpha: float = 0.5
@@ -91,6 +93,9 @@ class Config:
         for name in ("pack", "fine_sketch", "estimate_unread"):
             if not isinstance(flag := getattr(self, name), bool):
                 raise TypeError(f"{name} is {flag!r}, but must be True or False")
+        if self.cache_dtype not in (None, "fp8"):
+            error = ValueError if isinstance(self.cache_dtype, str) else TypeError
+            raise error(f"cache_dtype is {self.cache_dtype!r}, but must be None or 'fp8'")
         if self.budget is None:
             return
         for name, size in (("budget", self.budget), ("scout", self.scout or 0)):

@@ -1,7 +1,9 @@
 // Which tokens end a sentence.
+#include <algorithm>
 #include <initializer_list>
 #include <string_view>
 
+#include "api/sentence_terminals.h"
 #include "sfi/sfi.h"
 
 namespace {
@@ -15,6 +17,23 @@ bool strip(std::string_view& text, std::initializer_list<std::string_view> endin
   return false;
 }
 
+// It is 0 if the text does not end in a whole character of UTF-8.
+char32_t last_character(std::string_view text) {
+  char32_t code = 0;
+  for (size_t size = 1; size <= std::min<size_t>(text.size(), 4); ++size) {
+    const auto byte = static_cast<unsigned char>(text[text.size() - size]);
+    if (size == 1 && byte < 0x80) return byte;
+    if (byte >> 6 == 2) {
+      code |= (byte & 63u) << 6 * (size - 1);
+      continue;
+    }
+    constexpr char32_t kLeast[] = {0, 0, 0x80, 0x800, 0x10000};  // Less would take fewer bytes.
+    code |= (byte & 0x7fu >> size) << 6 * (size - 1);
+    return byte >> (7 - size) == (2 << size) - 2 && code >= kLeast[size] ? code : 0;
+  }
+  return 0;
+}
+
 }  // namespace
 
 int sfi_is_boundary(const char* utf8, size_t bytes) {
@@ -24,5 +43,9 @@ int sfi_is_boundary(const char* utf8, size_t bytes) {
   while (strip(text, {"\"", "'", "”", "’", "»", ")", "]", "}", "）", "」", "』", "*"}) ||
          strip(text, {" ", "\t", "\r", "\f", "\v", "\u00a0", "\u3000"})) {
   }
-  return strip(text, {".", "?", "!", ";", "。", "？", "！"});
+  const char32_t last = last_character(text);
+  for (const auto& [low, high] : sfi::kSentenceTerminals) {
+    if (last >= low && last <= high) return 1;
+  }
+  return last == ';';
 }

@@ -77,14 +77,25 @@ void expect_channels(const char* what, int64_t count, int64_t most) {
           ", but it must be a multiple of 16 up to ", most);
 }
 
-void expect_cache_dtype(const char* name, int32_t dtype) {
+void expect_floating(const char* name, int32_t dtype) {
   require(traits_of(dtype).is_floating, name, " is ", traits_of(dtype).name,
           ", but must be float32, float16 or bfloat16");
 }
 
-void Paging::expect_values(const char* name, const sfi_tensor& v, Shape shape, int flags) {
-  if (!mla) return expect(name, v, dtype, shape, flags);
+void Paging::expect_values(const char* name, const sfi_tensor& v, int32_t own_dtype, Shape shape,
+                           int flags) {
+  if (!mla) return expect(name, v, own_dtype, shape, flags);
   require(!present(v), name, " is given, but an MLA cache has no separate values");
+}
+
+void Paging::expect_scales(const char* name, const sfi_tensor& scales, Shape shape, int flags) {
+  if (cache_dtype == SFI_FLOAT8_E4M3) return expect(name, scales, SFI_FLOAT32, shape, flags);
+  require(!present(scales), name, " is given, but only an fp8 cache has scales");
+}
+
+void Paging::take_dtype(const char* name, const sfi_tensor& t) {
+  if (dtype != SFI_FLOAT8_E4M3 || !present(t)) return;
+  expect_floating(name, dtype = t.dtype);
 }
 
 void Paging::expect_table(const sfi_tensor& block_table, const sfi_tensor& seq_lens) {
@@ -96,13 +107,18 @@ void Paging::expect_table(const sfi_tensor& block_table, const sfi_tensor& seq_l
   expect_count("block_table's max_pages * page_size", tokens.size, 0);
 }
 
-void Paging::expect_cache(const sfi_cache& cache, int flags) {
+void Paging::expect_cache(const sfi_cache& cache, const sfi_tensor& scales, int flags,
+                          bool reads_v) {
   require(present(cache.k), "k_cache is missing");
-  dtype = cache.k.dtype, mla = !present(cache.v);
-  expect_cache_dtype("k_cache", dtype);
+  dtype = cache_dtype = cache.k.dtype, mla = !present(cache.v);
+  require(traits_of(dtype).is_floating || is_fp8(cache), "k_cache is ", traits_of(dtype).name,
+          ", but must be float32, float16, bfloat16 or float8_e4m3fn");
   expect("k_cache", cache.k, dtype, {&pages, &page_size, &kv_heads, &head_dim}, flags);
-  expect_values("v_cache", cache.v, {&pages, &page_size, &kv_heads, &head_dim}, flags);
+  expect_values("v_cache", cache.v, dtype, {&pages, &page_size, &kv_heads, &v_head_dim}, flags);
   expect_channels("k_cache has head_dim ", head_dim.size, mla ? SFI_MAX_MLA_DIM : SFI_MAX_HEAD_DIM);
+  if (!mla) expect_channels("v_cache has head_dim ", v_head_dim.size, SFI_MAX_HEAD_DIM);
+  scales_per_token.size = mla && (reads_v || scales.shape[3] != 2) ? 1 : 2;
+  expect_scales("scales", scales, {&pages, &page_size, &kv_heads, &scales_per_token}, flags);
   expect_table(cache.block_table, cache.seq_lens);
 }
 
@@ -123,12 +139,14 @@ void Paging::expect_sketch(const sfi_sketch& sketch, int flags, std::optional<bo
 
 void Paging::expect_new_tokens(const sfi_tensor& k, const sfi_tensor& v) {
   Dim n{"n"};
+  take_dtype("k", k);
   expect("k", k, dtype, {&batch, &n, &kv_heads, &head_dim});
-  expect_values("v", v, {&batch, &n, &kv_heads, &head_dim}, kInput);
+  expect_values("v", v, dtype, {&batch, &n, &kv_heads, &v_head_dim}, kInput);
 }
 
 void Paging::expect_queries(const sfi_tensor& q, float scale, float softcap,
                             const sfi_tensor& sink_logits) {
+  take_dtype("q", q);
   expect("q", q, dtype, {&batch, &q_len, &q_heads, &head_dim});
   expect_count("q's q_len", q_len.size, 1, SFI_MAX_QUERIES);
   require(q_heads.size > 0 && q_heads.size % kv_heads.size == 0, "q has ", q_heads.size,
@@ -141,15 +159,16 @@ void Paging::expect_queries(const sfi_tensor& q, float scale, float softcap,
 
 void Paging::expect_out(const sfi_tensor& out) {
   Dim v_dim{"v_dim"};
-  expect("out", out, dtype, {&batch, &q_len, &q_heads, mla ? &v_dim : &head_dim}, kOutput);
+  expect("out", out, dtype, {&batch, &q_len, &q_heads, mla ? &v_dim : &v_head_dim}, kOutput);
   if (mla)
     expect_channels("v_dim is ", v_dim.size, std::min<int64_t>(head_dim.size, SFI_MAX_MLA_V_DIM));
 }
 
-void Paging::expect_packed(const sfi_tensor& k, const sfi_tensor& v, Dim& rows, Dim& length,
-                           int flags) {
-  expect("k_packed", k, dtype, {&rows, &length, &kv_heads, &head_dim}, flags);
-  expect_values("v_packed", v, {&rows, &length, &kv_heads, &head_dim}, flags);
+void Paging::expect_packed(const sfi_tensor& k, const sfi_tensor& v, const sfi_tensor& scales,
+                           Dim& rows, Dim& length, int flags) {
+  expect("k_packed", k, cache_dtype, {&rows, &length, &kv_heads, &head_dim}, flags);
+  expect_values("v_packed", v, cache_dtype, {&rows, &length, &kv_heads, &v_head_dim}, flags);
+  expect_scales("packed_scales", scales, {&rows, &length, &kv_heads, &scales_per_token}, flags);
   expect_count("k_packed's length", length.size, 0);
 }
 

@@ -21,7 +21,7 @@ void expect(const char* name, const sfi_tensor&, int32_t dtype, Shape, int flags
 void expect_range(const char* name, double value, double low, double high);
 void expect_count(const char* name, int64_t value, int64_t low, int64_t high = SFI_MAX_TOKENS);
 void expect_channels(const char* what, int64_t count, int64_t most);
-void expect_cache_dtype(const char* name, int32_t dtype);
+void expect_floating(const char* name, int32_t dtype);
 
 // The Selector's settings, which sfi_select_params and sfi_config name alike.
 template <class Settings>
@@ -45,13 +45,18 @@ void expect_selector(const Settings& p, int32_t budget) {
 // The extents that a paged cache and its queries fix. `expect_cache` or `expect_table` comes first.
 struct Paging {
   Dim batch{"batch"}, max_pages{"max_pages"}, pages{"pages"}, page_size{"page_size"};
-  Dim kv_heads{"kv_heads"}, head_dim{"head_dim"}, tokens{"max_pages * page_size"};
+  Dim kv_heads{"kv_heads"}, head_dim{"head_dim"}, v_head_dim{"v_head_dim"},
+      tokens{"max_pages * page_size"};
   Dim q_len{"q_len"}, q_heads{"q_heads"};
-  int32_t dtype = 0;
+  Dim scales_per_token{"scales_per_token"};
+  int32_t cache_dtype = 0;
+  int32_t dtype = 0;  // of q, k, v and out; with an fp8 cache, the first of them fixes it
   bool mla = false;
 
   void expect_table(const sfi_tensor& block_table, const sfi_tensor& seq_lens);
-  void expect_cache(const sfi_cache&, int flags);
+  // An op that reads no V takes scales with or without V's.
+  void expect_cache(const sfi_cache&, const sfi_tensor& scales, int flags, bool reads_v = true);
+  void take_dtype(const char* name, const sfi_tensor&);
   void expect_key_norms(const sfi_tensor&, int flags);
   // Without `is_fine`, either kind of record will do.
   void expect_sketch(const sfi_sketch&, int flags, std::optional<bool> is_fine = {});
@@ -59,11 +64,13 @@ struct Paging {
   void expect_queries(const sfi_tensor& q, float scale, float softcap,
                       const sfi_tensor& sink_logits);
   void expect_out(const sfi_tensor&);
-  void expect_packed(const sfi_tensor& k, const sfi_tensor& v, Dim& rows, Dim& length, int flags);
+  void expect_packed(const sfi_tensor& k, const sfi_tensor& v, const sfi_tensor& scales, Dim& rows,
+                     Dim& length, int flags);
   void expect_window_holds_queries(int32_t recent) const;
 
  private:
-  void expect_values(const char* name, const sfi_tensor&, Shape, int flags);
+  void expect_values(const char* name, const sfi_tensor&, int32_t dtype, Shape, int flags);
+  void expect_scales(const char* name, const sfi_tensor&, Shape, int flags);
 };
 
 }  // namespace sfi

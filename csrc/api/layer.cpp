@@ -14,17 +14,17 @@ void validate_schedule(const LayerStep& s, Paging& d) {
   expect("slow", s.rows.slow, SFI_BOOL, {&d.batch});
   expect("fast", s.rows.fast, SFI_BOOL, {&d.batch});
   expect("recent_start", s.rows.recent_start, SFI_INT32, {&d.batch});
-  expect("slots", s.rows.slots, SFI_INT32, {&d.batch}, kOptional);
 
   const int flags = s.refreshes ? kOutput : kInput;
   Dim slots{"slots"}, length{"sink + budget - scouted", selection_length(c)};
   expect("selection", layer.selection, SFI_INT32, {&slots, &d.kv_heads, &length}, flags);
   expect("selection_lens", layer.selection_lens, SFI_INT32, {&slots, &d.kv_heads}, flags);
-  if (c.pack) d.expect_packed(layer.k_packed, layer.v_packed, slots, length, flags);
+  if (c.pack)
+    d.expect_packed(layer.k_packed, layer.v_packed, layer.packed_scales, slots, length, flags);
   if (estimates_unread(c)) {
     Dim rows{"rows", fit_rows(d.head_dim.size, d.mla)};
-    expect("value_fit", layer.value_fit, SFI_FLOAT32, {&slots, &d.kv_heads, &rows, &d.head_dim},
-           flags);
+    Dim width{"head_dim", std::max(d.head_dim.size, d.v_head_dim.size)};
+    expect("value_fit", layer.value_fit, SFI_FLOAT32, {&slots, &d.kv_heads, &rows, &width}, flags);
   }
   require(present(s.rows.slots) || slots.size >= d.batch.size, "selection has ", slots.size,
           " slots, but the step has ", d.batch.size, " rows");
@@ -39,6 +39,18 @@ void validate_queries(const LayerStep& s, Paging& d) {
   d.expect_window_holds_queries(s.settings.recent);
   require(!s.attends || !s.settings.scouted || d.q_len.size == 1, "q has a q_len of ", d.q_len.size,
           ", but the scout takes one query token");
+}
+
+void validate_exact_keys(const LayerStep& s, Paging& d) {
+  const sfi_tensor &keys = s.buffers.exact_keys, &selection = s.buffers.selection;
+  require(is_fp8(s.cache()), "exact_keys is given, but only an fp8 cache has them");
+  Dim slots{"slots", present(selection) ? selection.shape[0] : -1},
+      ring{"SFI_EXACT_KEYS", SFI_EXACT_KEYS};
+  d.take_dtype("exact_keys", keys);
+  expect("exact_keys", keys, d.dtype, {&slots, &ring, &d.kv_heads, &d.head_dim},
+         s.stores ? kOutput : kInput);
+  require(present(s.rows.slots) || slots.size >= d.batch.size, "exact_keys has ", slots.size,
+          " slots, but the step has ", d.batch.size, " rows");
 }
 
 // A tensor that the phases ignore would be an output that is silently left unwritten.
@@ -58,9 +70,10 @@ void drop_unused_inputs(LayerStep& s) {
   sfi_layer& layer = s.buffers;
   if (!s.stores) s.k = s.v = {};
   if (!s.attends && !s.refreshes) s.rows.slow = s.rows.fast = s.rows.recent_start = {};
-  if (!s.is_scheduled())
-    s.refreshes = false, s.rows.slots = layer.selection = layer.selection_lens = {};
-  if (!s.is_scheduled() || !s.settings.pack) layer.k_packed = layer.v_packed = {};
+  if (!s.is_scheduled()) s.refreshes = false, layer.selection = layer.selection_lens = {};
+  if (!s.is_scheduled() && !present(layer.exact_keys)) s.rows.slots = {};
+  if (!s.is_scheduled() || !s.settings.pack)
+    layer.k_packed = layer.v_packed = layer.packed_scales = {};
   if (!s.is_scheduled() || !estimates_unread(s.settings)) layer.value_fit = {};
   if (!s.settings.budget || !s.settings.scouted) layer.sketch = {};
   if (!present(layer.sketch)) s.rows.sketch_table = {};
@@ -103,7 +116,7 @@ LayerStep validated(const sfi_layer_step_params* given) {
 
   Paging d;
   const int flags = s.stores ? kOutput : kInput;
-  d.expect_cache(s.cache(), flags);
+  d.expect_cache(s.cache(), s.buffers.scales, flags);
   d.expect_key_norms(s.buffers.key_norms, flags | (s.settings.budget ? 0 : kOptional));
   if (present(s.buffers.sketch) || (s.is_scheduled() && s.settings.scouted)) {
     if (!present(s.rows.sketch_table) && d.page_size.size == SFI_SKETCH_TOKENS)
@@ -113,12 +126,14 @@ LayerStep validated(const sfi_layer_step_params* given) {
   Dim counters{"SFI_COUNTERS", SFI_COUNTERS};
   expect("counts", s.rows.counts, SFI_INT32, {&d.batch}, kOptional);
   expect("counters", s.rows.counters, SFI_INT64, {&counters}, kOutput | kOptional);
+  expect("slots", s.rows.slots, SFI_INT32, {&d.batch}, kOptional);
   if (s.is_scheduled()) validate_schedule(s, d);
   if (s.stores) d.expect_new_tokens(s.k, s.v);
 
   require(!s.refreshes || present(s.q) || present(s.scores),
           "q is missing, and so is scores: a refresh needs one of them");
   if (s.attends || present(s.q)) validate_queries(s, d);
+  if (present(s.buffers.exact_keys)) validate_exact_keys(s, d);
   expect("scores", s.scores, SFI_FLOAT32, {&d.batch, &d.kv_heads, &d.tokens},
          kOptional | (present(s.q) ? kOutput : kInput));
   Dim picks{"m", present(s.picks) ? picks_length(s.settings) : 0};
@@ -137,12 +152,15 @@ void require_no_aliasing(const LayerStep& s, const sfi_tensor& workspace) {
       {"the workspace", workspace, true},
       {"k_cache", layer.k, s.stores},
       {"v_cache", layer.v, s.stores},
+      {"scales", layer.scales, s.stores},
+      {"exact_keys", layer.exact_keys, s.stores},
       {"key_norms", layer.key_norms, s.stores},
       {"sketch", layer.sketch, s.stores},
       {"selection", layer.selection, s.refreshes},
       {"selection_lens", layer.selection_lens, s.refreshes},
       {"k_packed", layer.k_packed, s.refreshes},
       {"v_packed", layer.v_packed, s.refreshes},
+      {"packed_scales", layer.packed_scales, s.refreshes},
       {"value_fit", layer.value_fit, s.refreshes},
       {"q", s.q, false},
       {"k", s.k, false},

@@ -39,6 +39,9 @@ class Sequence {
       unread_logits_ = provide({}, true, SFI_FLOAT32, {batch, q_heads});
       unread_values_ = provide({}, true, SFI_FLOAT32, {batch, q_heads, out_.shape[3]});
     }
+    if (present(layer_.exact_keys) && present(s_.q))
+      corrections_ =
+          provide({}, true, SFI_FLOAT32, {batch, heads, q_heads / heads * q_len, kExactTokens});
     own_bytes_ = arena.bytes();
     backend_.context.workspace = arena.take<char>(0);
   }
@@ -59,6 +62,8 @@ class Sequence {
     if (scouts_ && (any_fast || present(s_.picks))) ops.scout = scout();
     if (estimates_ && any_fast) ops.estimate = estimate();
     if (s_.attends || (scores_rows_ && any_slow)) ops.decode = decode(scores_rows_ && any_slow);
+    if (present(layer_.exact_keys) && (s_.stores || ops.decode))
+      ops.exact = exact(ops.decode.has_value());
     if (s_.refreshes && any_slow) ops.select = select();
     if (ops.select && c_.pack) ops.pack = pack();
     if (ops.select && present(layer_.value_fit)) ops.fit = fit();
@@ -70,19 +75,19 @@ class Sequence {
   Args<Params> in_step() const {
     return {{},
             {s_.rows.slots, s_.rows.counts, s_.rows.fast, s_.rows.counters, !scouts_, group_logits_,
-             unread_logits_, unread_values_}};
+             unread_logits_, unread_values_, corrections_}};
   }
 
   Args<sfi_append_params> append() const {
     auto p = in_step<sfi_append_params>();
     p.k = s_.k, p.v = s_.v, p.counts = s_.rows.counts;
-    p.cache = s_.cache(), p.key_norms = layer_.key_norms;
+    p.cache = s_.cache(), p.scales = layer_.scales, p.key_norms = layer_.key_norms;
     return p;
   }
 
   Args<sfi_sketch_params> sketch() const {
     auto p = in_step<sfi_sketch_params>();
-    p.cache = s_.cache(), p.sketch = s_.sketch();
+    p.cache = s_.cache(), p.scales = layer_.scales, p.sketch = s_.sketch();
     p.last = static_cast<int32_t>(s_.k.shape[1]), p.recent = c_.recent;
     return p;
   }
@@ -90,7 +95,7 @@ class Sequence {
   Args<sfi_scout_params> scout() const {
     auto p = in_step<sfi_scout_params>();
     p.q = s_.q, p.scale = s_.scale, p.sink_logits = s_.sink_logits;
-    p.cache = s_.cache(), p.sketch = s_.sketch();
+    p.cache = s_.cache(), p.scales = layer_.scales, p.sketch = s_.sketch();
     p.recent_start = s_.rows.recent_start, p.rows = s_.rows.fast;
     p.selected = layer_.selection, p.keep_selected = !c_.pack, p.indices = picks_;
     return p;
@@ -105,10 +110,19 @@ class Sequence {
     return p;
   }
 
+  Args<ExactParams> exact(bool corrects) const {
+    auto p = in_step<ExactParams>();
+    p.k = s_.k, p.q = corrects ? s_.q : sfi_tensor{};
+    p.cache = s_.cache(), p.scales = layer_.scales, p.exact_keys = layer_.exact_keys;
+    p.slow = s_.rows.slow, p.recent_start = s_.rows.recent_start;
+    if (!s_.attends) p.step.counters = {};
+    return p;
+  }
+
   Args<sfi_decode_params> decode(bool scores) const {
     auto p = in_step<sfi_decode_params>();
     p.q = s_.q, p.scale = s_.scale, p.softcap = s_.softcap, p.sink_logits = s_.sink_logits;
-    p.cache = s_.cache(), p.out = out_, p.lse = lse_;
+    p.cache = s_.cache(), p.scales = layer_.scales, p.out = out_, p.lse = lse_;
     p.slow = s_.rows.slow, p.recent_start = s_.rows.recent_start;
     if (scores) p.scores = scores_, p.sink = c_.sink, p.recent = c_.recent, p.alpha = c_.alpha;
     if (!s_.attends) p.step.counters = {};  // Only the pass that attends counts its rows.
@@ -116,7 +130,7 @@ class Sequence {
     if (scouts_ || !c_.pack) p.indices = scouts_ ? picks_ : layer_.selection;
     if (c_.pack) {
       p.k_packed = layer_.k_packed, p.v_packed = layer_.v_packed;
-      p.packed_lens = layer_.selection_lens;
+      p.packed_lens = layer_.selection_lens, p.packed_scales = layer_.packed_scales;
     }
     return p;
   }
@@ -136,15 +150,17 @@ class Sequence {
 
   Args<sfi_pack_params> pack() const {
     auto p = in_step<sfi_pack_params>();
-    p.cache = s_.cache(), p.indices = layer_.selection, p.rows = s_.rows.slow;
+    p.cache = s_.cache(), p.scales = layer_.scales, p.indices = layer_.selection,
+    p.rows = s_.rows.slow;
     p.k_packed = layer_.k_packed, p.v_packed = layer_.v_packed;
-    p.packed_lens = layer_.selection_lens;
+    p.packed_lens = layer_.selection_lens, p.packed_scales = layer_.packed_scales;
     return p;
   }
 
   Args<FitParams> fit() const {
     auto p = in_step<FitParams>();
-    p.cache = s_.cache(), p.rows = s_.rows.slow, p.value_fit = layer_.value_fit;
+    p.cache = s_.cache(), p.scales = layer_.scales, p.rows = s_.rows.slow,
+    p.value_fit = layer_.value_fit;
     p.sink = c_.sink, p.recent = c_.recent;
     return p;
   }
@@ -155,7 +171,7 @@ class Sequence {
   const sfi_layer& layer_;
   const bool scouts_, estimates_, scores_rows_;
   sfi_tensor out_, lse_, picks_, scores_;
-  sfi_tensor group_logits_{}, unread_logits_{}, unread_values_{};
+  sfi_tensor group_logits_{}, unread_logits_{}, unread_values_{}, corrections_{};
   size_t own_bytes_;
 };
 

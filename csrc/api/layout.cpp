@@ -39,10 +39,14 @@ class Layout {
 };
 
 void validate(const sfi_layer_shape& s) {
-  expect_cache_dtype("dtype", s.dtype);
+  expect_floating("dtype", s.dtype);
   expect_count("kv_heads", s.kv_heads, 1);
   expect_channels("the layer has head_dim ", s.head_dim,
                   s.mla ? SFI_MAX_MLA_DIM : SFI_MAX_HEAD_DIM);
+  if (s.v_head_dim) {
+    require(!s.mla, "v_head_dim is given, but an MLA cache has no separate values");
+    expect_channels("the layer has v_head_dim ", s.v_head_dim, SFI_MAX_HEAD_DIM);
+  }
   expect_count("page_size", s.page_size, 1);
   expect_count("pages", s.pages, 0, INT32_MAX);
   expect_count("slots", s.slots, 0, INT32_MAX);
@@ -50,8 +54,18 @@ void validate(const sfi_layer_shape& s) {
 
 sfi_layer lay_out(const sfi_config& c, const sfi_layer_shape& s, Layout& layout) {
   sfi_layer layer{};
-  layer.k = layout.head_major(s.dtype, {s.pages, s.kv_heads, s.page_size, s.head_dim});
-  if (!s.mla) layer.v = layout.head_major(s.dtype, {s.pages, s.kv_heads, s.page_size, s.head_dim});
+  const int32_t v_dim = s.v_head_dim ? s.v_head_dim : s.head_dim;
+  const auto tokens = [&](int64_t items, int64_t n, sfi_tensor& k, sfi_tensor& v,
+                          sfi_tensor& scales) {
+    const int32_t dtype = s.fp8 ? SFI_FLOAT8_E4M3 : s.dtype;
+    k = layout.head_major(dtype, {items, s.kv_heads, n, s.head_dim});
+    if (!s.mla) v = layout.head_major(dtype, {items, s.kv_heads, n, v_dim});
+    if (s.fp8) scales = layout.head_major(SFI_FLOAT32, {items, s.kv_heads, n, s.mla ? 1 : 2});
+  };
+  tokens(s.pages, s.page_size, layer.k, layer.v, layer.scales);
+  if (s.fp8)
+    layer.exact_keys =
+        layout.head_major(s.dtype, {s.slots, s.kv_heads, SFI_EXACT_KEYS, s.head_dim});
   if (!c.budget) return layer;
 
   layer.key_norms = layout.head_major(SFI_FLOAT32, {s.pages, s.kv_heads, s.page_size});
@@ -66,11 +80,10 @@ sfi_layer lay_out(const sfi_config& c, const sfi_layer_shape& s, Layout& layout)
   layer.selection_lens = layout.contiguous(SFI_INT32, {s.slots, s.kv_heads});
   if (estimates_unread(c)) {
     layer.value_fit = layout.contiguous(
-        SFI_FLOAT32, {s.slots, s.kv_heads, fit_rows(s.head_dim, s.mla), s.head_dim});
+        SFI_FLOAT32,
+        {s.slots, s.kv_heads, fit_rows(s.head_dim, s.mla), std::max(s.head_dim, v_dim)});
   }
-  if (!c.pack) return layer;
-  layer.k_packed = layout.head_major(s.dtype, {s.slots, s.kv_heads, n, s.head_dim});
-  if (!s.mla) layer.v_packed = layout.head_major(s.dtype, {s.slots, s.kv_heads, n, s.head_dim});
+  if (c.pack) tokens(s.slots, n, layer.k_packed, layer.v_packed, layer.packed_scales);
   return layer;
 }
 

@@ -27,18 +27,19 @@ void validate(const sfi_schedule_params& p) {
 void validate(const sfi_decode_params& p) {
   Paging d;
   Dim n{"n"}, m{"m"};
-  d.expect_cache(p.cache, kInput);
+  d.expect_cache(p.cache, p.scales, kInput);
   d.expect_queries(p.q, p.scale, p.softcap, p.sink_logits);
   d.expect_out(p.out);
   expect("lse", p.lse, SFI_FLOAT32, {&d.batch, &d.q_heads, &d.q_len}, kOutput);
 
-  const bool packed = present(p.k_packed) || present(p.v_packed) || present(p.packed_lens);
+  const bool packed = present(p.k_packed) || present(p.v_packed) || present(p.packed_lens) ||
+                      present(p.packed_scales);
   const bool sparse = packed || present(p.indices) || present(p.slow);
   expect("recent_start", p.recent_start, SFI_INT32, {&d.batch}, sparse ? kInput : kOptional);
   expect("slow", p.slow, SFI_BOOL, {&d.batch}, kOptional);
   expect("indices", p.indices, SFI_INT32, {&d.batch, &d.kv_heads, &n}, kOptional);
   if (packed) {
-    d.expect_packed(p.k_packed, p.v_packed, d.batch, m, kInput);
+    d.expect_packed(p.k_packed, p.v_packed, p.packed_scales, d.batch, m, kInput);
     expect("packed_lens", p.packed_lens, SFI_INT32, {&d.batch, &d.kv_heads});
   }
 
@@ -78,16 +79,16 @@ void validate(const sfi_topk_params& p) {
 void validate(const sfi_pack_params& p) {
   Paging d;
   Dim n{"n"};
-  d.expect_cache(p.cache, kInput);
+  d.expect_cache(p.cache, p.scales, kInput);
   expect("indices", p.indices, SFI_INT32, {&d.batch, &d.kv_heads, &n});
   expect("rows", p.rows, SFI_BOOL, {&d.batch}, kOptional);
-  d.expect_packed(p.k_packed, p.v_packed, d.batch, n, kOutput);
+  d.expect_packed(p.k_packed, p.v_packed, p.packed_scales, d.batch, n, kOutput);
   expect("packed_lens", p.packed_lens, SFI_INT32, {&d.batch, &d.kv_heads}, kOutput);
 }
 
 void validate(const sfi_append_params& p) {
   Paging d;
-  d.expect_cache(p.cache, kOutput);
+  d.expect_cache(p.cache, p.scales, kOutput);
   d.expect_new_tokens(p.k, p.v);
   expect("counts", p.counts, SFI_INT32, {&d.batch}, kOptional);
   d.expect_key_norms(p.key_norms, kOutput | kOptional);
@@ -95,7 +96,7 @@ void validate(const sfi_append_params& p) {
 
 void validate(const sfi_sketch_params& p) {
   Paging d;
-  d.expect_cache(p.cache, kInput);
+  d.expect_cache(p.cache, p.scales, kInput, false);
   d.expect_sketch(p.sketch, kOutput);
   expect_count("last", p.last, 1);
   expect_count("recent", p.recent, 0);
@@ -105,7 +106,7 @@ void validate(const sfi_scout_params& p) {
   Paging d;
   Dim n{"n"}, m{"m"};
   d.q_len.size = 1;
-  d.expect_cache(p.cache, kInput);
+  d.expect_cache(p.cache, p.scales, kInput, false);
   d.expect_sketch(p.sketch, kInput);
   d.expect_queries(p.q, p.scale, 0, p.sink_logits);
   expect("recent_start", p.recent_start, SFI_INT32, {&d.batch});

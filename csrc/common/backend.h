@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "common/exact.h"
 #include "common/tensor.h"
 #include "common/unread.h"
 
@@ -20,6 +21,10 @@ struct StepInfo {
   sfi_tensor group_logits;  // the scout's: [batch * kv_heads, queries / 4, groups, 4], of the means
   sfi_tensor unread_logits,
       unread_values;  // decode's: [batch, q_heads] and [batch, q_heads, v_dim]
+
+  // What decode adds to q k for each row's last tokens, before the scale. It is fp32 and
+  // contiguous: [batch, kv_heads, queries, kExactTokens].
+  sfi_tensor corrections;
 };
 
 constexpr int64_t kGroupPadding = 4;  // group_logits has a multiple of this many groups
@@ -47,6 +52,7 @@ struct StepOps {
   std::optional<Args<sfi_sketch_params>> sketch;
   std::optional<Args<sfi_scout_params>> scout;
   std::optional<Args<EstimateParams>> estimate;
+  std::optional<Args<ExactParams>> exact;
   std::optional<Args<sfi_decode_params>> decode;
   std::optional<Args<sfi_select_params>> select;
   std::optional<Args<sfi_pack_params>> pack;
@@ -71,6 +77,7 @@ struct StepOps {
   SFI_DECLARE_OP(sfi_select_params)                                               \
   SFI_DECLARE_OP(sfi_topk_params)                                                 \
   SFI_DECLARE_OP(sfi_pack_params)                                                 \
+  SFI_DECLARE_OP(ExactParams)                                                     \
   void check(const LayerStep&);                                                   \
   size_t workspace_bytes(const sfi_context&, const StepOps&);                     \
   void run(const sfi_context&, const StepOps&);                                   \

@@ -6,12 +6,16 @@
 
 namespace sfi {
 
+SFI_ANYWHERE int64_t row_bytes(const sfi_tensor& rows) {
+  return present(rows) ? rows.shape[3] * item_bytes(rows) : 0;
+}
+
 SFI_ANYWHERE int64_t key_bytes(const sfi_cache& cache) {
-  return cache.k.shape[3] * item_bytes(cache.k);
+  return row_bytes(cache.k) + 4 * is_fp8(cache);
 }
 
 SFI_ANYWHERE int64_t token_bytes(const sfi_cache& cache) {
-  return key_bytes(cache) + cache.v.shape[3] * item_bytes(cache.v) * present(cache.v);
+  return key_bytes(cache) + row_bytes(cache.v) + 4 * (is_fp8(cache) && present(cache.v));
 }
 
 // The scout reads the records of the tokens below `end`, and the anchors' keys.

@@ -5,14 +5,15 @@
 
 #include "sfi/sfi.h"
 
-// X(code, torch's name, bytes, whether K and V may have it)
+// X(code, torch's name, bytes, whether q may have it)
 #define SFI_FOR_EACH_DTYPE(X)        \
   X(SFI_FLOAT32, float32, 4, true)   \
   X(SFI_FLOAT16, float16, 2, true)   \
   X(SFI_BFLOAT16, bfloat16, 2, true) \
   X(SFI_INT32, int32, 4, false)      \
   X(SFI_BOOL, bool, 1, false)        \
-  X(SFI_INT64, int64, 8, false)
+  X(SFI_INT64, int64, 8, false)      \
+  X(SFI_FLOAT8_E4M3, float8_e4m3fn, 1, false)
 
 namespace sfi {
 

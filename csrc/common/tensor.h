@@ -27,6 +27,8 @@ SFI_ANYWHERE const sfi_tensor& values_of(const sfi_tensor& k, const sfi_tensor& 
   return present(v) ? v : k;
 }
 
+SFI_ANYWHERE bool is_fp8(const sfi_cache& cache) { return cache.k.dtype == SFI_FLOAT8_E4M3; }
+
 // The most tokens that a row can have.
 SFI_ANYWHERE int64_t capacity(const sfi_cache& cache) {
   return cache.block_table.shape[1] * cache.k.shape[1];

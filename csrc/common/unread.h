@@ -25,8 +25,9 @@ SFI_ANYWHERE int64_t fit_rows(int64_t head_dim, bool mla) {
   return mla ? int64_t{kValueDeviation} : kSlope + head_dim;
 }
 
-SFI_ANYWHERE int64_t fit_bytes(const sfi_tensor& value_fit) {
-  return value_fit.shape[2] * value_fit.shape[3] * 4;
+SFI_ANYWHERE int64_t fit_bytes(const sfi_cache& cache) {
+  const int64_t keys = cache.k.shape[3];
+  return 4 * (keys + (present(cache.v) ? (2 + keys) * cache.v.shape[3] : keys));
 }
 
 SFI_ANYWHERE float unread_share(const sfi_cache& cache) {
@@ -36,7 +37,7 @@ SFI_ANYWHERE float unread_share(const sfi_cache& cache) {
 // Fits each slow row's values to its keys, on evenly spaced tokens between the sink and the window.
 struct FitParams {
   sfi_cache cache;
-  sfi_tensor rows, value_fit;
+  sfi_tensor scales, rows, value_fit;
   int32_t sink, recent;
 
   SFI_ANYWHERE int32_t samples(int32_t length) const {

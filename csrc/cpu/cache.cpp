@@ -42,16 +42,16 @@ void run(const sfi_context& context, const Args<sfi_pack_params>& p) {
     }
   }
   count(p.step, SFI_BYTES_READ, tokens * token_bytes(cache));
-  for_each(context, batch * heads * 2, tokens * token_bytes(cache), [&](int64_t i, int32_t) {
-    const int64_t b = i / (2 * heads), h = i % heads, slot = slot_of(p.step.slots, b);
-    const bool keys = i / heads % 2 == 0;
-    if (!enabled(p.rows, b) || (!keys && !present(cache.v))) return;
-    const sfi_tensor& packed = keys ? p.k_packed : p.v_packed;
+  const sfi_tensor* const copies[3][2] = {
+      {&cache.k, &p.k_packed}, {&cache.v, &p.v_packed}, {&p.scales, &p.packed_scales}};
+  for_each(context, batch * heads * 3, tokens * token_bytes(cache), [&](int64_t i, int32_t) {
+    const int64_t b = i / (3 * heads), h = i % heads, slot = slot_of(p.step.slots, b);
+    const auto [from, to] = copies[i / heads % 3];
+    if (!enabled(p.rows, b) || !present(*from)) return;
     const int32_t length = *at<int32_t>(p.packed_lens, slot, h);
-    simd.gather(rows_of(keys ? cache.k : cache.v, 0, h),
+    simd.gather(rows_of(*from, 0, h),
                 tokens_of(cache, b, at<int32_t>(p.indices, slot, h), 0, length),
-                static_cast<int32_t>(key_bytes(cache)), at(packed, slot, 0, h),
-                byte_stride(packed, 1));
+                static_cast<int32_t>(row_bytes(*from)), at(*to, slot, 0, h), byte_stride(*to, 1));
   });
 }
 
@@ -71,22 +71,31 @@ void run(const sfi_context& context, const Args<sfi_append_params>& p) {
   const Kernels& simd = kernels();
   const sfi_cache& cache = p.cache;
   const int64_t batch = p.k.shape[0], n = p.k.shape[1], heads = p.k.shape[2];
-  const int64_t page_size = cache.k.shape[1], row_bytes = key_bytes(cache);
+  const int64_t page_size = cache.k.shape[1];
   const int64_t pieces = ceil_div(n, kPiece);
-  for_each(context, batch * pieces, 2 * batch * n * heads * row_bytes, [&](int64_t i, int32_t) {
-    const int64_t b = i / pieces, first = i % pieces * kPiece;
-    for (int64_t t = std::max(first, n - new_tokens(p, b)); t < std::min(first + kPiece, n); ++t) {
-      const int64_t position = *at<int32_t>(cache.seq_lens, b) - n + t, slot = position % page_size;
-      const int64_t page = *at<int32_t>(cache.block_table, b, position / page_size);
-      for (int64_t h = 0; h < heads; ++h) {
-        std::memmove(at(cache.k, page, slot, h), at(p.k, b, t, h), row_bytes);
-        if (present(p.v)) std::memmove(at(cache.v, page, slot, h), at(p.v, b, t, h), row_bytes);
-        if (!present(p.key_norms)) continue;
-        *at<float>(p.key_norms, page, slot, h) =
-            simd.norm(p.k.dtype, at(p.k, b, t, h), static_cast<int32_t>(p.k.shape[3]));
-      }
-    }
-  });
+  for_each(context, batch * pieces, batch * n * heads * 2 * row_bytes(p.k),
+           [&](int64_t i, int32_t) {
+             const int64_t b = i / pieces, first = i % pieces * kPiece;
+             for (int64_t t = std::max(first, n - new_tokens(p, b));
+                  t < std::min(first + kPiece, n); ++t) {
+               const int64_t position = *at<int32_t>(cache.seq_lens, b) - n + t,
+                             slot = position % page_size;
+               const int64_t page = *at<int32_t>(cache.block_table, b, position / page_size);
+               for (int64_t h = 0; h < heads; ++h) {
+                 const auto store = [&](const sfi_tensor& from, const sfi_tensor& pool, int scale) {
+                   char *row = at(from, b, t, h), *to = at(pool, page, slot, h);
+                   if (!is_fp8(cache)) return void(std::memmove(to, row, row_bytes(from)));
+                   at<float>(p.scales, page, slot, h)[scale] =
+                       simd.quantize(from.dtype, row, static_cast<int32_t>(from.shape[3]), to);
+                 };
+                 store(p.k, cache.k, 0);
+                 if (present(p.v)) store(p.v, cache.v, 1);
+                 if (!present(p.key_norms)) continue;
+                 *at<float>(p.key_norms, page, slot, h) =
+                     simd.norm(p.k.dtype, at(p.k, b, t, h), static_cast<int32_t>(p.k.shape[3]));
+               }
+             }
+           });
 }
 
 }  // namespace sfi::cpu

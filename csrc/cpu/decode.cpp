@@ -24,7 +24,7 @@ class Decode {
  public:
   Decode(const sfi_context& context, const Args<sfi_decode_params>& params, Arena& arena)
       : context_(context), p_(params), batch_(p_.q.shape[0]), heads_(p_.cache.k.shape[2]) {
-    shape_.dtype = p_.q.dtype;
+    shape_.dtype = p_.q.dtype, shape_.cache_dtype = p_.cache.k.dtype;
     shape_.head_dim = static_cast<int32_t>(p_.q.shape[3]);
     shape_.v_dim = static_cast<int32_t>(p_.out.shape[3]);
     shape_.padded_head_dim = static_cast<int32_t>(round_up(shape_.head_dim, 32));
@@ -41,7 +41,8 @@ class Decode {
     if (present(p_.indices)) max_chunks_ += ceil_div(p_.indices.shape[2], kChunkTokens);
     if (present(p_.k_packed)) max_chunks_ += ceil_div(p_.k_packed.shape[1], kChunkTokens);
     const int64_t head_stride = std::max(byte_stride(p_.cache.k, 2), byte_stride(p_.cache.v, 2));
-    const bool side_by_side = head_stride <= 2 * shape_.head_dim * item_bytes(p_.q);
+    const bool side_by_side =
+        head_stride <= 2 * std::max(row_bytes(p_.cache.k), row_bytes(p_.cache.v));
     chunk_heads_ =
         side_by_side ? std::clamp<int64_t>(kRunBytes / std::max<int64_t>(head_stride, 1), 1, heads_)
                      : 1;
@@ -86,16 +87,21 @@ class Decode {
     std::fill_n(used_ + place * heads_, heads_, 0);
     int64_t tokens_read = 0;
     Chunk chunk{};
-    chunk.seq_len = seq_len(b);
+    chunk.seq_len = seq_len(b), chunk.is_mla = !present(p_.cache.v);
     chunk.q_token_stride = byte_stride(p_.q, 1);
     chunk.q_head_stride = byte_stride(p_.q, 2);
     chunk.states_head_stride = max_chunks_ * chunk_bytes();
     chunk.logits_stride = logits_stride_;
 
-    const auto add = [&](const sfi_tensor& k, const sfi_tensor& v, int64_t page, int64_t h,
-                         int64_t heads, const Tokens& list) {
+    const auto add = [&](const sfi_tensor& k, const sfi_tensor& v, const sfi_tensor& scales,
+                         int64_t page, int64_t h, int64_t heads, const Tokens& list) {
       chunk.k = rows_of(k, page, h);
       chunk.v = rows_of(values_of(k, v), page, h);
+      if (present(scales)) chunk.scales = rows_of(scales, page, h);
+      if (present(p_.step.corrections) && list.pages)
+        chunk.corrections = at<float>(p_.step.corrections, b, h), chunk.corrected = kExactTokens;
+      else
+        chunk.corrected = 0;
       chunk.heads = static_cast<int32_t>(heads);
       chunk.q = at(p_.q, b, 0, h * shape_.group);
       chunk.tokens = list;
@@ -115,7 +121,7 @@ class Decode {
     for (int64_t h = 0; h < heads_; h += chunk_heads_) {
       if (is_scored(b))
         chunk.logits = logits_ + (scored_ * heads_ + h) * queries() * logits_stride_;
-      add(p_.cache.k, p_.cache.v, 0, h, std::min(chunk_heads_, heads_ - h),
+      add(p_.cache.k, p_.cache.v, p_.scales, 0, h, std::min(chunk_heads_, heads_ - h),
           tokens_of(p_.cache, b, nullptr, start, chunk.seq_len));
     }
     if (is_scored(b)) rows_[scored_++] = b;
@@ -123,11 +129,11 @@ class Decode {
     for (int64_t h = 0; h < heads_ && has_lists; ++h) {
       const int64_t slot = slot_of(p_.step.slots, b), list = p_.step.indices_by_slot ? slot : b;
       if (present(p_.k_packed)) {
-        add(p_.k_packed, p_.v_packed, slot, h, 1,
+        add(p_.k_packed, p_.v_packed, p_.packed_scales, slot, h, 1,
             {nullptr, 0, *at<int32_t>(p_.packed_lens, slot, h), nullptr, SFI_MAX_TOKENS});
       }
       if (present(p_.indices)) {
-        add(p_.cache.k, p_.cache.v, 0, h, 1,
+        add(p_.cache.k, p_.cache.v, p_.scales, 0, h, 1,
             tokens_of(p_.cache, b, at<int32_t>(p_.indices, list, h), 0,
                       count_below(p_.indices, list, h, start)));
       }

@@ -23,7 +23,7 @@ struct alignas(64) QuadState {
   float sum[16];
 };
 
-// K or V of one head. Strides count bytes.
+// K, V or the scales of one head. Strides count bytes.
 struct Rows {
   const char* base;
   int64_t page_stride, token_stride, head_stride;
@@ -39,7 +39,7 @@ struct Tokens {
 
 // What all the work of one decode call shares.
 struct DecodeShape {
-  int32_t dtype, head_dim, v_dim, group, q_len;
+  int32_t dtype, cache_dtype, head_dim, v_dim, group, q_len;
   int32_t padded_head_dim, padded_dim;  // the latter of values; both in whole steps of any width
   int32_t quads;                        // for each KV head
   int64_t quad_bytes;                   // a QuadState with its accumulators
@@ -48,7 +48,8 @@ struct DecodeShape {
 
 // Attention of some neighbouring KV heads of one row over one chunk of tokens.
 struct Chunk {
-  Rows k, v;
+  Rows k, v, scales;  // the last only for fp8
+  bool is_mla;
   Tokens tokens;
   int32_t heads, seq_len;
   const char* q;  // the first head's first query
@@ -57,6 +58,18 @@ struct Chunk {
   int64_t states_head_stride;
   float* logits;  // optional out: [heads, queries, logits_stride], by position
   int64_t logits_stride;
+  const float* corrections;  // optional: [heads, queries, corrected], for the row's last tokens
+  int32_t corrected;
+};
+
+// What rounding one key to fp8 took from its product with each query.
+struct Correction {
+  int32_t dtype, head_dim, queries;
+  const float* q;  // [queries, head_dim]
+  const char *exact, *codes;
+  float scale;
+  float* out;  // It is left as it is unless `codes` are a rounding of `exact`.
+  int64_t out_stride;
 };
 
 // Combines the chunks of one KV head of one row.
@@ -77,6 +90,7 @@ struct Record {
   int32_t dtype, head_dim, count;
   bool is_fine;
   const char* const* keys;
+  const float* scales;  // one for each key; read only for fp8
   uint32_t* words;
 };
 
@@ -137,7 +151,10 @@ struct Kernels {
   void (*topk)(const float* scores, int32_t n, int32_t k, int32_t* places, int32_t* scratch);
   void (*gather)(const Rows&, const Tokens&, int32_t row_bytes, char* out, int64_t out_stride);
   float (*norm)(int32_t dtype, const char* row, int32_t head_dim);
-  void (*widen)(int32_t dtype, const char* row, int32_t head_dim, float* out);
+  // Writes a row's fp8 codes, and returns their scale.
+  float (*quantize)(int32_t dtype, const char* row, int32_t head_dim, char* codes);
+  void (*correct)(const Correction&);
+  void (*widen)(int32_t dtype, const char* row, int32_t head_dim, float scale, float* out);
   // Of one query's logits with at most kSlack keys, and of `extra`.
   float (*lse)(int32_t dtype, const char* q, const char* const* keys, int32_t count,
                int32_t head_dim, float scale, float extra);
@@ -147,8 +164,8 @@ struct Kernels {
   // Subtracts each channel's mean from [count, dim], and gives it with the standard deviation.
   void (*centre)(float* rows, int32_t count, int32_t dim, float* mean, float* deviation);
   // Of centred rows, as [key channel, value channel].
-  void (*covariance)(const float* keys, const float* values, int32_t count, int32_t dim, float* out,
-                     int64_t out_stride);
+  void (*covariance)(const float* keys, const float* values, int32_t count, int32_t dim,
+                     int32_t v_dim, float* out, int64_t out_stride);
   void (*estimate)(const Estimate&);
   // `operands` is aligned, and holds a float for each of x, with in_features rounded up to 32.
   void (*linear_operands)(const Linear&, float* operands);

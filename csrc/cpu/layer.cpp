@@ -5,12 +5,17 @@
 namespace sfi::cpu {
 namespace {
 
-bool uses_slot(const LayerStep& s, int64_t b) { return *at(s.rows.slow, b) || *at(s.rows.fast, b); }
+bool uses_slot(const LayerStep& s, int64_t b) {
+  if (present(s.buffers.exact_keys) &&
+      (!present(s.rows.counts) || *at<int32_t>(s.rows.counts, b) > 0))
+    return true;
+  return s.is_scheduled() && (*at(s.rows.slow, b) || *at(s.rows.fast, b));
+}
 
 void check_slot(const LayerStep& s, int64_t b) {
   if (!present(s.rows.slots) || !uses_slot(s, b)) return;
   const int32_t* slots = at<int32_t>(s.rows.slots, 0);
-  const int64_t count = s.buffers.selection.shape[0];
+  const int64_t count = (s.is_scheduled() ? s.buffers.selection : s.buffers.exact_keys).shape[0];
   require(slots[b] >= 0 && slots[b] < count, "slots[", b, "] is ", slots[b], ", but the layer has ",
           count, " slots");
   for (int64_t other = 0; other < b; ++other) {
@@ -42,7 +47,8 @@ void check_schedule(const LayerStep& s, int64_t b, int32_t length) {
 template <class Use>
 void for_each_op(const StepOps& ops, Use use) {
   const auto each = [&](const auto&... op) { ((op ? use(*op) : void()), ...); };
-  each(ops.append, ops.sketch, ops.scout, ops.estimate, ops.decode, ops.select, ops.pack, ops.fit);
+  each(ops.append, ops.sketch, ops.scout, ops.estimate, ops.exact, ops.decode, ops.select, ops.pack,
+       ops.fit);
 }
 
 }  // namespace
@@ -65,7 +71,10 @@ void check(const LayerStep& s) {
     if (present(s.buffers.sketch))
       check_records(s.sketch(), b, 0, ceil_div(length, SFI_SKETCH_TOKENS));
     if (s.stores) check_count(s.rows.counts, b, s.k.shape[1], length);
-    if (s.is_scheduled()) check_schedule(s, b, length);
+    if (s.is_scheduled())
+      check_schedule(s, b, length);
+    else
+      check_slot(s, b);
   }
 }
 

@@ -109,6 +109,13 @@ inline const char* key_at(const sfi_cache& cache, int64_t b, int64_t h, int32_t 
   return token_at(cache.k, cache.block_table, b, h, position);
 }
 
+// The factor of a token's key, or of its value. Without scales it is 1.
+inline float scale_at(const sfi_tensor& scales, const sfi_tensor& block_table, int64_t b, int64_t h,
+                      int32_t position, bool of_value = false) {
+  if (!present(scales)) return 1;
+  return reinterpret_cast<const float*>(token_at(scales, block_table, b, h, position))[of_value];
+}
+
 inline Rows rows_of(const sfi_tensor& t, int64_t page, int64_t head) {
   return {at(t, page, 0, head), byte_stride(t, 0), byte_stride(t, 1), byte_stride(t, 2)};
 }

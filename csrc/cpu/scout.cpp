@@ -25,7 +25,9 @@ class Scout {
         // With lists to spare each thread takes whole ones, whose scores then stay in its cache.
         pieces_(threads_ == 1 || lists_ >= 4 * threads_ ? 1 : threads_),
         stride_(round_up(capacity(p_.cache), kGroup) + kSlack),
-        scan_floats_(2 * round_up(queries_, kQuad) * round_up(dim_, 64)),
+        // Before the scan, its scratch holds the anchors' keys of an fp8 cache.
+        scan_floats_(std::max<int64_t>(2 * round_up(queries_, kQuad), is_fp8(p_.cache) * kAnchors) *
+                     round_up(dim_, 64)),
         own_floats_(scan_floats_ + round_up(queries_ * (dim_ + 1) + kQuad, 16) + stride_),
         unfinished_(arena.take<std::atomic<int64_t>>(lists_)),
         scores_(arena.take<float>((pieces_ == 1 ? threads_ : lists_) * stride_)),
@@ -57,20 +59,28 @@ class Scout {
     if (begin == end) return;
     float *q = scratch + scan_floats_, *anchors = q + queries_ * dim_;
     for (int32_t r = 0; r < queries_; ++r) {
-      simd_.widen(p_.q.dtype, at(p_.q, b, 0, h * queries_ + r), dim_, q + r * dim_);
+      simd_.widen(p_.q.dtype, at(p_.q, b, 0, h * queries_ + r), dim_, p_.scale, q + r * dim_);
     }
-    for (int32_t i = 0; i < queries_ * dim_; ++i) q[i] *= p_.scale;
 
     const int32_t length = *at<int32_t>(p_.cache.seq_lens, b), count = std::min(length, kAnchors);
     const char* keys[kAnchors];
     for (int32_t i = 0; i < count; ++i) {
       __builtin_prefetch(keys[i] = key_at(p_.cache, b, h, anchor_position(i, length)));
     }
+    for (int32_t i = 0; i < count && is_fp8(p_.cache); ++i) {
+      const float scale =
+          scale_at(p_.scales, p_.cache.block_table, b, h, anchor_position(i, length));
+      simd_.widen(p_.cache.k.dtype, keys[i], dim_, scale, scratch + i * dim_);
+      keys[i] = reinterpret_cast<const char*>(scratch + i * dim_);
+    }
     std::fill_n(anchors + queries_, kQuad, 0.f);
     for (int32_t r = 0; r < queries_; ++r) {
       const int64_t head = h * queries_ + r;
       const float own = present(p_.sink_logits) ? *at<float>(p_.sink_logits, head) : -INFINITY;
-      anchors[r] = simd_.lse(p_.q.dtype, at(p_.q, b, 0, head), keys, count, dim_, p_.scale, own);
+      const auto* widened = reinterpret_cast<const char*>(q + r * dim_);
+      anchors[r] = is_fp8(p_.cache) ? simd_.lse(SFI_FLOAT32, widened, keys, count, dim_, 1, own)
+                                    : simd_.lse(p_.q.dtype, at(p_.q, b, 0, head), keys, count, dim_,
+                                                p_.scale, own);
     }
     const sfi_tensor &records = p_.sketch.records, &logits = p_.step.group_logits;
     simd_.scan({at(records, 0, h), byte_stride(records, 0), at<int32_t>(p_.sketch.table, b),

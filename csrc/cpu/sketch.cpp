@@ -16,9 +16,14 @@ void build(const Kernels& simd, const sfi_sketch_params& p, int64_t b, int64_t h
   const auto dim = static_cast<int32_t>(p.cache.k.shape[3]);
   const int32_t count = std::min(*at<int32_t>(p.cache.seq_lens, b) - group * kGroup, kGroup);
   const char* keys[kGroup];
-  for (int32_t t = 0; t < count; ++t) keys[t] = key_at(p.cache, b, h, group * kGroup + t);
+  float scales[kGroup];
+  for (int32_t t = 0; t < count; ++t) {
+    keys[t] = key_at(p.cache, b, h, group * kGroup + t);
+    scales[t] = scale_at(p.scales, p.cache.block_table, b, h, group * kGroup + t);
+  }
   auto* words = at<uint32_t>(p.sketch.records, *at<int32_t>(p.sketch.table, b, group), h);
-  simd.build_record({p.cache.k.dtype, dim, count, record_channels(p.sketch) > dim, keys, words});
+  simd.build_record(
+      {p.cache.k.dtype, dim, count, record_channels(p.sketch) > dim, keys, scales, words});
 }
 
 }  // namespace

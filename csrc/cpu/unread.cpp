@@ -17,7 +17,8 @@ class Fit {
         p_(params),
         heads_(p_.cache.k.shape[2]),
         dim_(static_cast<int32_t>(p_.cache.k.shape[3])),
-        own_floats_((present(p_.cache.v) ? 2 : 1) * kFitSamples * dim_),
+        v_dim_(present(p_.cache.v) ? static_cast<int32_t>(p_.cache.v.shape[3]) : 0),
+        own_floats_(kFitSamples * (dim_ + v_dim_)),
         scratch_(arena.take<float>(thread_count(context) * own_floats_)) {}
 
   void run() const {
@@ -35,16 +36,21 @@ class Fit {
  private:
   int32_t seq_len(int64_t b) const { return *at<int32_t>(p_.cache.seq_lens, b); }
 
-  void sample(const sfi_tensor& pool, int64_t b, int64_t h, float* to) const {
+  void sample(bool values, int64_t b, int64_t h, float* to) const {
+    const sfi_tensor &pool = values ? p_.cache.v : p_.cache.k, &table = p_.cache.block_table;
     constexpr int32_t kAhead = 8;
     const int32_t length = seq_len(b), n = p_.samples(length);
     const char* rows[kFitSamples];
-    for (int32_t i = 0; i < n; ++i)
-      rows[i] = token_at(pool, p_.cache.block_table, b, h, p_.position(i, length));
+    float scales[kFitSamples];
     for (int32_t i = 0; i < n; ++i) {
-      for (int64_t line = 0; i + kAhead < n && line < key_bytes(p_.cache); line += 64)
+      rows[i] = token_at(pool, table, b, h, p_.position(i, length));
+      scales[i] = scale_at(p_.scales, table, b, h, p_.position(i, length), values);
+    }
+    const int32_t dim = values ? v_dim_ : dim_;
+    for (int32_t i = 0; i < n; ++i) {
+      for (int64_t line = 0; i + kAhead < n && line < row_bytes(pool); line += 64)
         __builtin_prefetch(rows[i + kAhead] + line);
-      simd_.widen(pool.dtype, rows[i], dim_, to + i * dim_);
+      simd_.widen(pool.dtype, rows[i], dim, scales[i], to + i * dim);
     }
   }
 
@@ -54,22 +60,23 @@ class Fit {
     };
     const int32_t n = p_.samples(seq_len(b));
     float *mean = row(kValueMean), *size = row(kKeySize);
-    sample(p_.cache.k, b, h, keys);
-    simd_.centre(keys, n, dim_, mean, size);
-    for (int32_t c = 0; c < dim_; ++c) size[c] = std::hypot(size[c], mean[c]);
-    if (!present(p_.cache.v)) return;  // For MLA the keys' mean is also the values'.
+    sample(false, b, h, keys);
+    float own[SFI_MAX_HEAD_DIM], *key_mean = v_dim_ ? own : mean;  // For MLA it is the values' too.
+    simd_.centre(keys, n, dim_, key_mean, size);
+    for (int32_t c = 0; c < dim_; ++c) size[c] = std::hypot(size[c], key_mean[c]);
+    if (!v_dim_) return;
 
     float* values = keys + kFitSamples * dim_;
-    sample(p_.cache.v, b, h, values);
-    simd_.centre(values, n, dim_, mean, row(kValueDeviation));
-    simd_.covariance(keys, values, n, dim_, row(kSlope), p_.value_fit.stride[2]);
+    sample(true, b, h, values);
+    simd_.centre(values, n, v_dim_, mean, row(kValueDeviation));
+    simd_.covariance(keys, values, n, dim_, v_dim_, row(kSlope), p_.value_fit.stride[2]);
   }
 
   const Kernels& simd_ = kernels();
   const sfi_context& context_;
   const Args<FitParams>& p_;
   const int64_t heads_;
-  const int32_t dim_;
+  const int32_t dim_, v_dim_;
   const int64_t own_floats_;
   float* const scratch_;
 };
@@ -90,8 +97,8 @@ class Estimator {
     const int64_t batch = p_.q.shape[0];
     int64_t lists = 0;
     for (int64_t b = 0; b < batch; ++b) lists += enabled(p_.step.fast, b) * heads_;
-    count(p_.step, SFI_BYTES_READ, lists * fit_bytes(p_.value_fit));
-    for_each(context_, batch * heads_, lists * fit_bytes(p_.value_fit) * 2,
+    count(p_.step, SFI_BYTES_READ, lists * fit_bytes(p_.cache));
+    for_each(context_, batch * heads_, lists * fit_bytes(p_.cache) * 2,
              [&](int64_t i, int32_t worker) {
                if (enabled(p_.step.fast, i / heads_)) estimate(i / heads_, i % heads_, worker);
              });
@@ -124,7 +131,7 @@ class Estimator {
     const int64_t slot = slot_of(p_.step.slots, b);
     const auto row = [&](int64_t r) { return at<float>(p_.value_fit, slot, h, r); };
     for (int64_t r = 0; r < p_.value_fit.shape[2]; ++r) {
-      for (int32_t c = 0; c < dim_; c += 16) __builtin_prefetch(row(r) + c, 0, 2);
+      for (int32_t c = 0; c < p_.value_fit.shape[3]; c += 16) __builtin_prefetch(row(r) + c, 0, 2);
     }
     const int32_t end = *at<int32_t>(p_.recent_start, b);
     float *q = scratch_ + worker * kQuad * (dim_ + most_groups_), *counts = q + kQuad * dim_;
@@ -141,10 +148,9 @@ class Estimator {
       const int64_t head = h * queries_ + first;
       e.queries = std::min(queries_ - first, kQuad);
       for (int32_t r = 0; r < kQuad; ++r) {
-        simd_.widen(p_.q.dtype, at(p_.q, b, 0, head + std::min(r, e.queries - 1)), dim_,
+        simd_.widen(p_.q.dtype, at(p_.q, b, 0, head + std::min(r, e.queries - 1)), dim_, p_.scale,
                     q + r * dim_);
       }
-      for (int32_t i = 0; i < kQuad * dim_; ++i) q[i] *= p_.scale;
       e.group_logits = at<float>(p_.step.group_logits, b * heads_ + h, first / kQuad);
       e.logits = at<float>(p_.step.unread_logits, b, head);
       e.values = at<float>(p_.step.unread_values, b, head);

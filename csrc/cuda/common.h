@@ -6,6 +6,7 @@
 
 #include "common/backend.h"
 #include "common/counters.h"
+#include "common/fp8.h"
 #include "cuda/hw.h"
 
 namespace sfi::cuda {
@@ -84,6 +85,13 @@ SFI_DEVICE const char* checked_token(const sfi_tensor& pool, const sfi_tensor& b
 
 SFI_DEVICE const char* checked_key(const sfi_cache& cache, int b, int h, int32_t position) {
   return checked_token(cache.k, cache.block_table, b, h, position);
+}
+
+// The factor of a token's key, or of its value. It is 1 without scales, and on a bad page.
+SFI_DEVICE float checked_scale(const sfi_tensor& scales, const sfi_tensor& block_table, int b,
+                               int h, int32_t position, bool of_value = false) {
+  const char* pair = present(scales) ? checked_token(scales, block_table, b, h, position) : nullptr;
+  return pair ? hw::load(reinterpret_cast<const float*>(pair) + of_value) : 1;
 }
 
 // e^x on the special function unit.
@@ -184,6 +192,18 @@ SFI_DEVICE float2 widen_pair(int32_t dtype, uint32_t pair) {
                               : __bfloat1622float2(bit_cast<__nv_bfloat162>(pair));
 }
 
+// The fp8 code in the top byte of `word`.
+SFI_DEVICE float widen_code(uint32_t word) {
+  return bit_cast<float>(bit_cast<int32_t>(word) >> 4 & 0x87f00000) * kFp8Shortfall;
+}
+
+// Of a number up to kFp8Largest.
+SFI_DEVICE uint32_t narrow_code(float x) {
+  const uint32_t size = bit_cast<uint32_t>(fabsf(x)), sign = bit_cast<uint32_t>(x) >> 24 & 0x80;
+  const uint32_t code = (size - (120u << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
+  return fabsf(x) >= kFp8LeastNormal ? code | sign : 0;
+}
+
 template <int32_t Code>
 struct KnownDtype {
   SFI_DEVICE constexpr operator int32_t() const { return Code; }
@@ -197,7 +217,15 @@ SFI_DEVICE void with_dtype(int32_t dtype, Body body) {
   body(KnownDtype<SFI_FLOAT32>{});
 }
 
+template <class Body>
+SFI_DEVICE void with_cache_dtype(int32_t dtype, Body body) {
+  dtype == SFI_FLOAT8_E4M3 ? body(KnownDtype<SFI_FLOAT8_E4M3>{}) : with_dtype(dtype, body);
+}
+
+// The loads give an fp8 row's codes, without their scale.
 SFI_DEVICE float load_channel(int32_t dtype, const char* row, int channel) {
+  if (dtype == SFI_FLOAT8_E4M3)
+    return widen_code(static_cast<uint32_t>(hw::load(row + channel)) << 24);
   if (dtype == SFI_FLOAT32) return hw::load(reinterpret_cast<const float*>(row) + channel);
   return widen_pair(dtype, hw::load(reinterpret_cast<const uint16_t*>(row) + channel)).x;
 }
@@ -211,9 +239,22 @@ SFI_DEVICE void load_eight(int32_t dtype, const char* row, int channel, float (&
     put(0, {a.x, a.y}), put(1, {a.z, a.w}), put(2, {b.x, b.y}), put(3, {b.z, b.w});
     return;
   }
+  if (dtype == SFI_FLOAT8_E4M3) {
+    const uint2 codes = hw::load(reinterpret_cast<const uint2*>(row) + channel / 8);
+    SFI_UNROLL
+    for (int i = 0; i < 8; ++i) to[i] = widen_code((i < 4 ? codes.x : codes.y) << (24 - i % 4 * 8));
+    return;
+  }
   const uint4 x = hw::load(reinterpret_cast<const uint4*>(row) + channel / 8);
   put(0, widen_pair(dtype, x.x)), put(1, widen_pair(dtype, x.y));
   put(2, widen_pair(dtype, x.z)), put(3, widen_pair(dtype, x.w));
+}
+
+SFI_DEVICE void load_eight(int32_t dtype, const char* row, float scale, int channel,
+                           float (&to)[8]) {
+  load_eight(dtype, row, channel, to);
+  SFI_UNROLL
+  for (float& x : to) x *= dtype == SFI_FLOAT8_E4M3 ? scale : 1;
 }
 
 SFI_DEVICE void store_pair(int32_t dtype, char* row, int channel, float a, float b) {

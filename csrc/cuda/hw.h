@@ -67,11 +67,21 @@ SFI_DEVICE uint32_t pick_bytes(uint32_t word, uint32_t picks) {
   return __byte_perm(word, 0, picks);
 }
 
+// Two products of bf16, whose factors may be subnormal.
+SFI_DEVICE uint32_t multiply_bf16(uint32_t a, uint32_t b) {
+  const __nv_bfloat162 product =
+      __hmul2(reinterpret_cast<__nv_bfloat162&>(a), reinterpret_cast<__nv_bfloat162&>(b));
+  return reinterpret_cast<const uint32_t&>(product);
+}
+
 SFI_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
 
-// Starts a copy of 16 bytes to shared memory. If not `valid`, it reads nothing and writes zeros.
+// Starts a copy to shared memory. If not `valid`, it reads nothing and writes zeros.
 SFI_DEVICE void copy_async(uint4* to, const uint4* from, bool valid) {
   cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*from, *to, valid);
+}
+SFI_DEVICE void copy_async(float* to, const float* from, bool valid) {
+  cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>::copy(*from, *to, valid);
 }
 SFI_DEVICE void commit_copies() { cute::cp_async_fence(); }
 

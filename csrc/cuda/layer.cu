@@ -6,6 +6,8 @@
 //   merge_and_pool    merges and adds the extra key; for slow rows, the evidence and the prior
 //   fuse_and_fit      for slow rows
 //   choose_and_pack   for slow rows
+//
+// An fp8 cache adds exact_keys before attend.
 #include <algorithm>
 
 #include "cuda/layer.h"
@@ -41,6 +43,8 @@ void run(const sfi_context& context, const StepOps& ops) {
           ops.estimate ? ops.estimate->value_fit : sfi_tensor{});
   }
 
+  if (ops.exact) run(context, *ops.exact);
+
   const bool has_prior = ops.decode && ops.select && !ops.returns_scores;
   if (ops.decode) {
     sfi_context behind = context;
@@ -63,6 +67,7 @@ void check(const LayerStep& s) {
   require_aligned("sketch", s.buffers.sketch);
   require_aligned("k_packed", s.buffers.k_packed);
   require_aligned("v_packed", s.buffers.v_packed);
+  require_aligned("exact_keys", s.buffers.exact_keys);
   require_aligned("value_fit", s.buffers.value_fit);
 }
 

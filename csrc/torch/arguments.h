@@ -29,6 +29,14 @@ class Arguments {
   void output(const char* name, sfi_tensor& to) { tensor(name, to, alias_++, false); }
   void optional_output(const char* name, sfi_tensor& to) { tensor(name, to, alias_++, true); }
 
+  // For arguments that an op has gained since it was released. They come last, and may be left out.
+  void added_input(const char* name, sfi_tensor& to) {
+    optional_input(name, to), default_to_none();
+  }
+  void added_output(const char* name, sfi_tensor& to) {
+    optional_output(name, to), default_to_none();
+  }
+
   void integer(const char* name, int32_t& to) {
     if (!next_) return describe("int", name);
     const auto value = take<int64_t>();
@@ -85,6 +93,10 @@ class Arguments {
     schema_ += (schema_.empty() ? "" : ", ") + type + " " + name;
   }
 
+  void default_to_none() {
+    if (!next_) schema_ += "=None";
+  }
+
   [[gnu::cold]] void refuse(const char* name, const std::string& cause) {
     if (refusal_.empty()) refusal_ = name + cause;
   }
@@ -130,7 +142,8 @@ class Arguments {
   if (given == aoti_torch_dtype_##torch_name()) return code;
     SFI_FOR_EACH_DTYPE(SFI_MATCH)
 #undef SFI_MATCH
-    refuse(name, " has a dtype other than float32, float16, bfloat16, int32 and bool");
+    refuse(name,
+           " has a dtype other than float32, float16, bfloat16, float8_e4m3fn, int32 and bool");
     return 0;
   }
 

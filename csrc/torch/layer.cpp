@@ -25,6 +25,9 @@ struct Layer {
     a.optional_output("k_packed", layer.k_packed);
     a.optional_output("v_packed", layer.v_packed);
     a.optional_output("value_fit", layer.value_fit);
+    a.optional_output("scales", layer.scales);
+    a.optional_output("packed_scales", layer.packed_scales);
+    a.optional_output("exact_keys", layer.exact_keys);
   }
 };
 

@@ -19,15 +19,17 @@ int32_t dtype_named(const std::string& name) {
 
 // Gives (dtype, shape, strides) for each buffer that the layer has, under its name in ops.Layer.
 py::dict layer_layout(int32_t sink, int32_t budget, int32_t scouted, bool pack, bool fine_sketch,
-                      bool estimate_unread, const std::string& dtype, int32_t kv_heads,
-                      int32_t head_dim, bool mla, int32_t page_size, int32_t pages, int32_t slots) {
+                      bool estimate_unread, const std::string& dtype, bool fp8, int32_t kv_heads,
+                      int32_t head_dim, int32_t v_head_dim, bool mla, int32_t page_size,
+                      int32_t pages, int32_t slots) {
   auto config = sized<sfi_config>();
   check(sfi_config_defaults(&config));
   config.sink = sink, config.budget = budget, config.scouted = scouted, config.pack = pack;
   config.fine_sketch = fine_sketch, config.estimate_unread = estimate_unread;
   auto shape = sized<sfi_layer_shape>();
   shape.dtype = dtype_named(dtype), shape.kv_heads = kv_heads, shape.head_dim = head_dim;
-  shape.mla = mla, shape.page_size = page_size, shape.pages = pages, shape.slots = slots;
+  shape.v_head_dim = v_head_dim, shape.fp8 = fp8, shape.mla = mla, shape.page_size = page_size,
+  shape.pages = pages, shape.slots = slots;
   auto layer = sized<sfi_layer>();
   size_t bytes;
   check(sfi_layer_layout(&config, &shape, nullptr, &layer, &bytes));
@@ -44,6 +46,8 @@ py::dict layer_layout(int32_t sink, int32_t budget, int32_t scouted, bool pack, 
   add("selection", layer.selection), add("selection_lens", layer.selection_lens);
   add("k_packed", layer.k_packed), add("v_packed", layer.v_packed);
   add("value_fit", layer.value_fit);
+  add("scales", layer.scales), add("packed_scales", layer.packed_scales);
+  add("exact_keys", layer.exact_keys);
   return buffers;
 }
 

@@ -22,8 +22,11 @@ def named(part, architecture):
 
 @every_architecture
 def test_main_loops_use_tensor_cores_and_asynchronous_copies(architecture):
-    found = [main_loop(code) for code in named("TensorCores", architecture)]
-    assert len(found) == 16
+    found = [
+        main_loop(code)
+        for code in named("TensorCores", architecture) + named("Fp8Cores", architecture)
+    ]
+    assert len(found) == 18 + 5
     for loop in found:
         for pattern in ("HMMA.16816.F32", r"LDGSTS\S*\.128", r"LDSM\.16\.M88", r"LDSM\.16\.MT88"):
             assert count(pattern, loop), pattern

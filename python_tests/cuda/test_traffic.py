@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from backends import needs_emulator
-from cases import Case, ints
+from backends import Emulated, needs_emulator
+from cases import Case, Fp8Case, check_decode, ints
 from emulator import H100, emulating, machine
 
 from sfi_cuda import ops
@@ -39,6 +39,36 @@ def test_reads_are_few_wide_and_free_of_conflicts(form, dim):
     assert main.bank_conflicts == 0
     # The evidence reads each fp32 logit once, and each score once.
     assert whole <= 1.05 + (form == "scored") * (4 + 1) * 4 / (2 * dim * 2)
+
+
+@pytest.mark.parametrize("form", ["dense", "scored", "indices", "packed"])
+@pytest.mark.parametrize(("dim", "v_dim"), [(64, None), (128, None), (256, None), (576, 512)])
+def test_fp8_reads_its_codes_and_scales_once(form, dim, v_dim):
+    case = Fp8Case([4000], dim=dim, v_dim=v_dim, page_size=64)
+    start, args, own = case.window(256), (case.q, *case.stored), {"scales": case.scales}
+    indices = case.indices(2052, below=start)
+    beside = torch.empty(1, 2, 2052, case.scales.shape[3]).transpose(1, 2)
+    packed = ops.pack_tokens(*case.stored, indices, **own, packed_scales=beside)
+    with emulating(multiprocessors=1, counting=True):
+        if form == "indices":
+            ops.sparse_decode(*args, indices, start, **own)
+        elif form == "packed":
+            ops.sparse_decode(*args, None, start, packed=packed, **own, packed_scales=beside)
+        else:
+            getattr(ops, f"{form}_decode")(*args, **own)
+        main = machine.take_counts()[0]
+    tokens = 2 * 4000 if form in ("dense", "scored") else int(packed.lens.sum()) + 2 * 256
+    needed = tokens * (dim + 4) * (1 if v_dim else 2) + (form == "indices") * indices.nbytes
+    print(f"\nfp8 {form} {dim}: {main.bytes_moved / needed:.3f}x")
+    # Memory comes in sectors of 32 bytes, so a gathered token brings its neighbours' scales along.
+    along = (32 - 4 * case.scales.shape[3]) * int(packed.lens.sum()) * (form == "indices")
+    assert needed <= main.bytes_moved <= 1.05 * needed + along
+    assert main.bank_conflicts == 0
+
+
+def test_heads_of_512_on_a_chip_with_little_shared_memory():
+    with emulating(shared_bytes=100 << 10):
+        check_decode(Emulated, "scored_decode", *Case([300], dim=512, dtype=torch.half).args)
 
 
 def test_one_slow_row_of_128k_is_shared_by_all_multiprocessors():

@@ -34,6 +34,7 @@ uint32_t epoch, warp_epochs[32];
 struct Copy {
   void* to;
   const void* from;  // null for zeros
+  size_t bytes;
   int group;
 };
 struct Copies {
@@ -136,13 +137,14 @@ void touch(const void* address, size_t bytes, size_t alignment, Access access, i
     counting::record({__builtin_return_address(0), line, access, on_chip, begin, bytes});
 }
 
-void start_copy(void* to, const void* from, bool valid, int line) {
+void start_copy(void* to, const void* from, size_t bytes, bool valid, int line) {
   if (!is_shared(to) || is_shared(from)) trap("a copy must go from global to shared memory", line);
-  if (valid) touch(from, 16, 16, Access::kCopy, line);
-  touch(to, 16, 16, Access::kWrite, line);
-  for (size_t word = word_of(to); word < word_of(to) + 4; ++word) users_of(word).writer = kInFlight;
+  if (valid) touch(from, bytes, bytes, Access::kCopy, line);
+  touch(to, bytes, bytes, Access::kWrite, line);
+  for (size_t word = word_of(to); word < word_of(to) + bytes / 4; ++word)
+    users_of(word).writer = kInFlight;
   Copies& own = copies[current.thread];
-  own.waiting.push_back({to, valid ? from : nullptr, own.groups});
+  own.waiting.push_back({to, valid ? from : nullptr, bytes, own.groups});
 }
 
 void commit_copies() { ++copies[current.thread].groups; }
@@ -151,8 +153,9 @@ void land_copies(int pending) {
   Copies& own = copies[current.thread];
   auto copy = own.waiting.begin();
   for (; copy != own.waiting.end() && copy->group < own.groups - pending; ++copy) {
-    copy->from ? std::memcpy(copy->to, copy->from, 16) : std::memset(copy->to, 0, 16);
-    for (size_t word = word_of(copy->to); word < word_of(copy->to) + 4; ++word) {
+    copy->from ? std::memcpy(copy->to, copy->from, copy->bytes)
+               : std::memset(copy->to, 0, copy->bytes);
+    for (size_t word = word_of(copy->to); word < word_of(copy->to) + copy->bytes / 4; ++word) {
       users_of(word).writer = static_cast<int16_t>(current.thread);
     }
   }

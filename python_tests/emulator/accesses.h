@@ -23,7 +23,7 @@ void* shared_memory();
 bool is_shared(const void* address);
 void touch(const void* address, size_t bytes, size_t alignment, Access, int line);
 void pass_warp_barrier();
-void start_copy(void* to, const void* from, bool valid, int line);
+void start_copy(void* to, const void* from, size_t bytes, bool valid, int line);
 void commit_copies();
 void land_copies(int pending);
 

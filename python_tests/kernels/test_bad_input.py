@@ -183,7 +183,7 @@ def test_impossible_settings(backend, op, change, message):
     assert_refused(backend, op, arguments(op) | change, message)
 
 
-@pytest.mark.parametrize("dim", [24, 272])
+@pytest.mark.parametrize("dim", [24, 528])
 def test_unsupported_head_size(backend, dim):
     with pytest.raises(ValueError, match=f"head_dim {dim}, but it must be a multiple of 16 up to"):
         backend.ops.dense_decode(*Case([5], dim=dim).args)

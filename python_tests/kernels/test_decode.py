@@ -30,9 +30,15 @@ def test_group_sizes(backend, group):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("dim", range(16, 257, 16))
+@pytest.mark.parametrize("dim", [*range(16, 257, 16), 272, 400, 512])
 def test_head_sizes(backend, dim, dtype):
     check_every_form(backend, Case([90], dim=dim, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("dim", "v_head_dim"), [(192, 128), (16, 80), (512, 48), (64, 512)])
+def test_keys_and_values_of_different_widths(backend, dim, v_head_dim, dtype):
+    check_every_form(backend, Case([150, 3], dim=dim, v_head_dim=v_head_dim, dtype=dtype))
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 64, 100, 2000])

@@ -40,12 +40,14 @@ class Engine:
         page_size=128,
         dim=None,
         group=4,
+        v_head_dim=None,
     ):
         self.config, self.dtype, self.mla = config, dtype, v_dim is not None
         self.heads, self.dim = (1, dim or 48) if self.mla else (2, dim or 32)
         self.q_heads = group * self.heads
         batch, pages = len(lengths), -(-(max(lengths) + 16) // page_size)
         shape = {"kv_heads": self.heads, "head_dim": self.dim, "dtype": dtype, "v_dim": v_dim}
+        shape["v_head_dim"], self.v_head_dim = v_head_dim, v_head_dim or self.dim
         self.layer = ops.Layer.empty(
             config, pages=batch * pages, slots=batch + 2, page_size=page_size, **shape
         )
@@ -65,6 +67,7 @@ class Engine:
             (k + 0.5).to(self.dtype),
             (v + k.roll(1, 3) - 1).to(self.dtype),
         )  # for the fit to find
+        v = v[..., torch.arange(self.v_head_dim) % self.dim]
         counts, plan = ints(counts), None
         if tokens is not None:
             self.lens = self.lens + counts
@@ -124,7 +127,13 @@ def check_step(backend, engine, arguments):
         assert_lse(lse, exact_lse)
 
     ours, theirs = engine.layer, exact["layer"]
-    for name in ("k_cache", "key_norms", *(() if engine.mla else ("v_cache",))):
+    for name in (
+        "k_cache",
+        "key_norms",
+        "scales",
+        "exact_keys",
+        *(() if engine.mla else ("v_cache",)),
+    ):
         if (x := getattr(ours, name)) is not None:
             torch.testing.assert_close(
                 x.double(), getattr(theirs, name), rtol=1e-6, atol=0, equal_nan=True
@@ -198,6 +207,11 @@ def test_small_pages_a_softcap_and_sink_logits(backend):
 def test_the_extra_key_of_long_rows_and_other_heads(backend, dim, v_dim, group):
     engine = Engine([700, 129], dtype=torch.bfloat16, v_dim=v_dim, dim=dim, group=group)
     run(backend, engine, 2, softcap=20.0, sink_logits=torch.randn(engine.q_heads))
+
+
+@pytest.mark.parametrize(("dim", "v_head_dim"), [(512, None), (192, 128), (32, 288)])
+def test_wide_heads_and_values_of_another_width(backend, dim, v_head_dim):
+    run(backend, Engine([300, 129], dtype=torch.bfloat16, dim=dim, v_head_dim=v_head_dim), 2)
 
 
 @pytest.mark.parametrize("budget", [32, 4400])
@@ -296,6 +310,7 @@ def test_out_may_be_q_and_all_may_interleave(backend):
 def assert_refused(backend, arguments, message):
     written = [*tensors(arguments["layer"]), *filter(torch.is_tensor, arguments.values())]
     written = [x for x in written if not x.is_meta]
+    written = [x.view(torch.uint8) if x.dtype.itemsize == 1 else x for x in written]
     before = [x.clone() for x in written]
     with pytest.raises(ValueError, match=message):
         backend.ops.layer_step(**arguments)
@@ -320,8 +335,9 @@ def test_each_damaged_tensor_is_named(backend, damage):
         if torch.is_tensor(x):
             assert_refused(backend, good | {name: damage(x)}, name)
     for name, x in vars(good["layer"]).items():
-        layer = dataclasses.replace(good["layer"], **{name: damage(x)})
-        assert_refused(backend, good | {"layer": layer}, name)
+        if x is not None:
+            layer = dataclasses.replace(good["layer"], **{name: damage(x)})
+            assert_refused(backend, good | {"layer": layer}, name)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import pytest
+import regex
 import torch
 from cases import ints
 
@@ -37,3 +38,18 @@ def test_boundaries(text):
 @pytest.mark.parametrize("text", ["", " ", '"', ".com", ",", ":)", "、", ".\0"])
 def test_other_tokens(text):
     assert not _C.is_boundary(text.encode())
+
+
+def test_every_sentence_terminal_of_unicode_is_a_boundary():
+    characters = [chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000]
+    ours = {x for x in characters if _C.is_boundary(f"a{x}) ".encode())} - {";", "\n"}
+    # A later Unicode may add some, which is no fault until the table is generated again.
+    assert ours <= set(regex.findall(r"\p{Sentence_Terminal}", "".join(characters)))
+    assert len(ours) == 172
+    # Devanagari, Arabic, Urdu, Armenian, Ethiopic, Burmese and Brahmi.
+    assert set("\u0964\u061f\u06d4\u0589\u1362\u104b\U00011047") <= ours
+
+
+@pytest.mark.parametrize("text", [b"\xa5\xa4", b"\xe0\xa5", b"\xc0\xae", b"\xf0\xa5\xa4", b".\x80"])
+def test_broken_utf_8_is_no_boundary(text):
+    assert not _C.is_boundary(text)

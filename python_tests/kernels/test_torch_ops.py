@@ -1,6 +1,7 @@
 """How the ops behave inside torch: its checker, its compiler and its threads."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -36,7 +37,10 @@ def test_opcheck(name):
 
 def test_the_released_schemas_stay():
     released = Path(__file__).with_name("schemas.txt").read_text().splitlines()
-    assert set(released) == {str(getattr(kernels, name)._schema) for name in OP_NAMES}
+    schemas = [str(getattr(kernels, name)._schema) for name in OP_NAMES]
+    # A call that was valid stays valid if new arguments come last and have defaults.
+    added = r"(, Tensor\S* \w+=None)+(?=\) ->)"
+    assert set(released) == {re.sub(added, "", schema) for schema in schemas}
 
 
 def slow_then_fast(q, k, v, table, lens, norms):

@@ -106,13 +106,14 @@ def test_a_hook_that_arrives_during_generation_runs(cuda, replays):
     assert (replays, len(calls)) == ([3], 7)
 
 
-@pytest.mark.parametrize(
-    ("family", "options", "reason"),
-    [("gemma3_text", {}, "sliding-window"), ("llama", {"num_beams": 2}, "as with beams")],
-)
-def test_caches_that_change_shape_stay_eager(cuda, replays, family, options, reason):
-    both_ways(build(family), [prompt(10)], 12, cuda.device, reason, **options)
+def test_caches_that_change_shape_stay_eager(cuda, replays):
+    both_ways(build("gemma3_text"), [prompt(10)], 12, cuda.device, "sliding-window")
     assert replays == []
+
+
+def test_beams_replay_one_graph(cuda, replays):
+    both_ways(build(), [prompt(124)], 14, cuda.device, num_beams=3)
+    assert replays == [13 - 5]
 
 
 class Reads(torch.nn.Module):

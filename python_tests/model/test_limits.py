@@ -11,7 +11,7 @@ from transformers import DynamicCache, StaticCache
 
 from sfi_cuda import ops
 from sfi_cuda._core import free_memory
-from sfi_cuda._local.pages import LayerPages
+from sfi_cuda._local.layers import Layers
 
 PAGE = 128 * 2 * 2 * 16 * 4  # bytes, in each of the two layers
 
@@ -59,7 +59,7 @@ def test_address_space_runs_out_as_the_cache_moves(granted):
         return real(*args, **options)
 
     with mock.patch.object(mmap, "mmap", refusing), pytest.raises(MemoryError, match="reserve"):
-        feed(model, cache, [prompt(600)])
+        feed(model, cache, [prompt(1300)])
     assert_goes_on(model, cache, untouched)
 
 
@@ -73,7 +73,7 @@ def test_a_batch_beyond_any_machine():
 def test_a_reordering_that_fails_halfway_is_not_used():
     model, cache, _ = started(100)
     with (
-        mock.patch.object(LayerPages, "take_rows", side_effect=KeyboardInterrupt),
+        mock.patch.object(Layers, "_send_table", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         cache.reorder_cache(torch.tensor([0]))

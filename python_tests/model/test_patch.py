@@ -1,4 +1,5 @@
 import copy
+import json
 
 import pytest
 import torch
@@ -110,7 +111,7 @@ def t5():
         (lambda: build().model, "does not generate"),
         (lambda: build("bloom"), "ALiBi"),
         (lambda: build("gpt_neox_japanese"), "attention code of its own"),
-        (lambda: build(head_dim=24), "head_dim 24"),
+        (lambda: build(head_dim=528), "head_dim 528"),
         (lambda: build().double(), "dtype"),
         (lambda: build("mistral", sliding_window=16), "no full-attention layer"),
     ],
@@ -147,9 +148,23 @@ def test_things_that_are_no_model():
         sfi_cuda.patch(torch.nn.Linear(1, 1))
 
 
-def test_a_tokenizer_of_another_model():
-    with pytest.raises(ValueError, match="tokenizer does not fit"):
-        patch(build(vocab_size=64))
+def test_a_tokenizer_may_have_more_tokens_than_the_embedding():
+    assert boundary_table(Tokenizer(), 64).nonzero().flatten().tolist() == list(range(5, 64, 10))
+    patch(build(vocab_size=64))
+    with pytest.raises(ValueError, match=r"no token that ends a sentence .* among the model's 5"):
+        patch(build(vocab_size=5))
+
+
+def test_patch_neither_asks_for_nor_runs_a_checkpoints_code(tmp_path, monkeypatch):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nclass Own: ...")
+    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(own))
+    questions, model = [], build()
+    monkeypatch.setattr("builtins.input", lambda text: questions.append(text) or "y")
+    model.name_or_path = str(tmp_path)
+    with pytest.raises(ValueError, match="pass tokenizer="):
+        sfi_cuda.patch(model)
+    assert (questions, (tmp_path / "ran").exists()) == ([], False)
 
 
 @pytest.mark.parametrize(

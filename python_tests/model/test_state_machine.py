@@ -1,11 +1,16 @@
 """Any order of the things that a user can do to a cache.
 
 With a covering budget the patched model must equal the stock model, which gets the same calls. With
-a small one, each row must equal the oracle, which sees only that row's tokens.
+a small one, each row must equal the oracle, which sees only that row's tokens. With fp8, a
+cache must equal one that never shares a page and is never saved.
 """
 
 import contextlib
 import copy
+import io
+import tempfile
+from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,6 +29,7 @@ from tolerances import assert_logits
 from transformers import DynamicCache
 
 import sfi_cuda
+from sfi_cuda.integrations.transformers._adopt import find_adopted
 
 WORDS = st.integers(0, 2**16)
 PATTERN = ["sliding_attention", "full_attention"] * 2
@@ -38,6 +44,13 @@ class Stock:
 
     def edit(self, name, *args):
         edit_cache(self.cache, name, *args)
+
+
+class Unshared(Stock):
+    def edit(self, name, *args):
+        super().edit(name, *args)
+        if name == "reorder" and (found := find_adopted(self.cache)):
+            found.shared.owner.unshare()
 
 
 class Row:
@@ -113,8 +126,9 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.stock, self.model, self.kind, self.seen = stock, patched, reference, seen
         self.has_windows = stock.config.model_type != "llama"
+        self.others = []  # Copies that stay alive, and so keep their pages.
 
-    @initialize(lengths=st.lists(st.integers(30, 140), min_size=1, max_size=3), words=WORDS)
+    @initialize(lengths=st.lists(st.integers(30, 290), min_size=1, max_size=3), words=WORDS)
     def start(self, lengths, words):
         self.cache, self.reference = new_cache(self.model), self.kind(self.stock, len(lengths))
         self.mask = torch.zeros(len(lengths), 0, dtype=torch.long)
@@ -137,6 +151,7 @@ class Machine(RuleBasedStateMachine):
     def prompt(self, counts, cropped, words):
         self.run_pass(counts[: len(self.mask)], max(*counts, 2), words, cropped=cropped)
 
+    @precondition(lambda self: self.kind is not Unshared)  # A repeated step may be a slow one.
     @rule(width=st.sampled_from([1, 1, 5]), when=st.floats(0, 1), words=WORDS)
     def interrupt(self, width, when, words):
         self.run_pass([width] * len(self.mask), width, words, when=when)
@@ -160,7 +175,25 @@ class Machine(RuleBasedStateMachine):
         other = copy.deepcopy(self.cache)
         if go_on_with_copy:
             self.cache, other = other, self.cache
-        forward(self.model, other, *self.inputs([3] * len(self.mask), 3, words))
+        if not self.has_windows:  # It then writes into a page that both have held.
+            other.crop(-(self.mask.shape[1] // 2))
+        ids, mask = self.inputs([3] * len(self.mask), 3, words)
+        forward(
+            self.model, other, ids, torch.cat([mask[:, : other.get_seq_length()], mask[:, -3:]], 1)
+        )
+        self.others = [*self.others[-1:], other]
+
+    @rule(as_pickle=st.booleans())
+    def save_and_load(self, as_pickle):
+        if as_pickle:
+            torch.save(self.cache, file := io.BytesIO())
+            self.cache = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        elif find_adopted(self.cache):
+            with tempfile.TemporaryDirectory() as folder:
+                sfi_cuda.save_cache(self.model, self.cache, Path(folder, "cache"))
+                self.cache = sfi_cuda.load_cache(self.model, Path(folder, "cache"))
+            self.cache.activate_past_recording()
+            self.seen["loaded"] += 1
 
     def edit(self, name, *args):
         edit_cache(self.cache, name, *args)
@@ -185,6 +218,7 @@ class Machine(RuleBasedStateMachine):
                 else self.interrupted(ids, mask, when)
             )
         self.seen["fast"] += len(picks)
+        self.seen["shared"] += find_adopted(self.cache).shared.owner.layers.lease.shares_pages()
         expected, live = self.reference.feed(ids, mask, picks), mask[:, -1] > 0
         if logits is not None:
             assert_logits(logits[live, -1], expected[live])
@@ -210,16 +244,18 @@ class Machine(RuleBasedStateMachine):
         return forward(self.model, self.cache, ids, mask) if length < mask.shape[1] else None
 
 
-@pytest.mark.parametrize("reference", [Stock, Oracles])
+@pytest.mark.parametrize("reference", [Stock, Oracles, Unshared])
 @pytest.mark.parametrize("family", ["gemma3_text", "llama"])
 def test_any_order_of_calls(family, reference):
     layers = {"layer_types": PATTERN} if family == "gemma3_text" else {}
-    stock, seen = build(family, num_hidden_layers=4, **layers), {"fast": 0, "repeated": 0}
-    patched = copy.deepcopy(stock)
-    patch(patched, SCOUTING if reference is Oracles else sfi_cuda.Config())
+    stock, seen = build(family, num_hidden_layers=4, **layers), Counter()
+    patched = stock if reference is Unshared else copy.deepcopy(stock)
+    dtype = "fp8" if reference is Unshared else None
+    patch(patched, sfi_cuda.Config() if reference is Stock else SCOUTING, cache_dtype=dtype)
     run_state_machine_as_test(
         lambda: Machine(stock, patched, reference, seen),
         settings=settings(max_examples=12, stateful_step_count=16),
     )
-    assert seen["repeated"] > 0
-    assert (seen["fast"] > 0) == (reference is Oracles)
+    assert min(seen["shared"], seen["loaded"]) > 0
+    assert (seen["repeated"] > 0) == (reference is not Unshared)
+    assert (seen["fast"] > 0) == (reference is not Stock)

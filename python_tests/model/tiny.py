@@ -60,6 +60,30 @@ FAMILIES = {
     "deepseek_v3": MLA | {"q_lora_rank": 32, "first_k_dense_replace": 1},
     "minicpm3": MLA | {"q_lora_rank": 32, "scale_emb": 1},
 }
+SHARING = MIXED | {
+    "num_hidden_layers": 6,
+    "num_kv_shared_layers": 4,
+    "hidden_size_per_layer_input": 0,
+}
+SHARING["layer_types"] = MIXED["layer_types"] * 3
+# Each has a feature that the others lack. test_model_kinds.py runs them.
+KINDS = {
+    "llama with heads of 100": {"head_dim": 100},
+    "gemma4_text with heads of 512": MIXED
+    | {"global_head_dim": 512, "hidden_size_per_layer_input": 0, "initializer_range": 0.05},
+    "gemma4_text that shares keys": SHARING | {"global_head_dim": 32, "initializer_range": 0.05},
+    "mimo_v2_flash": MIXED
+    | EXPERTS
+    | {"head_dim": 48, "v_head_dim": 24, "n_routed_experts": 4, "num_key_value_heads": 1},
+    "falcon_h1": {
+        "mamba_n_heads": 4,
+        "mamba_d_ssm": 64,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 16,
+    },
+    "deepseek_v2 with a latent of 40": MLA
+    | {"q_lora_rank": None, "kv_lora_rank": 40, "qk_rope_head_dim": 12},
+}
 
 
 class Tokenizer:
@@ -84,7 +108,7 @@ def build(family="llama", **changes):
         "bos_token_id": None,
         "eos_token_id": None,
     }
-    settings |= FAMILIES.get(family, {}) | changes
+    settings |= (FAMILIES | KINDS).get(family, {}) | changes
     attention = settings.pop("attn_implementation", None)
     config = transformers.AutoConfig.for_model(family.split()[0], **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
@@ -137,7 +161,7 @@ def watching():
     def observe(scouting):
         buffers, (table, lens, *_) = scouting.layer.buffers, scouting.rows
         fresh = ops.Sketch(torch.empty_like(buffers.sketch), table)
-        ops.sketch_tokens(buffers.k_cache, table, lens, fresh)
+        ops.sketch_tokens(buffers.k_cache, table, lens, fresh, scales=buffers.scales)
         for b in scouting.schedule.fast.nonzero().flatten().tolist():
             used = table[b, : -(-int(scouting.schedule.recent_start[b]) // 128)]
             assert torch.equal(buffers.sketch[used], fresh.records[used])

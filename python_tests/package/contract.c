@@ -44,7 +44,13 @@ static void check_layer_step(void) {
   static float q[16], new_k[16] = {1}, new_v[16] = {2};
   sfi_config config = {.struct_size = 88};
   sfi_layer layer = {.struct_size = 728};
-  const sfi_layer_shape shape = {40, SFI_FLOAT32, 1, 16, 0, SFI_SKETCH_TOKENS, 1, 1};
+  const sfi_layer_shape shape = {.struct_size = 40,
+                                 .dtype = SFI_FLOAT32,
+                                 .kv_heads = 1,
+                                 .head_dim = 16,
+                                 .page_size = SFI_SKETCH_TOKENS,
+                                 .pages = 1,
+                                 .slots = 1};
   size_t bytes;
   assert(sfi_config_defaults(&config) == SFI_OK);
   assert(sfi_layer_layout(&config, &shape, NULL, &layer, &bytes) == SFI_OK && !layer.k.data);

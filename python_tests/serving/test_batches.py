@@ -34,7 +34,7 @@ class Text:
         self.out = torch.full_like(self.qkv[0], torch.nan)
 
     def alone(self, config, device):
-        cache = LocalCache(config, 1, device, 512, depth=LAYERS)
+        cache = LocalCache(config, 1, device, depth=LAYERS)
         mask, outs = torch.ones(1, self.length, dtype=torch.bool, device=device), []
         for end in range(self.prompt, self.length + 1):
             tokens = DecodeTokens(self.ids[end - 1 : end].to(device), BOUNDARIES.to(device))

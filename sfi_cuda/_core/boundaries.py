@@ -20,14 +20,13 @@ def boundary_table(tokenizer: Tokenizer, vocab_size: int) -> Tensor:
     if not (hasattr(tokenizer, "get_vocab") and hasattr(tokenizer, "decode")):
         kind = type(tokenizer).__name__
         raise TypeError(f"tokenizer is a {kind}, which lacks get_vocab() or decode()")
-    texts = ((i, tokenizer.decode([i])) for i in tokenizer.get_vocab().values())
+    # A tokenizer may have tokens that the model has no embedding for, and so never reads.
+    texts = ((i, tokenizer.decode([i])) for i in tokenizer.get_vocab().values() if i < vocab_size)
     ids = [i for i, text in texts if extension.is_boundary(text.encode(errors="replace"))]
     if not ids:
-        raise ValueError("tokenizer has no token that ends a sentence (. ? ! ; or a newline)")
-    if max(ids) >= vocab_size:
         raise ValueError(
-            f"tokenizer does not fit the model: it has token {max(ids)}, "
-            f"and the model's vocabulary has {vocab_size}"
+            "tokenizer has no token that ends a sentence (. ? ! ; or a newline) among the model's "
+            f"{vocab_size}"
         )
     table = torch.zeros(vocab_size, dtype=torch.bool, device="cpu")
     table[ids] = True

@@ -19,8 +19,12 @@ class _NoBudgetGiven(Config):
 
 def resolve(settings: dict[str, Any], config: Config | None = None) -> Config:
     """`settings` replace the fields of `config`, or the defaults."""
-    is_given = "budget" in settings or not (config is None or isinstance(config, _NoBudgetGiven))
+    is_given = "budget" in settings or (config is not None and is_budget_given(config))
     return (Config if is_given else _NoBudgetGiven)(**(vars(config or Config()) | settings))
+
+
+def is_budget_given(config: Config) -> bool:
+    return not isinstance(config, _NoBudgetGiven)
 
 
 def dense_limit(config: Config) -> int | None:

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sfi_cuda import ops
-from sfi_cuda._core.layout import PAGE_SIZE, HeadShape, pages_for
+from sfi_cuda._core.layout import PAGE_SIZE, HeadShape, padded, pages_for
 from sfi_cuda._native import kernels
 from sfi_cuda.ops._layer import layer_arguments
 
@@ -39,23 +40,39 @@ class Layer:
     """It never changes: an owner whose buffers move makes a new one."""
 
     def __init__(self, number: int, shape: HeadShape, buffers: dict[str, Tensor]) -> None:
-        fields: dict[str, Any] = {"v_cache": shape.v_dim} | buffers
-        self.number, self.buffers = number, ops.Layer(**fields)
+        self.number, self.shape, self.dtype = number, shape, shape.dtype
+        self.v_dim = padded(shape.out_dim)
+        fields: dict[str, Any] = {"v_cache": self.v_dim} | buffers
+        self.buffers = ops.Layer(**fields)
         keys = self.buffers.k_cache
-        self.device, self.dtype, self.v_dim = keys.device, shape.dtype, shape.v_dim or shape.dim
+        self.device = keys.device
+        is_padded = (keys.shape[3], self.v_dim) != (shape.dim, shape.out_dim)
+        self.takes = None if is_padded else shape.dtype
+        """The dtype of the tokens that need no `fitted`."""
         self.binding = (
             kernels._bind_layer(*layer_arguments(self.buffers)) if can_bind(keys) else None
         )
 
+    def fitted(self, x: Tensor) -> Tensor:
+        """Gives q, k or v the dtype and the channels that the kernels expect."""
+        x = x.detach().to(self.dtype)
+        return F.pad(x, (0, padded(x.shape[3]) - x.shape[3])) if x.shape[3] % 16 else x
+
     def read(self, pages: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """A copy of one row's K and V, each [1, kv_heads, length, dim]. For MLA both are K."""
-        used = pages[: pages_for(length)].to(self.device)
+        used, b = pages[: pages_for(length)].to(self.device), self.buffers
 
         def gather(cache: Tensor) -> Tensor:
             return cache.permute(2, 0, 1, 3).index_select(1, used).flatten(1, 2)[None, :, :length]
 
-        k, v = gather(self.buffers.k_cache), self.buffers.v_cache
-        return k, gather(v) if isinstance(v, Tensor) else k
+        def tokens(cache: Tensor, dim: int, place: int) -> Tensor:
+            x = gather(cache)[..., :dim]
+            if b.scales is None:
+                return x
+            return (x.float() * gather(b.scales)[..., place, None]).to(self.dtype)
+
+        k = tokens(b.k_cache, self.shape.dim, 0)
+        return k, tokens(b.v_cache, self.shape.out_dim, 1) if isinstance(b.v_cache, Tensor) else k
 
     def slabs(self, pages: Tensor, length: int) -> Iterator[tuple[Tensor, Tensor]]:
         """What `read` gives, a piece at a time."""
@@ -67,7 +84,21 @@ class Layer:
         assert self.buffers.sketch is not None
         table, seq_lens = table.to(self.device), seq_lens.to(self.device)
         sketch = ops.Sketch(self.buffers.sketch, table)
-        ops.sketch_tokens(self.buffers.k_cache, table, seq_lens, sketch, recent=recent)
+        ops.sketch_tokens(
+            self.buffers.k_cache, table, seq_lens, sketch, recent=recent, scales=self.buffers.scales
+        )
+
+    def fill_exact_keys(
+        self, k_cache: Tensor, table: Tensor, seq_lens: Tensor, slots: Tensor
+    ) -> None:
+        """Takes each row's latest keys from the pages that this fp8 layer was made from."""
+        ring = self.buffers.exact_keys
+        assert ring is not None
+        table, seq_lens, slots = (x.to(self.device).long() for x in (table, seq_lens, slots))
+        j = seq_lens[:, None] + torch.arange(-ring.shape[1], 0, device=self.device)
+        held = j.clamp(min=0)  # A short row's other entries are never read.
+        keys = k_cache[table.gather(1, held // PAGE_SIZE), held % PAGE_SIZE]
+        ring[slots[:, None], j % ring.shape[1]] = keys.to(ring.dtype)
 
     def save_selection(self) -> SavedSelection:
         """All that a slow step replaces, except the packed copy, which is quick to make again."""
@@ -75,17 +106,20 @@ class Layer:
         return {name: buffers[name].clone() for name in _SAVED if buffers[name] is not None}
 
     def restore_selection(
-        self, saved: SavedSelection, table: Tensor, seq_lens: Tensor, rows: Tensor
+        self, saved: SavedSelection, table: Tensor, seq_lens: Tensor, wanted: Tensor
     ) -> None:
-        """Brings `save_selection`'s result back, and packs it for the `rows` that will read it."""
+        """Brings `save_selection`'s result back, and packs it where it is `wanted`.
+
+        The last three arguments are in the order of the slots.
+        """
         b = self.buffers
         assert b.selection is not None
         assert b.selection_lens is not None
         for name, x in saved.items():
             getattr(b, name).copy_(x)
         if b.k_packed is not None:
-            table, seq_lens, rows = (x.to(self.device) for x in (table, seq_lens, rows))
+            table, seq_lens, wanted = (x.to(self.device) for x in (table, seq_lens, wanted))
             packed = ops.Packed(b.k_packed, b.v_packed, b.selection_lens)
-            ops.pack_tokens(
-                b.k_cache, b.v_cache, table, seq_lens, b.selection, rows=rows, out=packed
-            )
+            scales: dict[str, Any] = {"scales": b.scales, "packed_scales": b.packed_scales}
+            cache = (b.k_cache, b.v_cache, table, seq_lens)
+            ops.pack_tokens(*cache, b.selection, rows=wanted, out=packed, **scales)

@@ -14,15 +14,24 @@ from sfi_cuda.ops._layer import layout_settings
 
 PAGE_SIZE = SKETCH_TOKENS  # One table then serves both the cache and its sketch.
 
-_OF_PAGES = ("k_cache", "v_cache", "key_norms", "sketch")
+_OF_PAGES = ("k_cache", "v_cache", "scales", "key_norms", "sketch")
 
 
 class HeadShape(NamedTuple):
+    """As the model has it. The buffers' channels are `padded`."""
+
     kv_heads: int
     dim: int
     dtype: torch.dtype
     v_dim: int | None = None
     """For MLA, whose values are the first channels of its keys."""
+    v_head_dim: int | None = None
+    """For separate values that are not as wide as the keys."""
+    is_fp8: bool = False
+
+    @property
+    def out_dim(self) -> int:
+        return self.v_dim or self.v_head_dim or self.dim
 
 
 class Item(NamedTuple):
@@ -49,7 +58,7 @@ def page_items(config: Config, shape: HeadShape) -> dict[str, Item]:
 
 
 def slot_items(config: Config, shape: HeadShape) -> dict[str, Item]:
-    """By their names in `ops.Layer`. Dense mode has none."""
+    """By their names in `ops.Layer`. Dense mode has only fp8's exact keys."""
     return {name: item for name, item in _items(config, shape).items() if name not in _OF_PAGES}
 
 
@@ -57,8 +66,14 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
+def padded(dim: int) -> int:
+    """The kernels take multiples of 16 channels. Zeros fill a head up, and change no product."""
+    return -(-dim // 16) * 16
+
+
 def _items(c: Config, shape: HeadShape) -> dict[str, Item]:
-    heads = (str(shape.dtype).removeprefix("torch."), shape.kv_heads, shape.dim, bool(shape.v_dim))
+    kind = (str(shape.dtype).removeprefix("torch."), shape.is_fp8, shape.kv_heads)
+    heads = (*kind, padded(shape.dim), padded(shape.v_head_dim or 0), bool(shape.v_dim))
     layout = extension.layer_layout(*layout_settings(c), *heads, PAGE_SIZE, 1, 1)
     return {
         name: Item(getattr(torch, dtype), sizes[1:], strides[1:], strides[0])

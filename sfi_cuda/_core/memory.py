@@ -6,10 +6,8 @@ import contextlib
 import math
 import mmap
 import sys
-from typing import NoReturn
 
 import torch
-from torch import Tensor
 
 _HUGE_PAGE = 2**21
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -34,15 +32,20 @@ class Reservation:
         raw = torch.frombuffer(self._map, dtype=torch.uint8)
         self._start = -raw.data_ptr() % _HUGE_PAGE
         self.array = raw[self._start : self._start + size].view(dtype).view(capacity, *item)
+        self._huge_bytes = 0
+        self._advise("MADV_NOHUGEPAGE", size)
 
-    def first(self, count: int) -> Tensor:
-        """The first items, which the caller is about to fill."""
+    def expect(self, count: int) -> None:
+        """Says that the caller fills the first items.
+
+        Huge pages read faster, but come whole at the first write. So only full ones are asked for.
+        """
         whole = count * self._item_bytes // _HUGE_PAGE * _HUGE_PAGE
-        if self._map is not None and whole and hasattr(mmap, "MADV_HUGEPAGE"):
-            # Huge pages read faster. Asking only for full ones wastes no memory.
-            with contextlib.suppress(OSError):
-                self._map.madvise(mmap.MADV_HUGEPAGE, self._start, whole)
-        return self.array[:count]
+        if self._map is not None and whole > self._huge_bytes:
+            self._advise("MADV_HUGEPAGE", whole)
+            self._huge_bytes = whole
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a paged cache cannot be pickled: store its layers' keys and values")
+    def _advise(self, advice: str, size: int) -> None:
+        if self._map is not None and hasattr(mmap, advice):
+            with contextlib.suppress(OSError):
+                self._map.madvise(getattr(mmap, advice), self._start, size)

@@ -96,8 +96,10 @@ class _OnDevice:
             own = plan_arguments(table, seq_lens, schedule, config, counts, slots, self.counters)
             self.binding = kernels._bind_plan(*own, fault_flag(table))
 
-    def store(self, layer: Layer, k: Tensor, v: Tensor | None) -> None:
-        self._step(layer, None, k, v, attend=False, refresh=False)
+    def store(self, layer: Layer, k: Tensor, v: Tensor | None, counts: Tensor | None) -> None:
+        """`counts` replace the plan's own."""
+        own = {} if counts is None else {"counts": counts.to(layer.device)}
+        self._step(layer, None, k, v, attend=False, refresh=False, **own)
 
     def run(
         self,
@@ -125,17 +127,8 @@ class _OnDevice:
         q, k, v = (x if x is None else _tokens_first(x) for x in (q, k, v))
         table, seq_lens, counts, slots = self.rows
         rows = (table, seq_lens, self.schedule, self.config)
-        return ops.layer_step(
-            q,
-            k,
-            v,
-            layer.buffers,
-            *rows,
-            counts=counts,
-            slots=slots,
-            counters=self.counters,
-            **options,
-        )
+        options = {"counts": counts, "slots": slots, "counters": self.counters} | options
+        return ops.layer_step(q, k, v, layer.buffers, *rows, **options)
 
 
 class StepPlan:

@@ -24,6 +24,9 @@ class QueryWindow(NamedTuple):
 class PrefillPlan(StepPlan):
     """Any number of new tokens in each row. The host computes their attention, which is dense."""
 
+    unshared: Tensor | None = None
+    """If rows share new pages: how many of its last tokens each row stores itself."""
+
     def __init__(
         self,
         config: Config,
@@ -50,7 +53,7 @@ class PrefillPlan(StepPlan):
             return x.detach() if real is None else _right_aligned(x.detach(), real.to(x.device))
 
         self._on(layer.device).store(
-            layer, without_padding(k), v if v is None else without_padding(v)
+            layer, without_padding(k), v if v is None else without_padding(v), self.unshared
         )
 
     def select(self, layer: Layer, q: Tensor, options: AttentionOptions) -> None:

@@ -12,6 +12,9 @@ from sfi_cuda._core.stats import Tally
 from sfi_cuda._native.device import mark_static
 from sfi_cuda.config import Config
 
+_Store = dict[int, tuple[HeadShape, dict[str, Tensor]]]
+_DENSE = Config(budget=None)
+
 
 class SlotState:
     """Each slot's schedule, and its selection in every layer.
@@ -22,7 +25,8 @@ class SlotState:
 
     def __init__(self, config: Config, slots: int, device: torch.device, tally: Tally) -> None:
         self.config, self.tally = config, tally
-        self._selections: dict[int, tuple[HeadShape, dict[str, Tensor]]] = {}
+        self._selections: _Store = {}
+        self._exact_keys: _Store = {}
         with torch.inference_mode(False):
             self._fast_left = mark_static(torch.zeros(slots, dtype=torch.int32, device=device))
 
@@ -33,18 +37,35 @@ class SlotState:
     def selection_buffers(
         self, number: int, shape: HeadShape, device: torch.device
     ) -> dict[str, Tensor]:
-        """Layer `number`'s, by their names in `ops.Layer`. They are allocated on first use."""
-        held = self._selections.get(number)
-        if held is not None and held[0] == shape:
-            return held[1]
+        """Layer `number`'s, by their names in `ops.Layer`. They are allocated on first use.
+
+        Another `shape` keeps the selection, but its owner must pack that again.
+        """
+        return self._buffers(self._selections, self.config, number, shape, device)
+
+    def exact_keys(self, number: int, shape: HeadShape, device: torch.device) -> dict[str, Tensor]:
+        """Those of an fp8 layer, which outlast a change of the settings."""
+        return self._buffers(self._exact_keys, _DENSE, number, shape, device)
+
+    def _buffers(
+        self, store: _Store, config: Config, number: int, shape: HeadShape, device: torch.device
+    ) -> dict[str, Tensor]:
+        old_shape, old = store.get(number, (None, {}))
+        if old_shape == shape:
+            return old
         buffers, slots = {}, len(self._fast_left)
         with torch.inference_mode(False):
-            for name, item in slot_items(self.config, shape).items():
-                items = Reservation(slots, (item.size,), item.dtype, device).first(slots)
-                buffers[name] = mark_static(item.view(items).detach())
-                if held is not None:  # The layer has changed its dtype.
-                    buffers[name].copy_(held[1][name])
-        self._selections[number] = shape, buffers
+            for name, item in slot_items(config, shape).items():
+                if (name == "exact_keys") != (store is self._exact_keys):
+                    continue
+                room = Reservation(slots, (item.size,), item.dtype, device)
+                room.expect(
+                    0 if name == "exact_keys" else slots
+                )  # Short rows fill little of a ring.
+                buffers[name] = mark_static(item.view(room.array).detach())
+                if name in old and "packed" not in name:
+                    buffers[name].copy_(old[name])
+        store[number] = shape, buffers
         return buffers
 
     def commit(self, plan: StepPlan) -> None:
@@ -80,9 +101,22 @@ class SlotState:
     def take_slots(self, slots: Tensor, tally: Tally) -> SlotState:
         """A copy of these slots, which may repeat."""
         new = SlotState(self.config, len(slots), self._fast_left.device, tally)
-        new.set_fast_left(self.fast_left(slots))
-        for number, (shape, buffers) in self._selections.items():
-            for name, source in buffers.items():
-                target = new.selection_buffers(number, shape, source.device)[name]
-                target.copy_(source[slots.to(source.device)])
+        new._copy_slots(self, slots, torch.arange(len(slots), device=slots.device))
         return new
+
+    def copy_slots(self, sources: Tensor, targets: Tensor) -> None:
+        self._copy_slots(self, sources, targets)
+
+    def slot_bytes(self) -> int:
+        stores = (*self._selections.values(), *self._exact_keys.values())
+        return sum(x.nbytes // len(x) for _, buffers in stores for x in buffers.values())
+
+    def _copy_slots(self, other: SlotState, sources: Tensor, targets: Tensor) -> None:
+        self.set_fast_left(other.fast_left(sources), targets)
+        kinds = (other._selections, self.selection_buffers), (other._exact_keys, self.exact_keys)
+        for store, own in kinds:
+            for number, (shape, buffers) in list(store.items()):
+                for name, x in buffers.items():
+                    own(number, shape, x.device)[name][targets.to(x.device)] = x[
+                        sources.to(x.device)
+                    ]

@@ -31,7 +31,7 @@ class Tally:
     """Adds up the kernels' counters on the device, so that counting never makes a step wait."""
 
     def __init__(self, device: torch.device, layers: int) -> None:
-        self._layers = layers
+        self.layers = layers
         with torch.inference_mode(False):
             self._sums = mark_static(new_counters(torch.empty(0, device=device)))
 
@@ -45,5 +45,5 @@ class Tally:
 
     def stats(self) -> Stats:
         *rows, bytes_read, dense_bytes = self._sums.tolist()
-        slow, fast, dense = (count // self._layers for count in rows)  # each layer counts its rows
+        slow, fast, dense = (count // self.layers for count in rows)  # each layer counts its rows
         return Stats(slow, fast, dense, bytes_read / dense_bytes if dense_bytes else 1.0)

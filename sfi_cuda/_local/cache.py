@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from sfi_cuda._core.free_memory import require_room
 from sfi_cuda._core.layer import SavedSelection
 from sfi_cuda._core.plan import DecodeTokens
 from sfi_cuda._core.prefill import QueryWindow
 from sfi_cuda._core.state import SlotState
 from sfi_cuda._core.stats import Tally
+from sfi_cuda._local import saved as _saved
 from sfi_cuda._local.layers import Layers
 from sfi_cuda._local.steps import Chain, Decode, Prefill, Sequences, Step
-from sfi_cuda._native.device import mark_static
+from sfi_cuda._local.table import Ints
+from sfi_cuda._native.device import ints, mark_static
 from sfi_cuda._native.faults import CHANGED_MASK, FULL_CACHE
 from sfi_cuda.config import Config
 
@@ -44,16 +48,15 @@ class LocalCache:
         config: Config,
         batch: int,
         device: torch.device,
-        context: int,
         capacity: int = 0,
         depth: int = 1,
     ) -> None:
-        """`context` is the length to expect at most, and `depth` the number of layers."""
+        """`depth` is the number of layers."""
         self.capacity, self.is_whole = capacity, True
         self.step: Step | Chain | None = None
         """The step that is running."""
         self._state = SlotState(config, batch, device, Tally(device, depth))
-        self.layers = Layers(self._state, depth, context, capacity > 0)
+        self.layers = Layers(self._state, depth, capacity > 0)
         self._undo: list[_Undo] = []
         with torch.inference_mode(False):
             mask = torch.zeros(batch, capacity, dtype=torch.bool, device=device)
@@ -103,7 +106,7 @@ class LocalCache:
 
     def plan_prefill(self, mask: Tensor) -> Prefill:
         """`mask` covers the cached tokens and the new ones."""
-        before = self._prepare(mask.shape[1])
+        before = self._prepare(mask, is_prompt=True)
         return Prefill(self.config, self.layers, before, mask)
 
     def plan(
@@ -112,13 +115,18 @@ class LocalCache:
         prompt_end: int,
         tokens: list[DecodeTokens | None],
         faults: Tensor | None = None,
+        copies: int = 1,
     ) -> Step | Chain:
-        """New columns below `prompt_end` are a prefill. Each later one is a decode step."""
+        """New columns below `prompt_end` are a prefill. Each later one is a decode step.
+
+        In a prefill alone, each run of `copies` rows has had the same inputs from the start.
+        """
         config, end = self.config, mask.shape[1]
-        before = self._prepare(end)
+        copies = copies if prompt_end == end else 1
+        before = self._prepare(mask, prompt_end > self.width, copies)
         steps: list[Step] = []
         if prompt_end > before.mask.shape[1]:
-            steps.append(Prefill(config, self.layers, before, mask[:, :prompt_end]))
+            steps.append(Prefill(config, self.layers, before, mask[:, :prompt_end], copies))
         for column, ids in enumerate(tokens, prompt_end):
             so_far = mask if column + 1 == end else mask[:, : column + 1]
             before = steps[-1].after if steps else before
@@ -131,7 +139,7 @@ class LocalCache:
         new = mask.index_select(1, column)
         changed = (mask != self._mask.index_copy(1, column, new)).any(1)
         faults = torch.where(self.position >= self.capacity, FULL_CACHE, changed * CHANGED_MASK)
-        before = Sequences(self._mask, self._seq_lens, self._state.fast_left(), self._window)
+        before = Sequences(self._mask, self._seq_lens, self._fast_left(), self._window)
         return Decode(self.config, self.layers, before, mask, new[:, 0], tokens, faults.int())
 
     def begin(self, step: Step | Chain) -> None:
@@ -146,12 +154,13 @@ class LocalCache:
             if isinstance(step, Prefill):
                 self.tally.reset()
             elif isinstance(running, Chain):
-                fast_left = self._state.fast_left().clone()
+                fast_left = self._fast_left().clone()
                 before = Sequences(self._mask, self._seq_lens, fast_left, self._window)
                 undo.append(_Undo(before, running.replaced.get(step, {})))
             self._state.commit(step.plan)
             self._advance(step.after.mask, step.after.seq_lens, step.after.window, step.tokens)
         self._undo = [] if self.capacity else undo
+        self.layers.end_step(is_committed=True)
         self.is_whole = True
 
     def abort(self, host_is_whole: bool) -> None:
@@ -160,6 +169,7 @@ class LocalCache:
         assert running is not None
         for step in _steps_of(running):
             self._state.abort(step.plan)
+        self.layers.end_step(is_committed=False)
         self.is_whole = host_is_whole
 
     def crop(self, width: int) -> None:
@@ -168,29 +178,46 @@ class LocalCache:
             return
         undone = [undo for undo in self._undo if undo.sequences.mask.shape[1] >= width]
         self.is_whole = False
-        if undone and undone[0].sequences.mask.shape[1] == width:
-            self._take_back(undone)
-        else:
-            self._shorten(width)
+        with self.layers.locked():
+            if undone and undone[0].sequences.mask.shape[1] == width:
+                self._take_back(undone)
+            else:
+                self._shorten(width)
+            self.layers.cropped()
         self.is_whole = True
+        self._settle_static()
 
     def reset(self) -> None:
         """Empties a static cache in place, so that a compiled step goes on using its tensors."""
         self.is_whole, self.step = False, None
         self._shorten(0)
+        self.layers.cropped()
         self.is_whole = True
 
     def take_rows(self, rows: Tensor) -> None:
         """Keeps these rows, in this order. They may repeat."""
         self.require_whole()
-        device = self._mask.device
-        rows = torch.arange(self.batch, device=device)[rows.to(device)].flatten()
-        if not len(rows):
+        taken = np.array(torch.arange(self.batch, device="cpu")[rows.cpu()].flatten().tolist())
+        if not len(taken):
             raise ValueError("the indices select no row of the cache")
-        self.layers.require_room_for(len(rows) - self.batch)
+        self._require_room_for(len(taken) - self.batch)
         self.is_whole = False
-        self._copy_rows(self, rows, self.tally)
+        with self.layers.locked():
+            if len(taken) == self.batch:
+                self.layers.move_rows(taken)
+                self._copy_sequences(self, taken)
+            else:
+                self._copy_rows(self, taken, self.tally)
         self.is_whole = True
+        self._settle_static()
+
+    def unshare(self) -> None:
+        """Gives each row pages of its own, as rows of different prompts have."""
+        self.require_whole()
+        self.layers.reserve(
+            self.capacity or self.width, self._seq_lens, self.mask, is_prompt=True, shares=False
+        )
+        self.layers.end_step(is_committed=True)
 
     def read(self, number: int) -> tuple[Tensor, Tensor] | None:
         """A copy of a layer's K and V, shaped as a stock cache's, with zeros at padding."""
@@ -202,19 +229,52 @@ class LocalCache:
         """During a forward pass, it copies the cache as it was before that pass."""
         if self.step is None:
             self.require_whole()
-        self.layers.require_room_for(self.batch)
+        self._require_room_for(self.batch)
         new, device = object.__new__(LocalCache), self._mask.device
         new.capacity, new.is_whole, new.step = self.capacity, True, None
-        rows = torch.arange(self.batch, device=device)
-        new._copy_rows(self, rows, Tally(device, self.layers.depth))
+        with self.layers.locked():
+            new._copy_rows(self, np.arange(self.batch), Tally(device, self.tally.layers))
         for step in [] if self.step is None else _steps_of(self.step):
-            new._state.abort(step.plan)
+            if (schedule := step.plan.schedule) is not None:  # Its selections may be half new.
+                new._state.set_fast_left(new._fast_left().masked_fill(schedule.slow, 0))
+        new._settle_static()
         return new
 
-    def _prepare(self, width: int) -> Sequences:
+    def __getstate__(self) -> _saved.Stored:
+        """Pickles hold this class's path, so it must stay importable from here."""
         self.require_whole()
-        self.layers.reserve(self.capacity or width, self._seq_lens)
-        return Sequences(self.mask, self._seq_lens, self._state.fast_left(), self._window)
+        sequences = Sequences(self.mask, self._seq_lens, self._fast_left(), self._window)
+        with self.layers.locked():
+            return _saved.store(self.config, self.capacity, sequences, self.layers)
+
+    def __setstate__(self, stored: _saved.Stored) -> None:
+        config, self.capacity, depth, (mask, seq_lens, fast_left, window) = _saved.outline(stored)
+        LocalCache.__init__(self, config, len(mask), mask.device, self.capacity, depth)
+        with torch.inference_mode(False):
+            self._advance(mask.clone(), seq_lens.clone(), window, mask.shape[1])
+        _saved.fill(
+            stored, self.layers, self.capacity or self.width, mask, self._seq_lens, fast_left
+        )
+        self._state.set_fast_left(fast_left)
+
+    def _fast_left(self) -> Tensor:
+        return self._state.fast_left(self.layers.slots)
+
+    def _prepare(self, mask: Tensor, is_prompt: bool, copies: int = 1) -> Sequences:
+        self.require_whole()
+        self.layers.reserve(self.capacity or mask.shape[1], self._seq_lens, mask, is_prompt, copies)
+        return Sequences(self.mask, self._seq_lens, self._fast_left(), self._window)
+
+    def _settle_static(self) -> None:
+        """A compiled step cannot do this for itself."""
+        if self.capacity and self.layers.by_number:
+            self.layers.reserve(self.capacity, self._seq_lens, self.mask)
+
+    def _require_room_for(self, rows: int) -> None:
+        """A new row has a selection and soon a page of its own, and in a static cache all pages."""
+        pages = self.layers.table.shape[1] if self.capacity else 1
+        each = pages * self.layers.lease.page_bytes() + self._state.slot_bytes()
+        require_room(rows * each, self._mask.device)
 
     def _hold(self, mask: Tensor, seq_lens: Tensor, window: QueryWindow, width: int) -> None:
         self._mask, self._seq_lens, self._window = mask, seq_lens, window
@@ -252,22 +312,23 @@ class LocalCache:
         mask, seq_lens, fast_left, window = undone[0].sequences
         earliest = {n: old for undo in reversed(undone) for n, old in undo.selections.items()}
         for number, saved in earliest.items():
-            layer = self.layers.by_number[number]
-            layer.restore_selection(saved, self.layers.table, seq_lens, fast_left > 0)
-        self._state.set_fast_left(fast_left)
+            self.layers.restore_selection(number, saved, seq_lens, fast_left > 0)
+        self._state.set_fast_left(fast_left, self.layers.slots)
         self._advance(mask, seq_lens, window, 0)
         self._undo = self._undo[: -len(undone)]
 
-    def _copy_rows(self, source: LocalCache, rows: Tensor, tally: Tally) -> None:
-        width, window = source.width, source._window
-        self._undo, self._state = [], source._state.take_slots(rows, tally)
-        # In place, the layers are replaced one by one, so that the cache is never there twice.
-        self.layers = source.layers.take_rows(self._state, rows, release=source is self)
+    def _copy_rows(self, source: LocalCache, rows: Ints, tally: Tally) -> None:
+        self._state = source._state.take_slots(source.layers.slots_of(rows), tally)
+        self.layers = source.layers.take_rows(self._state, rows)
+        self._copy_sequences(source, rows)
+
+    def _copy_sequences(self, source: LocalCache, taken: Ints) -> None:
+        width, window, self._undo = source.width, source._window, []
+        rows = ints(taken.tolist(), source._mask)
         queries = {number: x[rows.to(x.device)] for number, x in window.queries.items()}
         with torch.inference_mode(False):
             window = QueryWindow(window.prompt_tokens[rows], queries)
             self._hold(source._mask[rows], source._seq_lens[rows], window, width)
-        self.layers.reserve(self.capacity or width, self._seq_lens)
 
 
 def _steps_of(running: Step | Chain) -> list[Step]:

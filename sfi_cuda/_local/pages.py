@@ -1,108 +1,119 @@
-"""One layer's pages, in memory that grows with the longest row."""
+"""One layer's pages. An interrupt leaves them whole."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
+from sfi_cuda import ops
+from sfi_cuda._core.layer import Layer
 from sfi_cuda._core.layout import PAGE_SIZE, HeadShape, page_items
 from sfi_cuda._core.memory import Reservation
-from sfi_cuda._native.device import mark_static
+from sfi_cuda._local.table import Ints
+from sfi_cuda._native.device import ints, mark_static
 from sfi_cuda.config import Config
 
-
-def block_table(batch: int, pages: int, device: torch.device) -> Tensor:
-    """Rows take their pages in turn, so a cache that grows only ever extends its memory."""
-    numbers = torch.arange(pages * batch, dtype=torch.int32, device=device)
-    return numbers.view(pages, batch).t().contiguous()
+_PIECE = 64  # pages that a conversion holds twice
 
 
 class LayerPages:
-    """K, V, the keys' norms, and while it is wanted the sketch. An interrupt leaves them whole."""
+    """K and V with their scales, the keys' norms, and while it is wanted the sketch."""
 
-    def __init__(
-        self, shape: HeadShape, batch: int, device: torch.device, context: int, is_static: bool
-    ) -> None:
-        """`context` is the most tokens that a row is expected to have."""
+    def __init__(self, shape: HeadShape, device: torch.device, capacity: int) -> None:
         self.shape, self.device = shape, device
-        self._batch, self._context, self._is_static = batch, context, is_static
         # The norms are kept in dense mode too, since the settings can change later.
         self._items, self._is_fine = page_items(Config(), shape), Config.fine_sketch
-        self._pools: dict[str, Reservation] = {}
-        self._pages = 0  # for each row
+        self._rooms = {name: self._room(name, capacity) for name in self._items if name != "sketch"}
 
-    def has_sketch(self, config: Config) -> bool:
-        """Whether it keeps a sketch of the kind that `config` needs."""
-        return "sketch" in self._pools and self._is_fine == config.fine_sketch
+    @property
+    def capacity(self) -> int:
+        return len(self._rooms["k_cache"].array)
 
-    def kv_bytes(self, pages: int | None = None) -> int:
-        """One row's K and V, with its present number of pages or with `pages`."""
-        page = sum(item.nbytes for name, item in self._items.items() if name.endswith("_cache"))
-        return page * (self._pages if pages is None else pages)
+    @property
+    def sketch_is_fine(self) -> bool | None:
+        """None without a sketch."""
+        return self._is_fine if "sketch" in self._rooms else None
 
-    def reserve(self, pages: int) -> None:
-        if pages <= self._pages:
-            return
-        if not self._pools or pages * self._batch > len(self._pools["k_cache"].array):
-            names = list(self._pools) or [name for name in self._items if name != "sketch"]
-            pools = {name: self._pool(name, self._capacity(pages) * self._batch) for name in names}
-            for name, old in self._pools.items():
-                pools[name].first(self._used).copy_(old.array[: self._used])
-            self._pools = pools
-        self._pages = pages
+    @staticmethod
+    def kv_bytes(shape: HeadShape) -> int:
+        """Of one page."""
+        items = page_items(Config(budget=None), shape)
+        return sum(item.nbytes for item in items.values())
+
+    def arrays(self) -> dict[str, Tensor]:
+        """Each is [capacity, size]."""
+        return {name: room.array for name, room in self._rooms.items()}
+
+    def buffers(self, is_static: bool = False, **others: Reservation) -> dict[str, Tensor]:
+        """By their names in `ops.Layer`."""
+        with torch.inference_mode(False):
+            views = {
+                name: self._items[name].view(room.array).detach()
+                for name, room in (self._rooms | others).items()
+            }
+        return {name: mark_static(x) for name, x in views.items()} if is_static else views
+
+    def expect(self, count: int) -> None:
+        """Says that the first pages are, or soon will be, mostly full."""
+        for room in self._rooms.values():
+            room.expect(count)
+
+    def grow(self, capacity: int, used: int, filled: int) -> None:
+        """Keeps the first `used` pages. `filled` is for `expect`."""
+        rooms = {name: self._room(name, capacity) for name in self._rooms}
+        for name, old in self._rooms.items():
+            rooms[name].expect(filled)
+            rooms[name].array[:used] = old.array[:used]
+        self._rooms = rooms
+
+    def copy(self, sources: Ints, targets: Ints) -> None:
+        for array in self.arrays().values():
+            for first in range(0, len(sources), _PIECE):
+                piece = slice(first, first + _PIECE)
+                array[self._there(targets[piece])] = array[self._there(sources[piece])]
+
+    def take(self, pages: Ints, capacity: int, filled: int) -> LayerPages:
+        """A copy of these pages, numbered from 0."""
+        new = LayerPages(self.shape, self.device, capacity)
+        if self.sketch_is_fine is not None:
+            new.set_sketch(new.new_sketch(self._is_fine))
+        new.expect(filled)
+        index, targets = self._there(pages), new.arrays()
+        for name, array in self.arrays().items():
+            torch.index_select(array, 0, index, out=targets[name][: len(pages)])
+        return new
+
+    def converted(self, shape: HeadShape, pages: Ints, filled: int) -> LayerPages:
+        """These pages under the same numbers in another dtype, without the sketch."""
+        new = LayerPages(shape, self.device, self.capacity)
+        new.expect(filled)
+        source, target = Layer(0, self.shape, self.buffers()), Layer(0, shape, new.buffers())
+        b = target.buffers
+        for piece in self._there(pages).split(_PIECE):
+            length = len(piece) * PAGE_SIZE
+            k, v = (target.fitted(x).transpose(1, 2) for x in source.read(piece, length))
+            cache = (b.k_cache, b.v_cache, piece[None], ints([length], piece))
+            ops.append_tokens(
+                k, None if shape.v_dim else v, *cache, key_norms=b.key_norms, scales=b.scales
+            )
+        return new
 
     def new_sketch(self, is_fine: bool) -> Reservation:
         """Drops the sketch, and gives room for one that `set_sketch` takes once it is filled."""
         self.set_sketch(None)
         self._items, self._is_fine = page_items(Config(fine_sketch=is_fine), self.shape), is_fine
-        return self._pool("sketch", len(self._pools["k_cache"].array))
+        return self._room("sketch", self.capacity)
 
     def set_sketch(self, sketch: Reservation | None) -> None:
         if sketch is None:
-            self._pools.pop("sketch", None)
+            self._rooms.pop("sketch", None)
         else:
-            self._pools["sketch"] = sketch
+            self._rooms["sketch"] = sketch
 
-    def buffers(self, **others: Reservation) -> dict[str, Tensor]:
-        """Views of the pages in use, by their names in `ops.Layer`."""
-        with torch.inference_mode(False):
-            views = {
-                name: self._items[name].view(pool.first(self._used)).detach()
-                for name, pool in (self._pools | others).items()
-            }
-        return {name: mark_static(x) for name, x in views.items()} if self._is_static else views
+    def _there(self, pages: Ints) -> Tensor:
+        return ints(pages.tolist(), self._rooms["k_cache"].array)
 
-    def take_rows(self, rows: Tensor, dtype: torch.dtype | None = None) -> LayerPages:
-        """A copy of these rows, which may repeat. With `dtype`, K and V are converted."""
-        shape = self.shape._replace(dtype=dtype or self.shape.dtype)
-        new = LayerPages(shape, len(rows), self.device, self._context, self._is_static)
-        new.reserve(self._pages)
-        if "sketch" in self._pools:
-            new.set_sketch(new.new_sketch(self._is_fine))
-        rows = rows.to(self.device)
-        for name in self._pools:
-            source, target = self._by_row(name), new._by_row(name)
-            torch.index_select(source.to(target.dtype), 1, rows, out=target)
-        return new
-
-    @property
-    def _used(self) -> int:
-        return self._pages * self._batch
-
-    def _by_row(self, name: str) -> Tensor:
-        return (
-            self._pools[name]
-            .first(self._used)
-            .view(self._pages, self._batch, self._items[name].size)
-        )
-
-    def _capacity(self, pages: int) -> int:
-        if self._is_static or self.device.type != "cpu":
-            return pages
-        # Address space is free, so reserve the whole context.
-        return max(2 * pages, self._context // PAGE_SIZE)
-
-    def _pool(self, name: str, count: int) -> Reservation:
+    def _room(self, name: str, count: int) -> Reservation:
         item = self._items[name]
         with torch.inference_mode(False):
             return Reservation(count, (item.size,), item.dtype, self.device)

@@ -6,20 +6,26 @@ New tokens are [batch, heads, n, dim], and results are [batch, n, heads, dim].
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sfi_cuda._core.dense import causal_attention
 from sfi_cuda._core.gradients import without_gradient
 from sfi_cuda._core.layer import AttentionOptions, Layer, SavedSelection
+from sfi_cuda._core.layout import PAGE_SIZE, HeadShape
+from sfi_cuda._core.outliers import has_huge_channels
 from sfi_cuda._core.plan import DecodePlan, DecodeTokens, Rows, StepPlan
 from sfi_cuda._core.prefill import PrefillPlan, QueryWindow
 from sfi_cuda._local.layers import Layers, require_valid
 from sfi_cuda._native import device as _device
 from sfi_cuda._native.faults import mark_invalid
 from sfi_cuda.config import Config
+
+_JUDGED_QUERIES = 16
 
 
 class Sequences(NamedTuple):
@@ -49,8 +55,19 @@ class Step:
         """Adds the tokens to layer `number`, and returns their attention."""
         raise NotImplementedError
 
-    def _layer_for(self, number: int, k: Tensor, v_dim: int | None) -> Layer:
-        return self._layers.for_tokens(number, k, v_dim, self._before.seq_lens, self.is_first)
+    def _layer_for(
+        self,
+        number: int,
+        k: Tensor,
+        v: Tensor | None,
+        v_dim: int | None,
+        is_too_wide: Callable[[], bool] | None = None,
+    ) -> Layer:
+        v_head_dim = None if v is None or v.shape[3] == k.shape[3] else v.shape[3]
+        shape = HeadShape(k.shape[1], k.shape[3], k.dtype, v_dim, v_head_dim)
+        return self._layers.for_tokens(
+            number, shape, k.device, self._before.seq_lens, self.is_first, is_too_wide
+        )
 
 
 class Decode(Step):
@@ -74,7 +91,7 @@ class Decode(Step):
         seq_lens = before.seq_lens + counts
         if faults is not None:
             seq_lens = mark_invalid(seq_lens, faults)
-        rows = Rows(layers.table, seq_lens, counts)
+        rows = Rows(layers.table, seq_lens, counts, layers.slots)
         self.plan = DecodePlan(config, rows, mask.shape[1], before.fast_left, tokens)
         # A row that sits this step out is still in its prompt.
         window = QueryWindow(
@@ -93,15 +110,15 @@ class Decode(Step):
         self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions
     ) -> Tensor:
         layer = self._layers.by_number.get(number)
-        if layer is not None and layer.dtype == k.dtype and not self._tracks_gradients:
+        if layer is not None and layer.takes is k.dtype and not self._tracks_gradients:
             return self.plan.attend(layer, q, k, v, options)
         if layer is None or layer.dtype != k.dtype:
-            layer = self._layer_for(number, k, options.v_dim)
-        values = None if v is None else _stored(v, layer)
+            layer = self._layer_for(number, k, v, options.v_dim)
+        values = None if v is None else layer.fitted(v)
         out = self.plan.attend(
-            layer, _stored(q, layer), _stored(k, layer), values, _for_kernels(options)
+            layer, layer.fitted(q), layer.fitted(k), values, _for_kernels(options)
         )
-        out = out.to(q.dtype)
+        out = out[..., : layer.shape.out_dim].to(q.dtype).contiguous()
         if q.requires_grad or k.requires_grad or (v is not None and v.requires_grad):
             return without_gradient(out, q, k, v)
         return out
@@ -112,7 +129,10 @@ class Prefill(Step):
 
     plan: PrefillPlan
 
-    def __init__(self, config: Config, layers: Layers, before: Sequences, mask: Tensor) -> None:
+    def __init__(
+        self, config: Config, layers: Layers, before: Sequences, mask: Tensor, copies: int = 1
+    ) -> None:
+        """Each run of `copies` rows is one prompt, whose full pages its first row stores."""
         super().__init__(layers, before)
         require_valid(before.seq_lens)
         self._real = real = mask[:, before.mask.shape[1] :]
@@ -120,12 +140,18 @@ class Prefill(Step):
         self._cached: list[int] = before.seq_lens.tolist()
         self.is_first, self._is_padded = not any(self._cached), not real.all()
         self._seen: list[list[int]] = real.cumsum(1).tolist()
-        rows = Rows(layers.table, before.seq_lens + counts, counts)
+        rows = Rows(layers.table, before.seq_lens + counts, counts, layers.slots)
         padding = real if self._is_padded else None
         self.plan = PrefillPlan(
             config, rows, mask.shape[1], before.fast_left, before.window, padding
         )
         self.after = Sequences(mask, rows.seq_lens, self.plan.fast_left, self.plan.window)
+        self._leaders = None
+        if copies > 1:
+            row = torch.arange(len(mask), device=mask.device)
+            self._leaders = row // copies * copies
+            own = torch.minimum(counts, rows.seq_lens % PAGE_SIZE)
+            self.plan.unshared = counts.where(row == self._leaders, own)
 
     def attend(
         self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions
@@ -159,13 +185,30 @@ class Prefill(Step):
     def store_and_select(
         self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions
     ) -> Layer:
-        layer = self.store(number, k, v, options.v_dim)
-        self.plan.select(layer, _stored(q, layer), _for_kernels(options))
+        layer = self.store(
+            number, k, v, options.v_dim, q[:, :, -_JUDGED_QUERIES:].detach() * options.scale
+        )
+        self.plan.select(layer, layer.fitted(q), _for_kernels(options))
         return layer
 
-    def store(self, number: int, k: Tensor, v: Tensor | None, v_dim: int | None) -> Layer:
-        layer = self._layer_for(number, k, v_dim)
-        self.plan.store(layer, _stored(k, layer), None if v is None else _stored(v, layer))
+    def store(
+        self,
+        number: int,
+        k: Tensor,
+        v: Tensor | None,
+        v_dim: int | None,
+        scaled_q: Tensor | None = None,
+    ) -> Layer:
+        def is_too_wide() -> bool:
+            # A row's first token is an attention sink, whose key is unlike all others.
+            position = self._before.seq_lens[:, None] + self._real.cumsum(1)
+            return has_huge_channels(k, self._real & (position > 1), v_dim, scaled_q)
+
+        layer = self._layer_for(number, k, v, v_dim, is_too_wide)
+        self.plan.store(layer, layer.fitted(k), None if v is None else layer.fitted(v))
+        if self._leaders is not None and (ring := layer.buffers.exact_keys) is not None:
+            slots = self._layers.slots_of(np.arange(len(ring))).to(ring.device)
+            ring[slots] = ring[slots[self._leaders.to(ring.device)]]
         return layer
 
 
@@ -202,10 +245,6 @@ def _may_select(plan: StepPlan) -> bool:
     if plan.schedule is None:
         return False
     return _device.is_async_device(plan.schedule.slow) or bool(plan.schedule.slow.any())
-
-
-def _stored(x: Tensor, layer: Layer) -> Tensor:
-    return x.detach().to(layer.dtype)
 
 
 def _for_kernels(options: AttentionOptions) -> AttentionOptions:

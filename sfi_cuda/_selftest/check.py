@@ -14,7 +14,7 @@ from torch import Tensor
 from sfi_cuda import ops, reference
 from sfi_cuda._native import device as _device
 from sfi_cuda._native import kernels
-from sfi_cuda._selftest.workload import Heads, Workload
+from sfi_cuda._selftest.workload import Heads, Workload, noise
 from sfi_cuda.config import Config
 from sfi_cuda.reference._scout import scout_scores
 
@@ -44,6 +44,40 @@ def errors(
         result[name] = max(result[name], error)
     ops.check_faults()
     return result
+
+
+def fp8_error(
+    device: torch.device, dtype: torch.dtype, dim: int, v_dim: int | None = None
+) -> float:
+    """The same for a dense step over an fp8 cache, in copies of one long row."""
+    config, heads = Config(budget=None, cache_dtype="fp8"), Heads(4, 1, dim, v_dim)
+    random, copies = torch.Generator().manual_seed(0), _device.multiprocessors(device)
+    q = 2 * noise((1, 1, heads.q, dim), dtype, random)
+    k, v = noise((2, 1, _LONG_ROW, 1, dim), dtype, random)
+    table = torch.arange(_LONG_ROW // ops.SKETCH_TOKENS, dtype=torch.int32)[None]
+    lens = torch.tensor([_LONG_ROW], dtype=torch.int32)
+    shape: dict[str, Any] = {"kv_heads": 1, "head_dim": dim, "v_dim": v_dim, "dtype": dtype}
+    layer = ops.Layer.empty(config, pages=table.numel(), slots=copies, device=device, **shape)
+    assert layer.exact_keys is not None
+    exact = ops.Layer(
+        *(
+            _widened(x[:1] if x is layer.exact_keys else x) if torch.is_tensor(x) else x
+            for x in vars(layer).values()
+        )
+    )
+    wanted = reference.layer_step(
+        q.double(), k.double(), None if v_dim else v.double(), exact, table, lens, None, config
+    )
+    q, k, v, table, lens = (x.to(device) for x in (q, k, v, table, lens))
+    ops.layer_step(None, k, None if v_dim else v, layer, table, lens, None, config, attend=False)
+    layer.exact_keys[1:] = layer.exact_keys[0]
+    q, table, lens = (x.repeat_interleave(copies, 0) for x in (q, table, lens))
+    out = ops.layer_step(q, None, None, layer, table, lens, None, config)
+    ops.check_faults()
+    assert out is not None
+    assert wanted is not None
+    # CUDA's products are bf16's, whatever the dtype.
+    return _error("", out.cpu().bfloat16(), wanted)
 
 
 def linear_error(dtype: torch.dtype, rows: int) -> float:
@@ -158,11 +192,15 @@ def _error(name: str, ours: Tensor, exact: Tensor) -> float:
 
 
 @cache
-def check_once(device: torch.device, dtype: torch.dtype, dim: int, v_dim: int | None) -> None:
+def check_once(
+    device: torch.device, dtype: torch.dtype, dim: int, v_dim: int | None, is_fp8: bool
+) -> None:
     """A small check of the kernels that a model is about to use."""
     wrong = [
         name for name, error in errors(device, dtype, dim, [200, 72], v_dim).items() if error > 1
     ]
+    if is_fp8 and fp8_error(device, dtype, dim, v_dim) > 1:
+        wrong.append("layer_step:fp8")
     if wrong:
         raise RuntimeError(
             f"sfi_cuda's kernels give wrong results on {_device.describe(device)} for {dtype} "

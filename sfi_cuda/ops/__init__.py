@@ -1,7 +1,8 @@
 """The kernels, as typed functions. docs/ops.md gives the shapes; `reference` states each op.
 
 All are for inference: they have no gradient, and refuse inputs that ask for one. For MLA, give the
-number `v_dim` in place of `v_cache`: a value is then the first `v_dim` channels of its key.
+number `v_dim` in place of `v_cache`: a value is then the first `v_dim` channels of its key. An fp8
+cache comes with `scales`, and its packed copy with `packed_scales`.
 """
 
 from sfi_cuda._native.faults import check_faults as check_faults

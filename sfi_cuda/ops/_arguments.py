@@ -18,6 +18,10 @@ def values_of(v_cache: Tensor | int) -> Tensor | None:
     return None
 
 
+def value_width(v_cache: Tensor | int) -> int:
+    return shape_of("v_cache", v_cache, 4)[3] if isinstance(v_cache, Tensor) else v_cache
+
+
 def shape_of(name: str, tensor: Tensor, dims: int) -> torch.Size:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor")

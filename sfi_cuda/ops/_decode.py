@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sfi_cuda._native import kernels
 from sfi_cuda._native.faults import fault_flag
-from sfi_cuda.ops._arguments import refuse_gradients, shape_of, values_of
+from sfi_cuda.ops._arguments import refuse_gradients, shape_of, value_width, values_of
 from sfi_cuda.ops._types import Packed
 
 __all__ = [
@@ -34,11 +34,12 @@ def dense_decode(
     softcap: float | None = None,
     sink_logits: Tensor | None = None,
     out: Tensor | None = None,
+    scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attends to every token. Returns `out` and `lse`."""
     out, lse, values, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
     kernels.dense_decode(
-        q, k_cache, values, block_table, seq_lens, out, lse, *options, fault_flag(q)
+        q, k_cache, values, block_table, seq_lens, out, lse, *options, fault_flag(q), scales
     )
     return out, lse
 
@@ -57,6 +58,7 @@ def scored_decode(
     softcap: float | None = None,
     sink_logits: Tensor | None = None,
     out: Tensor | None = None,
+    scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Attends to every token, and scores them in the same pass. Returns `out`, `lse`, `scores`."""
     out, lse, values, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
@@ -77,6 +79,7 @@ def scored_decode(
         recent,
         alpha,
         fault_flag(q),
+        scales,
     )
     return out, lse, scores
 
@@ -95,6 +98,8 @@ def sparse_decode(
     softcap: float | None = None,
     sink_logits: Tensor | None = None,
     out: Tensor | None = None,
+    scales: Tensor | None = None,
+    packed_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attends to `packed`, `indices` and `[recent_start, seq_len)`. Returns `out` and `lse`.
 
@@ -102,10 +107,8 @@ def sparse_decode(
     them out of the other two lists. A row whose `recent_start` is 0 reads only its window.
     """
     out, lse, values, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
-    lists = (recent_start, indices, *_unpack(packed))
-    kernels.sparse_decode(
-        q, k_cache, values, block_table, seq_lens, out, lse, *options, *lists, fault_flag(q)
-    )
+    lists = (recent_start, indices, *_unpack(packed), fault_flag(q), scales, packed_scales)
+    kernels.sparse_decode(q, k_cache, values, block_table, seq_lens, out, lse, *options, *lists)
     return out, lse
 
 
@@ -128,6 +131,8 @@ def mixed_decode(
     softcap: float | None = None,
     sink_logits: Tensor | None = None,
     out: Tensor | None = None,
+    scales: Tensor | None = None,
+    packed_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`scored_decode` for the `slow` rows and `sparse_decode` for the others, in one call.
 
@@ -135,9 +140,8 @@ def mixed_decode(
     """
     out, lse, values, options = _prepare(q, k_cache, v_cache, scale, softcap, sink_logits, out)
     own = (slow, recent_start, indices, *_unpack(packed), scores, sink, recent, alpha)
-    kernels.mixed_decode(
-        q, k_cache, values, block_table, seq_lens, out, lse, *options, *own, fault_flag(q)
-    )
+    last = (fault_flag(q), scales, packed_scales)
+    kernels.mixed_decode(q, k_cache, values, block_table, seq_lens, out, lse, *options, *own, *last)
     return out, lse
 
 
@@ -208,7 +212,7 @@ def _prepare(
     refuse_gradients(q=q, k_cache=k_cache, v_cache=v_cache, sink_logits=sink_logits)
     batch, q_len, q_heads, head_dim = shape_of("q", q, 4)
     values = values_of(v_cache)
-    v_dim = head_dim if isinstance(v_cache, Tensor) else v_cache
+    v_dim = value_width(v_cache)
     if out is None:
         out = q.new_empty(batch, q_len, q_heads, v_dim)
     elif values is None and shape_of("out", out, 4)[3] != v_dim:

@@ -11,7 +11,13 @@ from torch import Tensor
 from sfi_cuda._native import extension, kernels
 from sfi_cuda._native.faults import fault_flag
 from sfi_cuda.config import Config
-from sfi_cuda.ops._arguments import refuse_gradients, selector_settings, shape_of, values_of
+from sfi_cuda.ops._arguments import (
+    refuse_gradients,
+    selector_settings,
+    shape_of,
+    value_width,
+    values_of,
+)
 from sfi_cuda.ops._types import SKETCH_TOKENS, Plan
 
 __all__ = ["Layer", "layer_step"]
@@ -23,8 +29,8 @@ _STORE, _ATTEND, _REFRESH = 1, 2, 4  # sfi_phase
 class Layer:
     """One layer's buffers, as `sfi_layer` describes them. None needs initialising.
 
-    The first four belong to pages. The others belong to slots, each of which holds one sequence's
-    selection.
+    The first four and `scales` belong to pages. The others belong to slots, each of which holds one
+    sequence's selection.
     """
 
     k_cache: Tensor
@@ -42,6 +48,11 @@ class Layer:
     v_packed: Tensor | None = None
     value_fit: Tensor | None = None
     """[slots, kv_heads, 3 + head_dim, head_dim] fp32, with 2 rows for MLA"""
+    scales: Tensor | None = None
+    """For fp8: [pages, page_size, kv_heads, 2] fp32, of the key and of the value; 1 for MLA"""
+    packed_scales: Tensor | None = None
+    exact_keys: Tensor | None = None
+    """Optional, for fp8: [slots, 64, kv_heads, head_dim], the latest keys as they were given"""
 
     @staticmethod
     def empty(
@@ -53,25 +64,30 @@ class Layer:
         head_dim: int,
         dtype: torch.dtype,
         v_dim: int | None = None,
+        v_head_dim: int | None = None,
         page_size: int = SKETCH_TOKENS,
         device: torch.device | str | None = None,
     ) -> Layer:
-        """Allocates the buffers that `config` needs. Give `v_dim` for MLA."""
+        """Allocates the buffers that `config` needs. `dtype` is the model's.
+
+        Give `v_dim` for MLA, and `v_head_dim` for separate values that are not as wide as the keys.
+        """
         _require_type("config", config, Config)
         sizes = {"pages": pages, "slots": slots, "kv_heads": kv_heads, "head_dim": head_dim}
-        for name, size in (sizes | {"page_size": page_size}).items():
+        for name, size in (sizes | {"page_size": page_size, "v_head_dim": v_head_dim or 0}).items():
             if not 0 <= size < 2**31:
                 raise ValueError(f"{name} is {size}, but must be from 0 to {2**31 - 1}")
         if v_dim is not None and v_dim not in range(16, min(head_dim, 512) + 1, 16):
             raise ValueError(
                 f"v_dim is {v_dim}, but must be a multiple of 16 up to head_dim and 512"
             )
-        heads = (str(dtype).removeprefix("torch."), kv_heads, head_dim, v_dim is not None)
+        kind = (str(dtype).removeprefix("torch."), config.cache_dtype == "fp8")
+        heads = (*kind, kv_heads, head_dim, v_head_dim or 0, v_dim is not None)
         layout = extension.layer_layout(*layout_settings(config), *heads, page_size, pages, slots)
         buffers: dict[str, Any] = {"v_cache": v_dim}
-        for name, (kind, shape, strides) in layout.items():
+        for name, (own_dtype, shape, strides) in layout.items():
             buffers[name] = torch.empty_strided(
-                shape, strides, dtype=getattr(torch, kind), device=device
+                shape, strides, dtype=getattr(torch, own_dtype), device=device
             )
         return Layer(**buffers)
 
@@ -112,7 +128,7 @@ def layer_step(
     refuse_gradients(k_cache=layer.k_cache, v_cache=layer.v_cache)
     buffers, head_dim = layer_arguments(layer), shape_of("k_cache", layer.k_cache, 4)[3]
     if attend and q is not None:
-        v_dim = head_dim if isinstance(layer.v_cache, Tensor) else layer.v_cache
+        v_dim = value_width(layer.v_cache)
         if out is None:
             out = q.new_empty(*shape_of("q", q, 4)[:3], v_dim)
         elif shape_of("out", out, 4)[3] != v_dim:
@@ -139,7 +155,8 @@ def layer_arguments(layer: Layer) -> tuple[Tensor | None, ...]:
     """A layer's part of the op's schema."""
     pages = (layer.k_cache, values_of(layer.v_cache), layer.key_norms, layer.sketch)
     packed = (layer.k_packed, layer.v_packed)
-    return (*pages, layer.selection, layer.selection_lens, *packed, layer.value_fit)
+    fp8 = (layer.scales, layer.packed_scales, layer.exact_keys)
+    return (*pages, layer.selection, layer.selection_lens, *packed, layer.value_fit, *fp8)
 
 
 def layout_settings(c: Config) -> tuple[int, int, int, bool, bool, bool]:

@@ -111,6 +111,7 @@ def scout_tokens(
     keep_selected: bool = False,
     rows: Tensor | None = None,
     sink_logits: Tensor | None = None,
+    scales: Tensor | None = None,
 ) -> Tensor:
     """The `k` tokens below `recent_start`, and not `selected`, that the sketch finds best for `q`.
 
@@ -125,5 +126,5 @@ def scout_tokens(
     out = q.new_empty((batch, shape_of("k_cache", k_cache, 4)[2], k + kept), dtype=torch.int32)
     scale = max(head_dim, 1) ** -0.5 if scale is None else scale
     own = (recent_start, scale, sink_logits, rows, selected, keep_selected, out)
-    kernels.scout_tokens(q, k_cache, block_table, seq_lens, *sketch, *own, fault_flag(q))
+    kernels.scout_tokens(q, k_cache, block_table, seq_lens, *sketch, *own, fault_flag(q), scales)
     return out

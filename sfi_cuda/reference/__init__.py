@@ -9,6 +9,7 @@ from sfi_cuda.ops import Packed as Packed
 from sfi_cuda.ops import Plan as Plan
 from sfi_cuda.reference._cache import *
 from sfi_cuda.reference._decode import *
+from sfi_cuda.reference._fp8 import *
 from sfi_cuda.reference._layer import *
 from sfi_cuda.reference._scout import *
 from sfi_cuda.reference._selection import *

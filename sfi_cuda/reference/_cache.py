@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sfi_cuda.ops import Packed
+from sfi_cuda.reference._fp8 import quantize
 
 __all__ = ["append_tokens", "pack_tokens"]
 
@@ -41,14 +42,20 @@ def append_tokens(
     *,
     counts: Tensor | None = None,
     key_norms: Tensor | None = None,
+    scales: Tensor | None = None,
 ) -> None:
     n, page_size = k.shape[1], k_cache.shape[1]
     for b, length in enumerate(seq_lens.tolist()):
         count = min(n, length) if counts is None else int(counts[b])
         j = torch.arange(length - count, length, device=k.device)
         slots = (block_table[b, j // page_size].long(), j % page_size)
-        k_cache[slots] = k[b, n - count :]
-        if v is not None and isinstance(v_cache, Tensor):
-            v_cache[slots] = v[b, n - count :]
+        for place, (new, cache) in enumerate([(k, k_cache), (v, v_cache)]):
+            if new is None or not isinstance(cache, Tensor):
+                continue
+            rows = new[b, n - count :]
+            if scales is not None:
+                rows, own = quantize(rows)
+                scales[..., place][slots] = own.to(scales.dtype)
+            cache[slots] = rows.to(cache.dtype)
         if key_norms is not None:
             key_norms[slots] = k[b, n - count :].to(key_norms.dtype).norm(dim=-1)

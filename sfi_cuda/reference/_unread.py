@@ -29,7 +29,8 @@ def fit_values(k: Tensor, v: Tensor | None, c: Config) -> Tensor:
     if v is not None:
         slope = (keys - keys.mean(1, keepdim=True)).mT @ (values - mean) / count
         rows += [values.std(1, correction=0, keepdim=True), slope]
-    return torch.cat(rows, 1)
+    width = max(x.shape[2] for x in rows)  # Kernels leave the ends of shorter rows unwritten.
+    return torch.cat([F.pad(x, (0, width - x.shape[2]), value=torch.nan) for x in rows], 1)
 
 
 def extra_key(
@@ -44,7 +45,7 @@ def extra_key(
     padded = F.pad(is_unread, (0, -is_unread.shape[1] % SKETCH_TOKENS))
     counts = padded.unflatten(1, (-1, SKETCH_TOKENS)).sum(2).to(q.dtype)
     mean, key_size, deviation, slope = fit.tensor_split([1, 2, 3], 1)
-    logits = q @ means.mT - MEAN_ROUNDING * q.abs() @ key_size.mT
+    logits = q @ means.mT - MEAN_ROUNDING * q.abs() @ key_size[..., : q.shape[2]].mT
     if softcap:
         logits = softcap * torch.tanh(logits / softcap)
     logit = (logits + counts.log()[:, None]).logsumexp(2) + UNREAD_BOOST

@@ -5,6 +5,7 @@
 
 #include "cpu/simd/dot.h"
 #include "cpu/simd/math.h"
+#include "cpu/simd/rows.h"
 #include "cpu/simd/tile.h"
 
 namespace sfi::cpu {
@@ -14,6 +15,22 @@ namespace {
 constexpr int kTokensPerVec = kLanes / kQuad;
 constexpr int kValueRun = 2;  // tokens; on AVX2, two 16-bit steps make a line
 constexpr int kTileVecs = kTile / kTokensPerVec;
+
+// The scale of each lane's token, from [token, key or value].
+template <int OfValue>
+struct ScaleLanes {
+  static constexpr int source(int i) { return i / kQuad * 2 + OfValue; }
+  SFI_INLINE static Vec of(const char* pairs, int vec) {
+#if defined(__AVX512F__)
+    const Vec both = _mm512_castps256_ps512(load<__m256>(pairs + vec * 32));
+#elif defined(__AVX2__)
+    const Vec both = _mm256_castps128_ps256(load<__m128>(pairs + vec * 16));
+#else
+    const auto both = (Vec)load_bits<true>(pairs + vec * kTokensPerVec * 8);
+#endif
+    return shuffle<ScaleLanes>(both, both, Lanes{});
+  }
+};
 
 // Queries are kept as [step, query of the quad], in the form in which they meet the keys.
 template <class Format, int Queries>
@@ -107,15 +124,33 @@ SFI_INLINE void tile_mask(const DecodeShape& shape, const Chunk& chunk, const Ti
   }
 }
 
+template <int Queries>
+SFI_INLINE void tile_correct(const DecodeShape& shape, const Chunk& chunk, const Tile& tile,
+                             int head, int quad, float* logits) {
+  const int32_t first = chunk.seq_len - chunk.corrected;
+  for (int t = tile.count - 1; t >= 0 && tile.position[t] >= first; --t) {
+    for (int r = 0; r < Queries; ++r) {
+      const int64_t query = int64_t{head} * shape.group * shape.q_len + quad * kQuad + r;
+      logits[t * kQuad + r] +=
+          chunk.corrections[query * chunk.corrected + tile.position[t] - first];
+    }
+  }
+}
+
 template <class Format, int Queries>
 [[gnu::noinline]] void attend_quad(const DecodeShape& shape, const Chunk& chunk, const Tile& tile,
-                                   int head, int quad, const void* q, Prefetcher& next_keys,
+                                   int head, int quad, const void* q, const TileRows (&rows)[2],
+                                   const char* scales, Prefetcher& next_keys,
                                    Prefetcher& next_values) {
   Vec logits[kTileVecs];
   const int vecs = (tile.count + kQuad - 1) / kQuad * (kQuad / kTokensPerVec);
-  tile_logits<Format, Queries>(static_cast<const typename Dot<Format>::Operand*>(q),
-                               {tile.k, head * chunk.k.head_stride}, next_keys, vecs,
-                               shape.head_dim, logits);
+  tile_logits<Format, Queries>(static_cast<const typename Dot<Format>::Operand*>(q), rows[0],
+                               next_keys, vecs, shape.head_dim, logits);
+  if constexpr (kIsScaled<Format>) {
+    for (int i = 0; i < vecs; ++i) logits[i] *= ScaleLanes<0>::of(scales, i) * kLiftRest;
+    if (chunk.corrected)
+      tile_correct<Queries>(shape, chunk, tile, head, quad, reinterpret_cast<float*>(logits));
+  }
   if (shape.softcap > 0) {
     const float inner = shape.scale / shape.softcap;
     for (int i = 0; i < vecs; ++i) logits[i] = tanh(logits[i] * inner) * shape.softcap;
@@ -140,10 +175,50 @@ template <class Format, int Queries>
   // In memory, or the compiler would hold its four broadcasts in registers and spill the sums.
   float shrink[kLanes];
   store(shrink, tile_softmax(logits, vecs, *state));
+  if constexpr (kIsScaled<Format>) {
+    for (int i = 0; i < vecs; ++i) logits[i] *= ScaleLanes<1>::of(scales, i) * kLift;
+  }
   asm("" : : "r"(shrink) : "memory");
-  tile_values<Format, Queries>(reinterpret_cast<float*>(logits), shrink,
-                               {tile.v, head * chunk.v.head_stride}, next_values, tile.count, shape,
-                               reinterpret_cast<float*>(state + 1));
+  tile_values<Format, Queries>(reinterpret_cast<float*>(logits), shrink, rows[1], next_values,
+                               tile.count, shape, reinterpret_cast<float*>(state + 1));
+}
+
+class WidenedTile {
+ public:
+  SFI_INLINE TileRows of(TileRows codes, int dim) {
+    const int stride = (dim + kStep - 1) / kStep;
+    for (int t = 0; t < kTile; ++t) {
+      Bits* to = steps_ + t * stride;
+      const char* from = codes[t];
+      rows_[t] = reinterpret_cast<const char*>(to);
+      for_steps(dim, [&](int channel, auto half) __attribute__((always_inline)) {
+        *to++ = Float8::as_bfloat16<half.value>(from + channel);
+      });
+    }
+    return {rows_, 0};
+  }
+
+ private:
+  alignas(kLine) Bits steps_[kTile * SFI_MAX_MLA_DIM / kStep];
+  const char* rows_[kTile];
+};
+
+// Writes every kQuad-th operand.
+template <class Format>
+void decode_query(const DecodeShape& shape, const char* row, typename Dot<Format>::Operand* to) {
+  if constexpr (kIsScaled<Format>) {
+    float x[SFI_MAX_MLA_DIM];
+    widen(shape.dtype, row, shape.head_dim, kLift, x);
+    for_steps(shape.head_dim, [&](int channel, auto half) {
+      const auto [a, b] = read_step<Float32>(reinterpret_cast<const char*>(x), channel, half);
+      to[channel / kStep * kQuad] = Dot<Format>::of_floats(
+          shuffle<Unzip<kLanes, 0>>(a, b, Lanes{}), shuffle<Unzip<kLanes, 1>>(a, b, Lanes{}));
+    });
+  } else {
+    for_steps(shape.head_dim, [&](int channel, auto half) {
+      to[channel / kStep * kQuad] = Dot<Format>::read(row, channel, half);
+    });
+  }
 }
 
 template <class Format>
@@ -160,10 +235,7 @@ void attend_as(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
     for (int r = 0; r < queries; ++r) {
       const char* row = chunk.q + r % shape.q_len * chunk.q_token_stride +
                         (head * shape.group + r / shape.q_len) * chunk.q_head_stride;
-      Operand* to = quad_queries(head, r / kQuad) + r % kQuad;
-      for_steps(shape.head_dim, [&](int channel, auto half) {
-        to[channel / kStep * kQuad] = Dot<Format>::read(row, channel, half);
-      });
+      decode_query<Format>(shape, row, quad_queries(head, r / kQuad) + r % kQuad);
     }
     char* states = chunk.states + head * chunk.states_head_stride;
     __builtin_memset(states, 0, shape.quads * shape.quad_bytes);
@@ -175,17 +247,20 @@ void attend_as(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
   constexpr decltype(&attend_quad<Format, 1>) kBySize[] = {
       attend_quad<Format, 1>, attend_quad<Format, 2>, attend_quad<Format, 3>,
       attend_quad<Format, 4>};
-  const int64_t row_bytes = shape.head_dim * sizeof(typename Format::Scalar);
-  const int64_t key_bytes = (chunk.heads - 1) * chunk.k.head_stride + row_bytes;
-  const int64_t value_bytes = (chunk.heads - 1) * chunk.v.head_stride + row_bytes;
-  const bool shared = chunk.k.base == chunk.v.base;  // MLA
+  constexpr int64_t kItem = kIsWidened<Format> ? 1 : sizeof(typename Format::Scalar);
+  const int64_t key_bytes = (chunk.heads - 1) * chunk.k.head_stride + shape.head_dim * kItem;
+  const int64_t value_bytes = (chunk.heads - 1) * chunk.v.head_stride + shape.v_dim * kItem;
+  [[maybe_unused]] WidenedTile widened[2];
   // Three bands are under way: one being read, one being prefetched, one being located.
   Tile bands[3][kBand];
   const int count = (chunk.tokens.end - chunk.tokens.begin + kTile - 1) / kTile;
   const auto locate = [&](int i) {
     // The last band is filled up with repeats of the last tile, for the prefetchers alone.
-    if (i / kBand * kBand < count)
-      bands[i / kBand % 3][i % kBand].fill(chunk, chunk.tokens.begin + min(i, count - 1) * kTile);
+    if (i / kBand * kBand >= count) return;
+    Tile& tile = bands[i / kBand % 3][i % kBand];
+    const int32_t begin = chunk.tokens.begin + min(i, count - 1) * kTile;
+    tile.fill(chunk, begin);
+    if constexpr (kIsScaled<Format>) tile.fill_scales(chunk, begin);
   };
   for (int i = 0; i < 2 * kBand; ++i) locate(i);
   Prefetcher keys(bands[0]->k, key_bytes), values(bands[0]->v, value_bytes);
@@ -193,16 +268,28 @@ void attend_as(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
     keys.advance<2 * kLine>(), values.advance<2 * kLine>();
   for (int first = 0; first < count; first += kBand) {
     const Tile* next = bands[min(first + kBand, count - 1) / kBand % 3];
-    Prefetcher next_keys(next->k, key_bytes, shape.quads * (shared ? 2 : 1));
-    Prefetcher own(next->v, value_bytes, shape.quads), &next_values = shared ? next_keys : own;
+    // The loops ask for a line where they have read half of one, or a line that was half of one.
+    const int passes =
+        shape.quads * (kIsWidened<Format> || (kIsScaled<Format> && kLanes == 8) ? 2 : 1);
+    Prefetcher next_keys(next->k, key_bytes, passes * (chunk.is_mla ? 2 : 1));
+    Prefetcher own(next->v, value_bytes, passes), &next_values = chunk.is_mla ? next_keys : own;
 
     for (int i = first; i < min(first + kBand, count); ++i) {
       locate(i + 2 * kBand);
       const Tile& tile = bands[i / kBand % 3][i % kBand];
       for (int head = 0; head < chunk.heads; ++head) {
+        TileRows rows[2] = {{tile.k, head * chunk.k.head_stride},
+                            {tile.v, head * chunk.v.head_stride}};
+        float gathered[2 * kTile];
+        const char* scales = kIsScaled<Format> ? tile.scale_pairs(chunk, head, gathered) : nullptr;
+        if constexpr (kIsWidened<Format>) {
+          rows[0] = widened[0].of(rows[0], shape.head_dim);
+          rows[1] = chunk.is_mla ? rows[0] : widened[1].of(rows[1], shape.v_dim);
+        }
         for (int quad = 0; quad < shape.quads; ++quad) {
-          kBySize[min(queries - quad * kQuad, kQuad) - 1](
-              shape, chunk, tile, head, quad, quad_queries(head, quad), next_keys, next_values);
+          kBySize[min(queries - quad * kQuad, kQuad) - 1](shape, chunk, tile, head, quad,
+                                                          quad_queries(head, quad), rows, scales,
+                                                          next_keys, next_values);
         }
       }
     }
@@ -210,8 +297,12 @@ void attend_as(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
 }
 
 void attend(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
-  with_format(shape.dtype,
-              [&](auto format) { attend_as<decltype(format)>(shape, chunk, scratch); });
+  const auto run = [&](auto format) { attend_as<decltype(format)>(shape, chunk, scratch); };
+  const auto run_fp8 = [&](auto format) {
+    shape.dtype == SFI_BFLOAT16 ? run(Paired<decltype(format)>{}) : run(format);
+  };
+  if (shape.cache_dtype != SFI_FLOAT8_E4M3) return with_format(shape.dtype, run);
+  shape.quads > 1 ? run_fp8(WidenedFloat8{}) : run_fp8(Float8{});
 }
 
 }  // namespace

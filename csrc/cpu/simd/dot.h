@@ -16,6 +16,7 @@ struct Dot {
     const Step step = read_step<Format>(row, channel, half);
     return {{step.first, step.second}};
   }
+  SFI_INLINE static Operand of_floats(Vec even, Vec odd) { return {{even, odd}}; }
   SFI_INLINE static Vec add(Vec sum, Vec q, Vec k) { return q * k + sum; }
 };
 
@@ -33,6 +34,25 @@ struct Dot<BFloat16> {
     return _mm512_dpbf16_ps(sum, (__m512bh)q, (__m512bh)k);
   }
 };
+
+// fp8 keys, for queries that are bf16.
+template <class Format>
+struct Paired : Format {};
+
+template <class Format>
+struct Dot<Paired<Format>> : Dot<BFloat16> {
+  template <class IsHalf>
+  SFI_INLINE static Operand read(const char* row, int channel, IsHalf half) {
+    if constexpr (kIsWidened<Format>) return Dot<BFloat16>::read(row, channel, half);
+    return {{Float8::as_bfloat16<IsHalf::value>(row + channel)}};
+  }
+  SFI_INLINE static Operand of_floats(Vec even, Vec odd) {
+    return {{(Bits)even >> 16 | (Bits)odd}};
+  }
+};
+#else
+template <class Format>
+using Paired = Format;
 #endif
 
 template <class Format>

@@ -1,8 +1,11 @@
-// The three number formats. A row is read in steps of two vectors, in whatever channel order is
+// The number formats. A row is read in steps of two vectors, in whatever channel order is
 // cheapest to decode: queries are read the same way, so dot products do not notice. `widen` reads
 // one vector in the channels' own order.
 #pragma once
 
+#include <type_traits>
+
+#include "common/fp8.h"
 #include "cpu/simd/vec.h"
 #include "sfi/sfi.h"
 
@@ -97,6 +100,68 @@ struct Float16 {
   }
 };
 
+// e4m3. `read` leaves its values kFp8Shortfall too small, which the other factor makes up for.
+struct Float8 {
+  using Scalar = int8_t;
+  using Codes = int8_t __attribute__((vector_size(kLanes)));
+  static constexpr uint32_t kFields = 0x87f00000;  // of a sign-extended code, 20 bits up
+
+  SFI_INLINE static Vec widen(const char* from) {
+#if defined(__AVX512F__)
+    const auto codes = (Bits)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
+#elif defined(__AVX2__)
+    const auto codes = (Bits)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
+#else
+    const auto codes = (Bits) __builtin_convertvector(load<Codes>(from), Ints);
+#endif
+    return (Vec)(codes << 20 & kFields) * kFp8Shortfall;
+  }
+  // A step's codes, each sign-extended to 16 bits.
+  template <bool Half>
+  SFI_INLINE static Bits pairs(const char* from) {
+#if defined(__AVX512F__)
+    return (Bits)_mm512_maskz_cvtepi8_epi16(
+        ~0u, Half ? _mm256_zextsi128_si256(load<__m128i>(from)) : load<__m256i>(from));
+#elif defined(__AVX2__)
+    return (Bits)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#else
+    using Bytes = int8_t __attribute__((vector_size(kStep)));
+    using Shorts = int16_t __attribute__((vector_size(2 * kStep)));
+    return (Bits) __builtin_convertvector(load<Bytes>(from), Shorts);
+#endif
+  }
+  template <bool Half>
+  SFI_INLINE static Bits as_bfloat16(const char* from) {
+    return pairs<Half>(from) << 4 & (kFields | kFields >> 16);
+  }
+  template <bool Half>
+  SFI_INLINE static Step read(const char* from) {
+    const Bits both = pairs<Half>(from);
+    return {(Vec)(both << 20 & kFields), (Vec)(both << 4 & kFields)};
+  }
+  static int place(int channel) { return BFloat16::place(channel); }
+  // Of numbers up to kFp8Largest. A subnormal code would be a subnormal float after `read`, which
+  // Intel's processors multiply a hundred times more slowly.
+  SFI_INLINE static Codes round(Vec x) {
+    const auto size = (Bits)magnitude(x);
+    const Bits code = (size - (120u << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
+    return __builtin_convertvector(
+        magnitude(x) >= kFp8LeastNormal ? code | ((Bits)x >> 24 & 0x80) : Bits{}, Codes);
+  }
+};
+
+// Queries and weights that meet fp8 codes make up for most of kFp8Shortfall, and their sums for the
+// rest. So neither the factors overflow, nor do the products become subnormal.
+constexpr float kLift = 0x1p90f, kLiftRest = kFp8Shortfall / kLift;
+
+// A tile of fp8 that has become bf16 once, for several quads of queries. It has the same shortfall.
+struct WidenedFloat8 : BFloat16 {};
+
+template <class Format>
+constexpr bool kIsWidened = std::is_base_of_v<WidenedFloat8, Format>;
+template <class Format>
+constexpr bool kIsScaled = std::is_base_of_v<Float8, Format> || kIsWidened<Format>;
+
 template <bool Value>
 struct Flag {
   static constexpr bool value = Value;
@@ -121,6 +186,11 @@ template <class Body>
 SFI_INLINE auto with_format(int32_t dtype, Body body) {
   if (dtype == SFI_FLOAT32) return body(Float32{});
   return dtype == SFI_BFLOAT16 ? body(BFloat16{}) : body(Float16{});
+}
+
+template <class Body>
+SFI_INLINE auto with_cache_format(int32_t dtype, Body body) {
+  return dtype == SFI_FLOAT8_E4M3 ? body(Float8{}) : with_format(dtype, body);
 }
 
 }  // namespace

@@ -15,9 +15,8 @@
 namespace sfi::cpu {
 
 extern const Kernels SFI_ISA_TABLE = {
-    SFI_ISA_NAME, attend, merge,  evidence,   position_prior, fuse,
-    exclude,      topk,   gather, norm,       widen,          lse,
-    build_record, scan,   centre, covariance, estimate,       linear_operands,
-    linear};
+    SFI_ISA_NAME, attend,     merge,    evidence,        position_prior, fuse, exclude,      topk,
+    gather,       norm,       quantize, correct,         widen,          lse,  build_record, scan,
+    centre,       covariance, estimate, linear_operands, linear};
 
 }  // namespace sfi::cpu

@@ -8,7 +8,8 @@
 namespace sfi::cpu {
 namespace {
 
-template <class Format>
+// `Format` is the output's, and `Order` the one whose channel order the sums have.
+template <class Format, class Order>
 void merge_query(const DecodeShape& shape, const Merge& m, int query) {
   const int head = query / shape.q_len, t = query % shape.q_len, lane = query % kQuad;
   const auto state = [&](int chunk) {
@@ -26,7 +27,8 @@ void merge_query(const DecodeShape& shape, const Merge& m, int query) {
     total += weight * lane_sum<kQuad>(load(state(c)->sum))[lane];
     const float* part = reinterpret_cast<const float*>(state(c) + 1) + lane * shape.padded_dim;
     for (int i = 0; i < shape.padded_dim; i += kLanes) {
-      store(sums + i, load(sums + i) + load(part + i) * weight);
+      store(sums + i,
+            load(sums + i) + load(part + i) * (kIsScaled<Order> ? weight * kLiftRest : weight));
     }
   }
 
@@ -40,19 +42,21 @@ void merge_query(const DecodeShape& shape, const Merge& m, int query) {
     const float share = m.unread_share * weight / whole;
     const float* value = m.unread_values + query * shape.v_dim;
     for (int i = 0; i < shape.v_dim; ++i) {
-      float& sum = sums[Format::place(i)];
+      float& sum = sums[Order::place(i)];
       sum = sum * inverse * (1 - share) + value[i] * share;
     }
     inverse = 1, lse = peak + __builtin_logf(whole);
   }
-  for (int i = 0; i < shape.v_dim; ++i) out[i] = Format::round(sums[Format::place(i)] * inverse);
+  for (int i = 0; i < shape.v_dim; ++i) out[i] = Format::round(sums[Order::place(i)] * inverse);
   m.lse[head * m.lse_head_stride + t] = lse;
 }
 
 void merge(const DecodeShape& shape, const Merge& m) {
   with_format(shape.dtype, [&](auto format) {
     for (int query = 0; query < shape.group * shape.q_len; ++query) {
-      merge_query<decltype(format)>(shape, m, query);
+      using Format = decltype(format);
+      (shape.cache_dtype == SFI_FLOAT8_E4M3 ? merge_query<Format, Float8>
+                                            : merge_query<Format, Format>)(shape, m, query);
     }
   });
 }

@@ -1,4 +1,4 @@
-// Whole rows of the cache: gathering them, their norms, and a few logits.
+// Whole rows of the cache: gathering, widening and quantizing them, their norms, and a few logits.
 #pragma once
 
 #include "cpu/simd/formats.h"
@@ -39,15 +39,42 @@ float norm(int32_t dtype, const char* row, int32_t head_dim) {
   });
 }
 
-void widen(int32_t dtype, const char* row, int32_t head_dim, float* out) {
-  with_format(dtype, [&](auto format) {
+void widen(int32_t dtype, const char* row, int32_t head_dim, float scale, float* out) {
+  with_cache_format(dtype, [&](auto format) {
     using Format = decltype(format);
-    for_steps(head_dim, [&](int channel, auto half) {
-      float step[kStep];
-      store(step, read_step<Format>(row, channel, half));
-      for (int i = 0; i < kStep >> half.value; ++i) out[channel + i] = step[Format::place(i)];
-    });
+    for (int c = 0; c < head_dim; c += kLanes)
+      store(out + c, Format::widen(row + c * sizeof(typename Format::Scalar)) * scale);
   });
+}
+
+float quantize(int32_t dtype, const char* row, int32_t head_dim, char* codes) {
+  float x[SFI_MAX_MLA_DIM];
+  widen(dtype, row, head_dim, 1, x);
+  Vec largest{}, poison{};  // The second is NaN if a channel is not finite, and otherwise zero.
+  for (int c = 0; c < head_dim; c += kLanes)
+    largest = max(magnitude(load(x + c)), largest), poison += load(x + c) * 0.f;
+  const float scale = max(lane_max(largest)[0] / kFp8Largest, kLeastScale) + lane_sum(poison)[0];
+  const float inverse = 1 / scale;
+  for (int c = 0; c < head_dim; c += kLanes) store(codes + c, Float8::round(load(x + c) * inverse));
+  return scale;
+}
+
+void correct(const Correction& c) {
+  float lost[SFI_MAX_MLA_DIM];
+  widen(c.dtype, c.exact, c.head_dim, 1, lost);
+  Ints is_rounding = ~Ints{};
+  for (int i = 0; i < c.head_dim; i += kLanes) {
+    const Vec held = Float8::widen(c.codes + i) * c.scale, rest = load(lost + i) - held;
+    is_rounding &= magnitude(rest) <= magnitude(held) * kRoundingShare + c.scale * kRoundingFloor;
+    store(lost + i, rest);
+  }
+  if (lane_bits(~is_rounding)) return;
+  for (int r = 0; r < c.queries; ++r) {
+    Vec sum{};
+    for (int i = 0; i < c.head_dim; i += kLanes)
+      sum += load(c.q + r * c.head_dim + i) * load(lost + i);
+    c.out[r * c.out_stride] = lane_sum(sum)[0];
+  }
 }
 
 float lse(int32_t dtype, const char* q, const char* const* keys, int32_t count, int32_t head_dim,

@@ -63,8 +63,10 @@ class RecordBuilder {
 
  private:
   SFI_INLINE void read_column(int c, Vec mean) {
-    for (int t = 0; t < r_.count; ++t)
-      column_[t] = Format::widen(r_.keys[t] + c * sizeof(typename Format::Scalar)) - mean;
+    for (int t = 0; t < r_.count; ++t) {
+      const Vec x = Format::widen(r_.keys[t] + c * sizeof(typename Format::Scalar));
+      column_[t] = (kIsScaled<Format> ? x * r_.scales[t] : x) - mean;
+    }
   }
 
   void describe(int c) {
@@ -124,7 +126,7 @@ class RecordBuilder {
 };
 
 void build_record(const Record& r) {
-  with_format(r.dtype, [&](auto format) {
+  with_cache_format(r.dtype, [&](auto format) {
     using Format = decltype(format);
     // Memory delivers rows faster than columns.
     const int row_bytes = r.head_dim * sizeof(typename Format::Scalar);

@@ -44,6 +44,33 @@ struct Tile {
   const char* v[kTile];
   int32_t position[kTile];
   int32_t count;
+  // For fp8. In a run, the tokens' pairs of scales lie side by side, and only the first is named.
+  bool scales_are_a_run;
+  const char* scales[kTile];
+
+  void fill_scales(const Chunk& chunk, int32_t begin) {
+    Cursor cursor(chunk.tokens);
+    cursor.seek(begin);
+    scales_are_a_run = !chunk.tokens.indices && count == kTile && cursor.left() >= kTile &&
+                       !chunk.is_mla && chunk.scales.token_stride == 8;
+    prefetch(scales[0] = cursor.address(chunk.scales));
+    if (scales_are_a_run) return prefetch(scales[0] + kLine);
+    for (int t = 1; t < kTile; ++t) {
+      cursor.seek(begin + min(t, count - 1));
+      prefetch(scales[t] = cursor.address(chunk.scales));
+    }
+  }
+
+  // One head's scales as [token, key or value]. `buffer` has room for them.
+  SFI_INLINE const char* scale_pairs(const Chunk& chunk, int head, float* buffer) const {
+    const int64_t offset = head * chunk.scales.head_stride;
+    if (scales_are_a_run) return scales[0] + offset;
+    for (int t = 0; t < kTile; ++t) {
+      const auto* own = reinterpret_cast<const float*>(scales[t] + offset);
+      buffer[2 * t] = own[0], buffer[2 * t + 1] = own[!chunk.is_mla];
+    }
+    return reinterpret_cast<const char*>(buffer);
+  }
 
   void fill(const Chunk& chunk, int32_t begin) {
     const Rows keys = chunk.k, values = chunk.v;

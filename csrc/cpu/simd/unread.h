@@ -38,17 +38,17 @@ SFI_INLINE void multiply(const float* left, int64_t row_step, int64_t depth_step
   }
 }
 
-void covariance(const float* keys, const float* values, int32_t count, int32_t dim, float* out,
-                int64_t out_stride) {
+void covariance(const float* keys, const float* values, int32_t count, int32_t dim, int32_t v_dim,
+                float* out, int64_t out_stride) {
   constexpr int kSamples = 32, kRows = 8;  // A run of samples stays in the first-level cache.
   const float inverse = count ? 1.f / count : 0;
-  for (int row = 0; row < dim; ++row) __builtin_memset(out + row * out_stride, 0, 4 * dim);
+  for (int row = 0; row < dim; ++row) __builtin_memset(out + row * out_stride, 0, 4 * v_dim);
   for (int first = 0; first < count;
-       first += kSamples, keys += kSamples * dim, values += kSamples * dim) {
-    for (int column = 0; column < dim; column += kLanes) {
+       first += kSamples, keys += kSamples * dim, values += kSamples * v_dim) {
+    for (int column = 0; column < v_dim; column += kLanes) {
       for (int row = 0; row < dim; row += kRows) {
         Vec sums[kRows] = {};
-        multiply(keys + row, 1, dim, values + column, dim, min(count - first, kSamples), sums);
+        multiply(keys + row, 1, dim, values + column, v_dim, min(count - first, kSamples), sums);
         SFI_UNROLL
         for (int r = 0; r < kRows; ++r) {
           float* to = out + (row + r) * out_stride + column;

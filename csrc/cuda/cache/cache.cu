@@ -12,7 +12,7 @@ constexpr int kCopyThreads = 256, kBlockRows = kCopyThreads / kRowLanes;
 struct Pack {
   using Params = PackParams;
   static constexpr const char* kName = "pack";
-  static constexpr int kThreads = kCopyThreads, kResident = 4;
+  static constexpr int kThreads = kCopyThreads, kResident = 3;
   // Few enough that a step without a slow row starts few blocks, and enough to fill a chip with
   // one.
   static constexpr int kBlocksPerHead = 32;

@@ -45,14 +45,17 @@ SFI_DEVICE void pack_entries(const PackParams& p, int b, int h, int first, int s
     if (!good && p.fits(length)) report(p.fault, SFI_FAULT_INDEX);
     const int32_t page = good && p.fits(length) ? p.page(b, index) : -1,
                   slot = index % p.page_size();
-    for (int piece = lane() % kRowLanes; piece < p.pieces(); piece += kRowLanes) {
+    const int k_pieces = pieces(p.cache.k), v_pieces = pieces(p.cache.v);
+    for (int piece = lane() % kRowLanes; piece < greater(k_pieces, v_pieces); piece += kRowLanes) {
       uint4 k{~0u, ~0u, ~0u, ~0u}, v = k;  // NaN in every format
-      if (page >= 0) {
-        k = hw::load(at<uint4>(p.cache.k, page, slot, h) + piece);
-        if (present(p.cache.v)) v = hw::load(at<uint4>(p.cache.v, page, slot, h) + piece);
-      }
-      hw::store(at<uint4>(p.k_packed, entry, i, h) + piece, k);
-      if (present(p.cache.v)) hw::store(at<uint4>(p.v_packed, entry, i, h) + piece, v);
+      if (page >= 0 && piece < k_pieces) k = hw::load(at<uint4>(p.cache.k, page, slot, h) + piece);
+      if (page >= 0 && piece < v_pieces) v = hw::load(at<uint4>(p.cache.v, page, slot, h) + piece);
+      if (piece < k_pieces) hw::store(at<uint4>(p.k_packed, entry, i, h) + piece, k);
+      if (piece < v_pieces) hw::store(at<uint4>(p.v_packed, entry, i, h) + piece, v);
+    }
+    if (const int own = lane() % kRowLanes; present(p.scales) && own < p.scales.shape[3]) {
+      hw::store(at<float>(p.packed_scales, entry, i, h) + own,
+                page >= 0 ? hw::load(at<float>(p.scales, page, slot, h) + own) : kNan);
     }
   }
 }

@@ -20,6 +20,7 @@ template <class Cores>
 class Segment {
   static constexpr int kTile = Cores::kTile, kStages = Cores::kStages;
   static constexpr int kWarpTokens = Cores::kWarpTokens, kFragments = Cores::kWarpChannels / 8;
+  using List = TokenList<kTile, Cores::kFp8>;
 
  public:
   SFI_DEVICE Segment(const DecodeParams& p, AttendStorage<Cores>& storage, const Row<kTile>& row,
@@ -38,7 +39,7 @@ class Segment {
   // Attends to tiles [begin, end).
   SFI_DEVICE void attend(int begin, int end) {
     const int token = warp() * kWarpTokens + lane() % kWarpTokens;
-    TokenList<kTile> list(p_, row_, b_, h_, token, Cores::kValues && lane() >= 16, end);
+    List list(p_, row_, b_, h_, token, Cores::kValues && lane() >= 16, end);
 
     // Fill the pipeline. The reads of each kind go out together, so their latencies overlap.
     Entry entries[kStages + 1];
@@ -96,10 +97,16 @@ class Segment {
                        : reinterpret_cast<char*>(p_.partial_out + slot * p_.v_dim);
       SFI_UNROLL
       for (int n = 0; n < kFragments; ++n) {
-        const int channel = warp() * Cores::kWarpChannels + n * 8 + lane() % 4 * 2;
+        int channel = warp() * Cores::kWarpChannels + n * 8 + lane() % 4 * 2;
+        float2 pair{out_[n][2 * half], out_[n][2 * half + 1]};
+        if constexpr (Cores::kFp8) {  // Two fragments hold the even and the odd ones of 16
+                                      // channels.
+          channel = warp() * Cores::kWarpChannels + n / 2 * 16 + lane() % 4 * 4 + n % 2 * 2;
+          pair = {out_[n & ~1][2 * half + n % 2], out_[n | 1][2 * half + n % 2]};
+        }
         if (channel >= p_.v_dim) continue;
-        store_pair(whole ? p_.out.dtype : SFI_FLOAT32, to, channel, out_[n][2 * half] * factor,
-                   out_[n][2 * half + 1] * factor);
+        store_pair(whole ? p_.out.dtype : SFI_FLOAT32, to, channel, pair.x * factor,
+                   pair.y * factor);
       }
     }
   }
@@ -111,7 +118,7 @@ class Segment {
   SFI_DEVICE bool scored() const { return row_.reads_all && present(p_.scores); }
 
   // Always commits a group, so that the waits count right at the end of the segment.
-  SFI_DEVICE void request(TokenList<kTile>& list, int stage, Place place, bool wanted) {
+  SFI_DEVICE void request(List& list, int stage, Place place, bool wanted) {
     if (wanted) {
       const Token token = list.resolve(place);
       cores_.request_tile(stage, token);
@@ -126,19 +133,29 @@ class Segment {
     return position <= own_[half] ? x : position == kBadToken ? kNan : -kInf;
   }
 
+  // Makes a key's products with this thread's two queries those of the exact key, if there is one.
+  SFI_DEVICE void correct(int32_t position, float& upper, float& lower) const {
+    const uint32_t place = static_cast<uint32_t>(position) - row_.length + kExactTokens;
+    if (place >= kExactTokens || !present(p_.step.corrections)) return;
+    const float* own = at<float>(p_.step.corrections, b_, h_, query(0)) + place;
+    if (query(0) < p_.queries) upper += hw::load(own);
+    if (query(1) < p_.queries) lower += hw::load(own + 8 * kExactTokens);
+  }
+
   SFI_DEVICE void publish_logits(int stage, int tile) {
     SFI_UNROLL
     for (int group = 0; group < kWarpTokens / 8; ++group) {
       float s[4] = {};
       cores_.logits(stage, group, s);
+      const int token = warp() * kWarpTokens + group * 8 + lane() % 4 * 2;
+      const int2 positions = hw::load(reinterpret_cast<int2*>(&storage_.positions[stage][token]));
+      if constexpr (Cores::kFp8) correct(positions.x, s[0], s[2]), correct(positions.y, s[1], s[3]);
       SFI_UNROLL
       for (float& x : s) x *= p_.inner_scale;
       if (p_.softcap > 0) {
         SFI_UNROLL
         for (float& x : s) x = p_.softcap * tanhf(x);
       }
-      const int token = warp() * kWarpTokens + group * 8 + lane() % 4 * 2;
-      const int2 positions = hw::load(reinterpret_cast<int2*>(&storage_.positions[stage][token]));
       SFI_UNROLL
       for (int half = 0; half < 2; ++half) {
         if (!used(half)) continue;

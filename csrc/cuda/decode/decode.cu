@@ -71,9 +71,11 @@ struct Setup {
 
     const Chip chip(context);
     const bool half = p.q.dtype == SFI_FLOAT16;
-    attend = p.q.dtype == SFI_FLOAT32 ? attend_fp32(chip)
-             : !present(p.cache.v)    ? attend_mla(p, chip)
-                                      : (half ? attend_fp16 : attend_bf16)(p.head_dim, chip);
+    const int32_t widest = std::max(p.head_dim, p.v_dim);
+    attend = is_fp8(p.cache)            ? attend_fp8(widest, !present(p.cache.v), chip)
+             : p.q.dtype == SFI_FLOAT32 ? attend_plainly(SFI_FLOAT32, chip)
+             : !present(p.cache.v)      ? attend_mla(p, chip)
+                                        : (half ? attend_fp16 : attend_bf16)(widest, chip);
     blocks = int64_t{chip.multiprocessors} * attend.resident;
 
     const int64_t heads = int64_t{p.batch} * p.heads, units = heads * p.units_per_head;

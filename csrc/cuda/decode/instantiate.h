@@ -26,6 +26,12 @@ AttendLauncher deepest_launcher(const Chip& chip) {
 
 template <int32_t Dtype>
 AttendLauncher tensor_core_launcher(int head_dim, const Chip& chip) {
+  if (head_dim > 256) {
+    const AttendLauncher wide = launcher_for<TensorCores<Dtype, 512, 2>>(chip);
+    return wide.shared_bytes + 1024 <= static_cast<size_t>(chip.shared_bytes)
+               ? wide
+               : attend_plainly(Dtype, chip);
+  }
   if (head_dim <= 64) return launcher_for<TensorCores<Dtype, 64, 4>>(chip);
   if (head_dim <= 96) return launcher_for<TensorCores<Dtype, 96, 3>>(chip);
   return head_dim <= 128 ? deepest_launcher<Dtype, 128>(chip) : deepest_launcher<Dtype, 256>(chip);

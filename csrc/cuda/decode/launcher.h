@@ -12,9 +12,11 @@ struct AttendLauncher {
   int resident;  // blocks on a multiprocessor
 };
 
+// `head_dim` is the wider of K and V.
 AttendLauncher attend_fp16(int head_dim, const Chip&);
 AttendLauncher attend_bf16(int head_dim, const Chip&);
 AttendLauncher attend_mla(const DecodeParams&, const Chip&);
-AttendLauncher attend_fp32(const Chip&);
+AttendLauncher attend_fp8(int head_dim, bool mla, const Chip&);
+AttendLauncher attend_plainly(int32_t dtype, const Chip&);
 
 }  // namespace sfi::cuda

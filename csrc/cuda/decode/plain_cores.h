@@ -1,14 +1,17 @@
 // The two products of attention in fp32, with the interface and the fragments of TensorCores. It
-// reads global memory directly, and is there to be exact, not fast.
+// reads global memory directly, and is there to be exact, not fast. It also takes the 16-bit heads
+// whose tiles a chip's shared memory cannot hold.
 #pragma once
 
 #include "cuda/decode/tokens.h"
 
 namespace sfi::cuda {
 
+template <bool Fp32>
 class PlainCores {
  public:
   static constexpr int kTile = 32, kStages = 2, kResident = 2, kValues = 1;
+  static constexpr bool kFp8 = false;
   static constexpr int kWarpTokens = kTile / kDecodeWarps;
   static constexpr int kWarpChannels = SFI_MAX_MLA_V_DIM / kDecodeWarps;
 
@@ -38,12 +41,10 @@ class PlainCores {
     const int token = warp() * kWarpTokens + group * 8 + lane() % 4 * 2;
     SFI_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const auto* q = reinterpret_cast<const float4*>(q_[i / 2]);
-      const auto* k =
-          reinterpret_cast<const float4*>(hw::load(&storage_.rows[stage][0][token + i % 2]));
+      const char *q = q_[i / 2], *k = hw::load(&storage_.rows[stage][0][token + i % 2]);
       float4 sum{};
       for (int c = 0; q && k && c < p_.head_dim / 4; ++c) {
-        const float4 a = hw::load(q + c), b = hw::load(k + c);
+        const float4 a = load_four(q, c), b = load_four(k, c);
         sum = {sum.x + a.x * b.x, sum.y + a.y * b.y, sum.z + a.z * b.z, sum.w + a.w * b.w};
       }
       s[i] = (sum.x + sum.y) + (sum.z + sum.w);
@@ -64,8 +65,7 @@ class PlainCores {
         SFI_UNROLL
         for (int n = 0; n < kWarpChannels / 8; ++n) {
           if (!row || !q_[0] || first + n * 8 >= p_.v_dim) continue;
-          const float2 v =
-              hw::load(reinterpret_cast<const float2*>(row) + first / 2 + n * 4 + lane() % 4);
+          const float2 v = load_two(row, first / 2 + n * 4 + lane() % 4);
           out[n][0] += upper * v.x, out[n][1] += upper * v.y;
           out[n][2] += lower * v.x, out[n][3] += lower * v.y;
         }
@@ -74,6 +74,17 @@ class PlainCores {
   }
 
  private:
+  SFI_DEVICE float2 load_two(const char* row, int pair) const {
+    if constexpr (Fp32) return hw::load(reinterpret_cast<const float2*>(row) + pair);
+    return widen_pair(p_.q.dtype, hw::load(reinterpret_cast<const uint32_t*>(row) + pair));
+  }
+
+  SFI_DEVICE float4 load_four(const char* row, int four) const {
+    if constexpr (Fp32) return hw::load(reinterpret_cast<const float4*>(row) + four);
+    const float2 a = load_two(row, 2 * four), b = load_two(row, 2 * four + 1);
+    return {a.x, a.y, b.x, b.y};
+  }
+
   const DecodeParams& p_;
   Storage& storage_;
   const char* q_[2];

@@ -5,6 +5,7 @@
 // lane i holds columns 2 (i % 4) and the next, of rows i / 4 (entries 0, 1) and i / 4 + 8 (2, 3).
 #pragma once
 
+#include "cuda/decode/tiles.h"
 #include "cuda/decode/tokens.h"
 
 namespace sfi::cuda {
@@ -18,18 +19,13 @@ class TensorCores {
   static constexpr int kStages = Stages, kResident = 2;
   static constexpr int kWarpTokens = kTile / kDecodeWarps, kWarpChannels = VDim / kDecodeWarps;
   static constexpr int kValues = VDim == Dim;  // 1 if they are a tile of their own
+  static constexpr bool kFp8 = false;
 
  private:
   static constexpr int kPieces = Dim / 8;            // of 16 bytes, in a row
   static constexpr bool kHoldsQueries = Dim <= 128;  // in registers
   using Mma = std::conditional_t<Dtype == SFI_FLOAT16, cute::SM80_16x8x16_F32F16F16F32_TN,
                                  cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-
-  // Spreads the same piece of eight neighbouring rows over all banks.
-  SFI_DEVICE static uint32_t swizzle(uint32_t row, uint32_t piece) {
-    constexpr uint32_t kSpan = kPieces % 8 == 0 ? 8 : 4;
-    return row * kPieces + piece / kSpan * kSpan + (piece ^ row * kSpan / 8) % kSpan;
-  }
 
  public:
   struct Storage {
@@ -40,7 +36,7 @@ class TensorCores {
 
   SFI_DEVICE void request_queries(int b, int h, int first) {
     const int row = hw::thread() / 8, query = first + row;
-    copy_row(storage_.q, row, p_.row_of(p_.q, b, h, lesser(query, p_.queries - 1)),
+    copy_row(storage_.q, row, p_.row_of(p_.q, b, h, lesser(query, p_.queries - 1)), p_.head_dim,
              query < p_.queries);
   }
 
@@ -54,16 +50,14 @@ class TensorCores {
   // Lane i brings the key of the warp's i-th token, and lane 16 + i its value.
   SFI_DEVICE void request_tile(int stage, Token own) {
     const uint32_t existing = hw::ballot(own.exists());
-    const auto from_lane = [&](int source) {
-      return reinterpret_cast<const char*>(
-          hw::shuffle(reinterpret_cast<uint64_t>(own.row), source));
-    };
     SFI_UNROLL
     for (int first = 0; first < kWarpTokens; first += 4) {
       const int token = first + lane() / 8, row = warp() * kWarpTokens + token;
-      copy_row(storage_.kv[stage][0], row, from_lane(token), existing >> token & 1);
+      copy_row(storage_.kv[stage][0], row, row_of_lane(own, token), p_.head_dim,
+               existing >> token & 1);
       if (kValues)
-        copy_row(storage_.kv[stage][kValues], row, from_lane(16 + token), existing >> token & 1);
+        copy_row(storage_.kv[stage][kValues], row, row_of_lane(own, 16 + token), p_.v_dim,
+                 existing >> token & 1);
     }
   }
 
@@ -74,7 +68,7 @@ class TensorCores {
     const auto two_steps = [&](int step) {
       uint32_t k[4];
       hw::load_matrices<cute::SM75_U32x4_LDSM_N>(
-          storage_.kv[stage][0] + swizzle(row, 2 * step + lane() / 8), k);
+          storage_.kv[stage][0] + swizzle<kPieces>(row, 2 * step + lane() / 8), k);
       multiply(s, step, k[0], k[1]);
       multiply(odd, step + 1, k[2], k[3]);
     };
@@ -105,7 +99,7 @@ class TensorCores {
         uint32_t v[4];
         const int piece = warp() * (kWarpChannels / 8) + n;
         hw::load_matrices<cute::SM75_U16x8_LDSM_T>(
-            storage_.kv[stage][kValues] + swizzle(first + lane(), piece), v);
+            storage_.kv[stage][kValues] + swizzle<kPieces>(first + lane(), piece), v);
         hw::mma<Mma>(out[n], p[0], v[0], v[1]);
         hw::mma<Mma>(out[n], p[1], v[2], v[3]);
       }
@@ -115,7 +109,7 @@ class TensorCores {
  private:
   SFI_DEVICE void load_queries(int step, uint32_t (&q)[4]) const {
     hw::load_matrices<cute::SM75_U32x4_LDSM_N>(
-        storage_.q + swizzle(lane() % 16, 2 * step + lane() / 16), q);
+        storage_.q + swizzle<kPieces>(lane() % 16, 2 * step + lane() / 16), q);
   }
 
   SFI_DEVICE void multiply(float (&s)[4], int step, uint32_t k0, uint32_t k1) const {
@@ -128,16 +122,8 @@ class TensorCores {
     }
   }
 
-  // Eight lanes copy one row. Hazard: a missing row must become zeros, since its weight of 0 times
-  // a stale NaN would be NaN.
-  SFI_DEVICE void copy_row(uint4* tile, int row, const char* from, bool exists) const {
-    const uint4* own = reinterpret_cast<const uint4*>(from) + lane() % 8;
-    uint4* to = tile + swizzle(row, lane() % 8);  // eight pieces on, the swizzle is the same
-    const int left = exists ? p_.head_dim / 8 - lane() % 8 : 0;
-    SFI_UNROLL
-    for (int first = 0; first < kPieces; first += 8) {
-      if (first + lane() % 8 < kPieces) hw::copy_async(to + first, own + first, first < left);
-    }
+  SFI_DEVICE static void copy_row(uint4* tile, int row, const char* from, int dim, bool exists) {
+    request_row<kPieces>(tile, row, from, exists ? dim / 8 : 0);
   }
 
   const DecodeParams& p_;

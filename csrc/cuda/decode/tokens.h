@@ -22,12 +22,18 @@ struct Place {
 
 struct Token {
   int32_t position;
-  const char* row;  // not to be read unless the token exists
+  const char* row;     // not to be read unless the token exists
+  const float* scale;  // only for fp8
   SFI_DEVICE bool exists() const { return position < kBadToken; }
 };
 
+// The row that another lane has found.
+SFI_DEVICE const char* row_of_lane(Token own, int source) {
+  return reinterpret_cast<const char*>(hw::shuffle(reinterpret_cast<uint64_t>(own.row), source));
+}
+
 // Serves the `token`-th token of each tile: its key, or its value.
-template <int Tile>
+template <int Tile, bool Fp8>
 class TokenList {
  public:
   // Tiles from `end` on are empty.
@@ -39,6 +45,7 @@ class TokenList {
         h_(h),
         token_(token),
         end_(end),
+        value_(value),
         cache_(value ? values_of(p.cache.k, p.cache.v) : p.cache.k, h),
         buffer_(value ? values_of(p.k_packed, p.v_packed) : p.k_packed, h) {
     if (end > row.indices_end) packed_ = read<int32_t>(p.packed_lens, row.slot, h);
@@ -75,11 +82,12 @@ class TokenList {
   }
 
   SFI_DEVICE Token resolve(Place place) {
-    if (place.position == kSeenByAll) return {kSeenByAll, buffer_.row(place)};
+    if (place.position == kSeenByAll)
+      return {kSeenByAll, buffer_.row(place), scale(p_.packed_scales, place)};
     if (place.position < kBadToken && !within(place.page, p_.cache.k.shape[0] - 1)) {
       place = bad(SFI_FAULT_PAGE);
     }
-    return {place.position, cache_.row(place)};
+    return {place.position, cache_.row(place), scale(p_.scales, place)};
   }
 
   SFI_DEVICE void report_faults() const {
@@ -100,6 +108,10 @@ class TokenList {
     }
   };
 
+  SFI_DEVICE const float* scale(const sfi_tensor& scales, Place place) const {
+    return Fp8 ? at<float>(scales, place.page, place.slot, h_) + value_ : nullptr;
+  }
+
   SFI_DEVICE Place bad(sfi_fault kind) {
     faults_ |= kind;
     return {kBadToken, 0, 0};
@@ -108,6 +120,7 @@ class TokenList {
   const DecodeParams& p_;
   const Row<Tile>& row_;
   const int b_, h_, token_, end_;
+  const bool value_;
   const Head cache_, buffer_;
   int32_t packed_ = 0, faults_ = 0;
 };

@@ -1,6 +1,7 @@
 // One block scores a run of a list's groups. Each warp streams its records through two stages.
 #pragma once
 
+#include "cuda/cache/rows.h"
 #include "cuda/scout/guess.h"
 #include "cuda/scout/params.h"
 #include "cuda/scout/sketch.h"
@@ -67,7 +68,12 @@ class Scan {
       int32_t next = number_of(group + warps_);
       const char* anchor = anchor_key();
       request(0, own);
-      with_dtype(p_.q.dtype, [&](auto dtype) { stage_queries(dtype, anchor, first, count); });
+      if (is_fp8(p_.cache)) {
+        stage_queries<true>(p_.q.dtype, anchor, first, count);
+      } else {
+        with_dtype(p_.q.dtype,
+                   [&](auto dtype) { stage_queries<false>(dtype, anchor, first, count); });
+      }
       hw::sync_block();  // the anchors' logits are there
       sum_anchors(first, count);
       hw::sync_block();  // the queries and their anchors are there
@@ -97,21 +103,34 @@ class Scan {
   }
 
   // Leaves the queries in shared memory, and their logits with the anchors' keys.
+  template <bool Fp8>
   SFI_DEVICE void stage_queries(int32_t dtype, const char* key, int first, int count) const {
+    static_assert(kKeyLanes == kRowLanes);
+    constexpr int kAtOnce = Fp8 ? 2 : 4;  // queries, as many as there are registers for
     const int i = hw::thread() / kKeyLanes;
+    // The newest key is rounded as the cache will hold it.
+    const bool is_stored = Fp8 && key != newest_;
+    float scale = Fp8 ? scale_for(dtype, is_stored ? nullptr : key, dim_) : 1;
+    const float inverse = 1 / scale;
+    if (is_stored && key)
+      scale = checked_scale(p_.scales, p_.cache.block_table, b_, h_, anchor_position(i, length_));
     SFI_UNROLL_BY(1)
-    for (int quad = 0; quad < count; quad += 4) {
-      float dots[4] = {};
+    for (int quad = 0; quad < count; quad += kAtOnce) {
+      float dots[kAtOnce] = {};
       for (int eight = hw::thread() % kKeyLanes; eight < dim_ / 8; eight += kKeyLanes) {
-        float x[4][8], y[8] = {};
-        if (key) load_eight(dtype, key, 8 * eight, y);
+        float x[kAtOnce][8], y[8] = {};
+        if (key) load_eight(is_stored ? SFI_FLOAT8_E4M3 : dtype, key, 8 * eight, y);
+        if (Fp8 && !is_stored) {
+          SFI_UNROLL
+          for (float& channel : y) channel = widen_code(narrow_code(channel * inverse) << 24);
+        }
         SFI_UNROLL
-        for (int r = 0; r < 4; ++r) {
+        for (int r = 0; r < kAtOnce; ++r) {
           const int head = h_ * p_.queries + first + lesser(quad + r, count - 1);
           load_eight(dtype, at(p_.q, b_, 0, head), 8 * eight, x[r]);
         }
         SFI_UNROLL
-        for (int r = 0; r < 4; ++r) {
+        for (int r = 0; r < kAtOnce; ++r) {
           SFI_UNROLL
           for (int c = 0; c < 8; ++c) dots[r] += x[r][c] * y[c];
           // Every anchor's lanes have loaded the query. Those of one warp keep it.
@@ -119,8 +138,8 @@ class Scan {
         }
       }
       SFI_UNROLL
-      for (int r = 0; r < 4; ++r) {
-        const float dot = warp_sum<kKeyLanes>(dots[r]);
+      for (int r = 0; r < kAtOnce; ++r) {
+        const float dot = warp_sum<kKeyLanes>(dots[r]) * scale;
         if (hw::thread() % kKeyLanes == 0)
           hw::store(&storage_.anchor_logits[quad + r][i], key ? dot * p_.scale : -kInf);
       }

@@ -71,7 +71,7 @@ struct ScoutScan {
     const Groups groups = groups_to_build(length, has_token, p.recent);
     if (groups.begin >= groups.end) return;
     hw::sync_block();  // the token is in the cache
-    RecordBuilder(p.cache, p.sketch).build(p.step, p.fault, b, h, groups.begin, length);
+    RecordBuilder(p.cache, p.scales, p.sketch).build(p.step, p.fault, b, h, groups.begin, length);
     hw::sync_block();  // the record is whole, and shared memory is free
   }
 

@@ -23,7 +23,7 @@ struct BuildSketch {
     const Groups groups = groups_to_build(length, last, p.recent);
     const int32_t group = groups.begin + hw::block() / heads % p.groups;
     if (group < groups.end)
-      RecordBuilder(p.cache, p.sketch).build(p.step, p.fault, b, h, group, length);
+      RecordBuilder(p.cache, p.scales, p.sketch).build(p.step, p.fault, b, h, group, length);
   }
 };
 

@@ -11,11 +11,11 @@ namespace sfi::cuda {
 
 template <int Threads>
 class UnreadValue {
-  static constexpr int kWarps = Threads / kWarp;
+  static constexpr int kWarps = Threads / kWarp, kPassChannels = 256;
 
  public:
   struct Storage {
-    float4 parts[kWarps][SFI_MAX_HEAD_DIM / 4];
+    float4 parts[kWarps][kPassChannels / 4];
     float q[SFI_MAX_MLA_DIM];
     float scratch[kWarps];
   };
@@ -32,8 +32,7 @@ class UnreadValue {
       if (hw::thread() == 0) hw::store(margin_out, kNan);
       return;
     }
-    if (head % queries == 0 && hw::thread() == 0)
-      count(p.step, SFI_BYTES_READ, fit_bytes(value_fit));
+    if (head % queries == 0 && hw::thread() == 0) count(p.step, SFI_BYTES_READ, fit_bytes(p.cache));
 
     auto& storage = *hw::shared<Storage>();
     const float* fit = at<float>(value_fit, slot, head / queries);
@@ -48,27 +47,32 @@ class UnreadValue {
     if (hw::thread() == 0) hw::store(margin_out, margin);
 
     const bool has_slope = present(p.cache.v);
-    if (has_slope) multiply_slope(fit + kSlope * stride, stride, dim, storage);
-    hw::sync_block();  // all warps' parts are there
-    for (int c = hw::thread(); c < p.step.unread_values.shape[2]; c += Threads) {
-      float value = hw::load(fit + kValueMean * stride + c);
-      if (has_slope) {
-        float shift = 0;
-        SFI_UNROLL
-        for (int w = 0; w < kWarps; ++w)
-          shift += hw::load(reinterpret_cast<const float*>(storage.parts[w]) + c);
-        const float bound = hw::load(fit + kValueDeviation * stride + c);
-        value += lesser(bound, greater(-bound, shift * kSlopeShare));
+    const auto v_dim = static_cast<int>(p.step.unread_values.shape[2]);
+    for (int first = 0; first < v_dim; first += kPassChannels, fit += kPassChannels) {
+      const int channels = lesser(v_dim - first, kPassChannels);
+      if (first) hw::sync_block();  // the last pass has finished with the parts
+      if (has_slope) multiply_slope(fit + kSlope * stride, stride, dim, channels, storage);
+      hw::sync_block();  // all warps' parts are there
+      for (int c = hw::thread(); c < channels; c += Threads) {
+        float value = hw::load(fit + kValueMean * stride + c);
+        if (has_slope) {
+          float shift = 0;
+          SFI_UNROLL
+          for (int w = 0; w < kWarps; ++w)
+            shift += hw::load(reinterpret_cast<const float*>(storage.parts[w]) + c);
+          const float bound = hw::load(fit + kValueDeviation * stride + c);
+          value += lesser(bound, greater(-bound, shift * kSlopeShare));
+        }
+        hw::store(at<float>(p.step.unread_values, b, head, first + c), value);
       }
-      hw::store(at<float>(p.step.unread_values, b, head, c), value);
     }
   }
 
  private:
   // Each warp adds up its share of the rows.
-  SFI_DEVICE static void multiply_slope(const float* slope, int64_t stride, int dim,
+  SFI_DEVICE static void multiply_slope(const float* slope, int64_t stride, int dim, int channels,
                                         Storage& storage) {
-    for (int c = lane(); c < dim / 4; c += kWarp) {
+    for (int c = lane(); c < channels / 4; c += kWarp) {
       float4 sum{};
       SFI_UNROLL_BY(8)
       for (int row = warp(); row < dim; row += kWarps) {

@@ -12,11 +12,12 @@ struct ValueFit {
   };
   static constexpr int kThreads = 256, kChannels = 16;
   static constexpr int kTurns = kFitSamples / kThreads;
-  static_assert(kThreads >= SFI_MAX_HEAD_DIM && kFitSamples % kThreads == 0);
+  static_assert(kFitSamples % kThreads == 0);
 
   struct Storage {
     float4 keys[kChannels / 4][kFitSamples];  // centred
     const char* values[kFitSamples];
+    float scales[kFitSamples];  // of the values
     float scratch[kThreads / kWarp];
   };
 
@@ -43,7 +44,7 @@ struct ValueFit {
     SFI_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {
       const int i = turn * kThreads + hw::thread();
-      if (i < n && !sample(p, b, h, p.position(i, length), first, keys[turn], storage.values + i))
+      if (i < n && !sample(p, b, h, p.position(i, length), first, keys[turn], i, storage))
         missing = 1;
     }
     // A bad length or page makes the whole fit NaN.
@@ -53,21 +54,25 @@ struct ValueFit {
     centre(p, keys, n, inverse, fit + first, storage);
     if (!present(p.cache.v)) return;
     hw::sync_block();  // the centred keys are there
-    if (hw::thread() < p.cache.v.shape[3])
-      regress(p, is_whole ? n : 0, inverse, first, fit + hw::thread(), storage);
+    for (int c = hw::thread(); c < p.cache.v.shape[3]; c += kThreads)
+      regress(p, is_whole ? n : 0, inverse, first, c, fit + c, storage);
   }
 
  private:
   SFI_DEVICE static bool sample(const Params& p, int b, int h, int32_t position, int first,
-                                float (&key)[kChannels], const char** value) {
+                                float (&key)[kChannels], int place, Storage& storage) {
     const char* row = checked_key(p.cache, b, h, position);
     if (!row) return report(p.fault, SFI_FAULT_PAGE), false;
-    if (present(p.cache.v))
-      hw::store(value, checked_token(p.cache.v, p.cache.block_table, b, h, position));
+    const sfi_tensor& table = p.cache.block_table;
+    if (present(p.cache.v)) {
+      hw::store(storage.values + place, checked_token(p.cache.v, table, b, h, position));
+      hw::store(storage.scales + place, checked_scale(p.scales, table, b, h, position, true));
+    }
+    const float scale = checked_scale(p.scales, table, b, h, position);
     SFI_UNROLL
     for (int c = 0; c < kChannels; c += 8) {
       float x[8];
-      load_eight(p.cache.k.dtype, row, first + c, x);
+      load_eight(p.cache.k.dtype, row, scale, first + c, x);
       SFI_UNROLL
       for (int i = 0; i < 8; ++i) key[c + i] = x[i];
     }
@@ -103,10 +108,11 @@ struct ValueFit {
   }
 
   // Values are measured from the last sample, so that one pass loses no precision to their mean.
-  SFI_DEVICE static void regress(const Params& p, int32_t n, float inverse, int first, float* fit,
-                                 const Storage& storage) {
+  SFI_DEVICE static void regress(const Params& p, int32_t n, float inverse, int first, int channel,
+                                 float* fit, const Storage& storage) {
     const auto value = [&](int i) {
-      return load_channel(p.cache.v.dtype, hw::load(storage.values + i), hw::thread());
+      return load_channel(p.cache.v.dtype, hw::load(storage.values + i), channel) *
+             hw::load(storage.scales + i);
     };
     const float origin = n ? value(n - 1) : 0;
     float sum = 0, squares = 0, slope[kChannels] = {};

@@ -31,7 +31,7 @@
 #define SFI_VERSION (SFI_VERSION_MAJOR * 10000 + SFI_VERSION_MINOR * 100 + SFI_VERSION_PATCH)
 
 #define SFI_MAX_QUERIES 16       /* q_len */
-#define SFI_MAX_HEAD_DIM 256     /* head_dim, a multiple of 16 */
+#define SFI_MAX_HEAD_DIM 512     /* of K and of V, each a multiple of 16: pad others with zeros */
 #define SFI_MAX_MLA_DIM 576      /* head_dim for MLA: latent + rope */
 #define SFI_MAX_MLA_V_DIM 512    /* the latent */
 #define SFI_MAX_TOKENS (1 << 30) /* max_pages * page_size, and every other count of tokens */
@@ -59,8 +59,9 @@ typedef enum sfi_dtype {
   SFI_FLOAT16 = 2,
   SFI_BFLOAT16 = 3,
   SFI_INT32 = 4,
-  SFI_BOOL = 5, /* one byte */
-  SFI_INT64 = 6 /* for counters only */
+  SFI_BOOL = 5,       /* one byte */
+  SFI_INT64 = 6,      /* for counters only */
+  SFI_FLOAT8_E4M3 = 7 /* for a cache and its packed copy only */
 } sfi_dtype;
 
 /* A view of the caller's memory. Strides count elements; the last must be 1 unless noted. */
@@ -103,15 +104,23 @@ typedef struct sfi_context {
 /* A paged cache. Token j of row b is slot j % page_size of page block_table[b][j / page_size].
  *
  * For MLA, leave out `v`, and with it every other V of the call. A token's value is then the first
- * channels of its key, as many as `out` has, and is not read a second time. */
+ * channels of its key, as many as `out` has, and is not read a second time. Otherwise V may have a
+ * head_dim of its own, which every other V of the call and `out` then have too.
+ *
+ * An fp8 cache comes with `scales`, [pages, page_size, kv_heads, 2] fp32: a token's key is its e4m3
+ * codes times the first, and its value is its codes times the second. MLA has only the first. The
+ * call's q, k, v and out then share any one of the three other dtypes. sfi_append scales a row's
+ * largest channel to 448, and writes zero in place of a subnormal code. A row that is not finite
+ * gets a scale of NaN: kernels do not look for NaN among the codes. */
 typedef struct sfi_cache {
-  sfi_tensor k, v;        /* [pages, page_size, kv_heads, head_dim] fp32, fp16 or bf16 */
+  sfi_tensor k, v;        /* [pages, page_size, kv_heads, head_dim] fp32, fp16, bf16 or fp8 */
   sfi_tensor block_table; /* [batch, max_pages] int32; entries past a row's length are not read */
   sfi_tensor seq_lens;    /* [batch] int32 */
 } sfi_cache;
 
-/* Whether a token with this text ends a sentence: it holds a newline, or ends in one of . ? ! ; or
- * their full-width forms, with only closing quotes, brackets, asterisks and spaces after it. */
+/* Whether a token with this text ends a sentence: it holds a newline, or ends in a semicolon or one
+ * of Unicode's Sentence_Terminal characters, with only closing quotes, brackets, asterisks and
+ * spaces after it. */
 SFI_API int sfi_is_boundary(const char* utf8, size_t bytes);
 
 /* Which rows take a slow step and which a fast one. The others read all their tokens, of which
@@ -153,7 +162,7 @@ SFI_API sfi_status sfi_schedule(const sfi_context*, const sfi_schedule_params*);
  */
 typedef struct sfi_decode_params {
   size_t struct_size;
-  sfi_tensor q; /* [batch, q_len, q_heads, head_dim], in the cache's dtype */
+  sfi_tensor q; /* [batch, q_len, q_heads, head_dim], in the cache's dtype unless that is fp8 */
   sfi_cache cache;
   sfi_tensor out; /* like q; for MLA, [batch, q_len, q_heads, v_dim] */
   sfi_tensor lse; /* [batch, q_heads, q_len] fp32: ln of the softmax denominator */
@@ -173,6 +182,9 @@ typedef struct sfi_decode_params {
   sfi_tensor scores;
   int32_t sink, recent; /* recent >= q_len */
   float alpha;          /* the power mean's exponent, in [0.1, 1] */
+
+  sfi_tensor scales;        /* for an fp8 cache, as sfi_cache describes them */
+  sfi_tensor packed_scales; /* for its packed copy: [batch, m, kv_heads, 2] fp32, or 1 for MLA */
 } sfi_decode_params;
 
 SFI_API sfi_status sfi_decode_workspace(const sfi_context*, const sfi_decode_params*, size_t*);
@@ -214,10 +226,11 @@ SFI_API sfi_status sfi_topk(const sfi_context*, const sfi_topk_params*);
 typedef struct sfi_pack_params {
   size_t struct_size;
   sfi_cache cache;
-  sfi_tensor indices;            /* [batch, kv_heads, n] int32, ascending, then -1 */
-  sfi_tensor rows;               /* optional [batch] bool: the other rows are left as they are */
-  sfi_tensor k_packed, v_packed; /* out [batch, n, kv_heads, head_dim] */
-  sfi_tensor packed_lens;        /* out [batch, kv_heads] int32 */
+  sfi_tensor indices;               /* [batch, kv_heads, n] int32, ascending, then -1 */
+  sfi_tensor rows;                  /* optional [batch] bool: the other rows are left as they are */
+  sfi_tensor k_packed, v_packed;    /* out [batch, n, kv_heads, head_dim] */
+  sfi_tensor packed_lens;           /* out [batch, kv_heads] int32 */
+  sfi_tensor scales, packed_scales; /* for an fp8 cache; the second is written */
 } sfi_pack_params;
 
 SFI_API sfi_status sfi_pack(const sfi_context*, const sfi_pack_params*);
@@ -231,6 +244,7 @@ typedef struct sfi_append_params {
   sfi_tensor counts;
   sfi_cache cache;
   sfi_tensor key_norms; /* optional out [pages, page_size, kv_heads] fp32, any strides */
+  sfi_tensor scales;    /* out, for an fp8 cache */
 } sfi_append_params;
 
 SFI_API sfi_status sfi_append(const sfi_context*, const sfi_append_params*);
@@ -267,6 +281,7 @@ typedef struct sfi_sketch_params {
   sfi_sketch sketch; /* its records are written */
   int32_t last;      /* from 1; SFI_MAX_TOKENS builds whole rows */
   int32_t recent;    /* an incomplete group of at most this many tokens is left out */
+  sfi_tensor scales; /* for an fp8 cache; it may have only the keys' */
 } sfi_sketch_params;
 
 SFI_API sfi_status sfi_sketch_keys(const sfi_context*, const sfi_sketch_params*);
@@ -278,7 +293,7 @@ SFI_API sfi_status sfi_sketch_keys(const sfi_context*, const sfi_sketch_params*)
  * guesses in its own way, so near-ties may fall differently. Reads no V. */
 typedef struct sfi_scout_params {
   size_t struct_size;
-  sfi_tensor q; /* [batch, 1, q_heads, head_dim], in the cache's dtype */
+  sfi_tensor q; /* [batch, 1, q_heads, head_dim], in the cache's dtype unless that is fp8 */
   sfi_cache cache;
   sfi_sketch sketch;
   float scale;
@@ -290,6 +305,7 @@ typedef struct sfi_scout_params {
    * ones below recent_start and the best n - m others, for a cache that is not packed. */
   int32_t keep_selected;
   sfi_tensor indices; /* out [batch, kv_heads, n] int32: ascending, then -1 */
+  sfi_tensor scales;  /* for an fp8 cache; it may have only the keys' */
 } sfi_scout_params;
 
 SFI_API sfi_status sfi_scout_workspace(const sfi_context*, const sfi_scout_params*, size_t*);
@@ -313,11 +329,13 @@ typedef struct sfi_config {
 /* Writes the default settings, which go with those of sfi_schedule_defaults. */
 SFI_API sfi_status sfi_config_defaults(sfi_config*);
 
+#define SFI_EXACT_KEYS 64
+
 /* One layer's buffers. None needs initialising. Views may interleave, but not share an element.
  *
- * The first four belong to tokens, and go wherever an engine shares or copies those; with pages of
- * SFI_SKETCH_TOKENS, each page has one record of the sketch. The others belong to slots: a slot
- * holds one sequence's selection from a slow step to the next. */
+ * The first four and `scales` belong to tokens, and go wherever an engine shares or copies those;
+ * with pages of SFI_SKETCH_TOKENS, each page has one record of the sketch. The others belong to
+ * slots: a slot holds one sequence's selection from a slow step to the next. */
 typedef struct sfi_layer {
   size_t struct_size;
   sfi_tensor k, v;      /* as in sfi_cache; for MLA, leave out `v` and `v_packed` */
@@ -331,16 +349,25 @@ typedef struct sfi_layer {
   sfi_tensor k_packed, v_packed; /* with `pack`: [slots, n, kv_heads, head_dim] */
   /* With `estimate_unread`: [slots, kv_heads, 3 + head_dim, head_dim] fp32, or 2 rows for MLA. It
    * holds the values' mean, the keys' root mean square, the values' standard deviation, and the
-   * covariance of each key channel with the values. */
+   * covariance of each key channel with the values. Its rows are as long as the wider of K and V.
+   */
   sfi_tensor value_fit;
+  sfi_tensor scales, packed_scales; /* for fp8, beside K and V and beside their packed copy */
+  /* Optional, for fp8: [slots, SFI_EXACT_KEYS, kv_heads, head_dim] in the dtype of `k`, a ring of
+   * the latest keys as they were given. Attention uses them for a row's last SFI_EXACT_KEYS / 2
+   * tokens, whose rounding costs the most. An entry counts only if the cached key is within its
+   * rounding of it, so a stale one does no harm. */
+  sfi_tensor exact_keys;
 } sfi_layer;
 
 typedef struct sfi_layer_shape {
   size_t struct_size;
-  int32_t dtype; /* of K and V */
+  int32_t dtype; /* of the model's K and V */
   int32_t kv_heads, head_dim;
   int32_t mla; /* nonzero: there is no V */
   int32_t page_size, pages, slots;
+  int32_t v_head_dim; /* 0: V is as wide as K */
+  int32_t fp8;        /* nonzero: the cache holds K and V as fp8 */
 } sfi_layer_shape;
 
 /* Lays out the buffers that `config` needs, one after another in `memory`, and gives the bytes that
@@ -358,7 +385,7 @@ typedef enum sfi_counter {
   SFI_SLOW_ROWS = 0,
   SFI_FAST_ROWS = 1,
   SFI_DENSE_ROWS = 2,
-  SFI_BYTES_READ = 3,  /* of K, V, the packed copy, the norms, the sketch and the fit */
+  SFI_BYTES_READ = 3,  /* of all the layer's buffers but the selection */
   SFI_DENSE_BYTES = 4, /* what dense attention would have read */
   SFI_COUNTERS = 5
 } sfi_counter;
@@ -370,7 +397,8 @@ typedef struct sfi_plan {
   sfi_tensor counts;       /* optional, as in sfi_append_params; a row with 0 sits the step out */
   sfi_tensor sketch_table; /* as in sfi_sketch; optional with pages of SFI_SKETCH_TOKENS tokens */
   /* Optional [batch] int32: the slot of each row's selection; without it, row b has slot b. Only
-   * slow and fast rows use theirs, and no two of those may have the same. */
+   * slow and fast rows use theirs, and with `exact_keys` every row that has a token. No two of
+   * those may have the same. */
   sfi_tensor slots;
   /* The schedule, as sfi_schedule writes it. Without it, every row reads all its tokens. */
   sfi_tensor slow, fast, recent_start;

@@ -52,7 +52,7 @@ def measure(
         return q, k, None if heads.v_dim else k.flip(3)
 
     require_room(4 * batch * context * heads.kv * heads.dim * dtype.itemsize, device)
-    c = LocalCache(config, batch, device, context)
+    c = LocalCache(config, batch, device)
     mask = torch.ones(batch, context, dtype=torch.bool, device=device)
     c.begin(prefill := c.plan_prefill(mask[:, : context - steps]))
     prefill.store_and_select(0, *tokens(context - steps), options)
@@ -71,7 +71,8 @@ def measure(
         c.commit()
         machine.evict()
         cache = (layer.k_cache, layer.v_cache, rows.table, rows.seq_lens)
-        dense += wall_time(partial(ops.dense_decode, qkv[0].transpose(1, 2), *cache), device)
+        attend = partial(ops.dense_decode, qkv[0].transpose(1, 2), *cache, scales=layer.scales)
+        dense += wall_time(attend, device)
     stats, steps = c.tally.stats(), steps - WARM_UP
     return {
         "context": context,

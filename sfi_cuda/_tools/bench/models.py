@@ -17,6 +17,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache
 import sfi_cuda
 from sfi_cuda._extras import require
 from sfi_cuda._selftest.workload import noise
+from sfi_cuda.integrations.transformers._adopt import find_adopted
 from sfi_cuda.integrations.transformers._generate import only_decoding, running
 
 _REAL_TOKENS = 16  # at the end of a synthetic prompt: their queries make the first selection
@@ -95,6 +96,9 @@ class Prompt:
         if self._tail is not None:
             stepper(self._tail[None])
         stepper.cache.reorder_cache(torch.zeros(batch, dtype=torch.long, device=model.device))
+        # Rows that share pages would be read from the processor's cache.
+        if (found := find_adopted(stepper.cache)) is not None:
+            found.shared.owner.unshare()
         if model.device.type == "cuda":  # As in `generate`, where a patched model replays a graph.
             stepper.context = partial(running, only_decoding(model.get_decoder()))
         return stepper

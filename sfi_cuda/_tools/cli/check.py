@@ -10,12 +10,20 @@ import torch
 
 from sfi_cuda import ops
 from sfi_cuda._native import device as _device
-from sfi_cuda._selftest.check import errors, linear_error
+from sfi_cuda._selftest.check import errors, fp8_error, linear_error
 from sfi_cuda._selftest.workload import Heads, Workload
 from sfi_cuda._tools.bench.timing import timer
 from sfi_cuda._tools.cli import options
 
-_HEADS = {64: None, 96: None, 128: None, 256: None, 288: 256, 576: 512}  # with v_dim, for MLA
+_HEADS = {
+    64: None,
+    96: None,
+    128: None,
+    256: None,
+    512: None,
+    288: 256,
+    576: 512,
+}  # with v_dim, for MLA
 _TOKENS = 16384
 
 
@@ -45,6 +53,9 @@ def run(args: argparse.Namespace) -> int:
             seconds = statistics.median(once() for _ in range(5))
             speed = f"{seconds * 1e6:10.0f}{size / seconds / 1e9:9.1f}"
             failures += _report(op, name, error, speed)
+        if dtype == torch.bfloat16:  # The fp8 kernels are the same for every dtype.
+            worst = max(fp8_error(device, dtype, *head) for head in _HEADS.items())
+            failures += _report("layer_step:fp8", name, worst)
         if device.type == "cpu":
             failures += _report("linear", name, max(linear_error(dtype, n) for n in (1, 4, 6)))
     print(f"\n{failures} kernels are wrong." if failures else "\nAll kernels are right.")

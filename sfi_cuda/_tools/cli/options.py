@@ -46,7 +46,8 @@ def settings(args: argparse.Namespace, *own: str) -> dict[str, Any]:
         if name not in names:
             raise ValueError(f"--set names {name!r}, but takes only: {', '.join(names)}")
         try:
-            given[name] = ast.literal_eval(value)
+            is_word = name == "cache_dtype" and value.isalnum() and value != "None"
+            given[name] = value if is_word else ast.literal_eval(value)
         except (SyntaxError, ValueError) as error:
             raise ValueError(
                 f"--set {name} is {value!r}, which is no number, True or False"

@@ -68,6 +68,9 @@ class Examiner:
         result |= {"right": self._judge(ours), "answer_kl": _kl(self._dense_answers, ours)}
         return result | (self._as_reference() if config == DENSE else self._compared(config))
 
+    def right(self, config: Config) -> list[bool]:
+        return self.dense_right if config == DENSE else self._judge(self._predict_answers(config))
+
     def _judge(self, predicted: Tensor) -> list[bool]:
         """An answer is right if greedy decoding would write it: each token is the likeliest."""
         likeliest = dict(zip(self._answers, predicted.argmax(1).tolist(), strict=True))

@@ -16,7 +16,6 @@ import sfi_cuda
 from sfi_cuda._core.boundaries import boundary_table
 from sfi_cuda.integrations.transformers import _patch
 from sfi_cuda.integrations.transformers._generate import only_decoding, running
-from sfi_cuda.integrations.transformers._layer import PagedLayer
 
 # On CUDA each token of a pass saves every layer's selection and fit, so passes are shorter there.
 _PASS_TOKENS = {"cpu": 128, "cuda": 16}
@@ -38,18 +37,13 @@ class Runner:
         self._use(sfi_cuda.Config(budget=None))
         if self._head:
             self._forward(self._head, logits_to_keep=1)
-        # Sliding-window and linear layers cannot be cropped far, so they are kept as copies.
-        layers = enumerate(self._cache.layers)
-        self._others = copy.deepcopy({n: x for n, x in layers if not isinstance(x, PagedLayer)})
+        self._prompt = self._cache
 
     def start(self, config: sfi_cuda.Config) -> Tensor:
         """Goes back to the end of the prompt. Returns the log-probabilities of the next token."""
         self._use(config)
-        for number, layer in enumerate(self._cache.layers):
-            if number in self._others:
-                self._cache.layers[number] = copy.deepcopy(self._others[number])
-            else:
-                layer.crop(len(self._head))
+        del self._cache  # The last copy may have pages of its own.
+        self._cache = copy.deepcopy(self._prompt)
         return self._forward(self._tail, logits_to_keep=1)
 
     def force(self, tokens: list[int]) -> Iterator[Tensor]:

@@ -88,5 +88,6 @@ class Store:
 
 def _fields(config: Config) -> dict[str, Any]:
     """Those that have an effect."""
-    idle = () if config.scouted else ("fine_sketch", "estimate_unread")
+    idle: tuple[str, ...] = () if config.scouted else ("fine_sketch", "estimate_unread")
+    idle += () if config.cache_dtype else ("cache_dtype",)  # The first release had no such field.
     return {k: x for k, x in vars(config).items() if k not in idle} | {"scout": config.scouted}

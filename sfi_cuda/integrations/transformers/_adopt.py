@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -11,16 +12,22 @@ from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache
 
 from sfi_cuda._local.cache import LocalCache
 from sfi_cuda.config import Config
+from sfi_cuda.integrations.transformers import _hybrid
 from sfi_cuda.integrations.transformers._layer import PagedLayer, Shared
 
-_FULL = (cache_utils.DynamicLayer, cache_utils.StaticLayer, PagedLayer)
+_HYBRID = (_hybrid.DYNAMIC, _hybrid.STATIC, _hybrid.PagedHybridLayer)
+_FULL = (cache_utils.DynamicLayer, cache_utils.StaticLayer, PagedLayer, *_HYBRID)
 _SLIDING = (cache_utils.DynamicSlidingWindowLayer, cache_utils.StaticSlidingWindowLayer)
+_SLIDING_HYBRID = (
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+    cache_utils.LinearAttentionAndStaticSlidingWindowAttentionLayer,
+)
 
 
 class Adopted(NamedTuple):
     shared: Shared
     stock_layers: list[Any]
-    """The cache's sliding-window and linear layers."""
+    """The cache's sliding-window and linear layers, and those that have a linear part."""
 
 
 def find_adopted(cache: Any) -> Adopted | None:
@@ -29,11 +36,12 @@ def find_adopted(cache: Any) -> Adopted | None:
     for layer in getattr(cache, "layers", ()):
         if type(layer) is not PagedLayer:
             stock_layers.append(layer)
-        elif shared is None or layer.shared is shared:
-            shared = layer.shared
-            paged.append(layer)
-        else:
+            if type(layer) is not _hybrid.PagedHybridLayer:
+                continue
+        if shared is not None and layer.shared is not shared:
             return None
+        shared = layer.shared
+        paged.append(layer)
     if shared is None or len(paged) != shared.owner.layers.depth:
         return None
     shared.require_level(paged)
@@ -59,22 +67,21 @@ def layers_of(cache: Any, model_config: Any) -> tuple[list[Any], list[int]]:
         wide = type(layer) in _SLIDING and 0 < _context_of(model_config) <= window
         if type(layer) in _FULL or wide:
             numbers.append(number)
-        elif isinstance(layer, CacheLayerMixin) and type(layer) not in _SLIDING:
+        elif isinstance(layer, CacheLayerMixin) and type(layer) not in _SLIDING + _SLIDING_HYBRID:
+            if re.search("Compressed|Indexed|[CH][SC]A", type(layer).__name__):
+                raise ValueError("it has a sparse attention of its own")
             raise ValueError(f"sfi_cuda cannot use a {kind} with a {type(layer).__name__}")
     if not numbers:
         raise ValueError("it has no full-attention layer: all are sliding-window or linear")
     return layers, numbers
 
 
-def adopt(
-    layers: list[Any], numbers: list[int], mask: Tensor, model_config: Any, latent: bool
-) -> Shared:
+def adopt(layers: list[Any], numbers: list[int], mask: Tensor, latent: bool) -> Shared:
     """Replaces the layers at `numbers` by paged ones with the same tokens, which `mask` covers."""
     (batch, width), first = mask.shape, layers[numbers[0]]
     capacity = first.max_cache_len if first.is_compileable else 0
-    context = _context_of(model_config)
     # The first patched step gives it the patch's settings.
-    owner = LocalCache(Config(budget=None), batch, mask.device, context, capacity, len(numbers))
+    owner = LocalCache(Config(budget=None), batch, mask.device, capacity, len(numbers))
     if width:
         owner.begin(step := owner.plan_prefill(mask))
         for number in numbers:
@@ -86,11 +93,17 @@ def adopt(
         owner.commit()
     shared = Shared(owner)
     for number in numbers:
-        if not width and type(layers[number]) is not PagedLayer:
+        if not width and not isinstance(layers[number], PagedLayer):
             # An empty static layer may have all its memory already, which ours would double.
             vars(layers[number]).update(keys=None, values=None, is_initialized=False)
-        layers[number] = PagedLayer(shared, number)
+        layers[number] = paged_like(layers[number], shared, number)
     return shared
+
+
+def paged_like(stock: Any, shared: Shared, number: int) -> PagedLayer:
+    if type(stock) in _HYBRID:
+        return _hybrid.PagedHybridLayer(shared, number, stock)
+    return PagedLayer(shared, number)
 
 
 def _contents(layer: Any, number: int, batch: int, width: int) -> tuple[Tensor, Tensor]:

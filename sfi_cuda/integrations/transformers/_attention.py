@@ -42,17 +42,29 @@ def _attention(
     if type(mla) is not KeepLatent:
         mla = None
     destination = getattr(key, "sfi_destination", None)
-    if destination is None:
+    # A layer that reads another's keys is given the very tensors that the other has attended to.
+    label: Any = getattr(key, "sfi_source", ((), None))
+    readable, source = label
+    if destination is None and source not in readable:
         key, value = (key, value) if mla is None else mla.stock(key, value)
         options = kwargs | {"dropout": dropout, "scaling": scaling}
         return _stock(module, query, key, value, attention_mask, sfi_eager, options), None
 
-    layer, cached_value = destination
-    key.sfi_destination = None  # type: ignore[attr-defined]  # Autograd may keep the key for long.
-    shared = layer.shared
-    if cached_value is not value:
+    if destination is not None:
+        layer, cached_value = destination
+        shared, number, is_whole = layer.shared, layer.number, cached_value is value
+        # Autograd may keep the key for long, so its labels must not keep the cache alive.
+        key.sfi_destination = None  # type: ignore[attr-defined]
+        key.sfi_source = value.sfi_source = (shared.readable, number)  # type: ignore[attr-defined]
+        shared.readable[number] = layer
+    else:
+        layer = readable[source]
+        shared, is_whole = layer.shared, getattr(value, "sfi_source", (0, None))[1] == source
+        # It has no place in the cache, so it is known by its place in the pass.
+        number = len(readable) - len(shared.attended) - 1
+    if not is_whole or (destination is None and mla is not None):
         raise _refusal(module, "attends to something other than the keys and values it caches")
-    if layer.number in shared.attended:
+    if number in shared.attended:
         raise _refusal(module, "caches its keys more than once")
     for keyword, setting in kwargs.items():
         if keyword not in _UNDERSTOOD and setting is not None and keyword not in shared.keywords:
@@ -66,20 +78,21 @@ def _attention(
         if not (causal and type(attention_mask) is LazyMask and attention_mask.is_causal):
             raise _refusal(module, f"has a mask of its own: {MORE_THAN_CAUSAL}")
     # The kernels would refuse this too, but less clearly. `patch` runs a prefill, so it gets here.
-    if type(layer.owner.step) is not Decode and mla is None and key.shape != value.shape:
-        raise _refusal(module, "has keys and values of different sizes")
-    shared.attended.add(layer.number)
+    if type(layer.owner.step) is not Decode and key.shape[:3] != value.shape[:3]:
+        raise _refusal(module, "has different numbers of keys and values")
+    shared.attended.add(number)
 
     softcap, sinks = kwargs.get("softcap") or 0.0, kwargs.get("s_aux")
     scale = scaling or query.shape[3] ** -0.5
     declared = AttentionOptions(scale, softcap, None if sinks is None else sinks.float())
     # A cache that grows is bookkeeping on the host, which the compiler should not trace.
     run = _paged_uncompiled if not shared.is_static_step and is_compiling() else _paged
-    return run(layer, mla, query, key, value, declared), None
+    return run(layer, number, mla, query, key, value, declared), None
 
 
 def _paged(
     layer: PagedLayer,
+    number: int,
     mla: KeepLatent | None,
     q: Tensor,
     k: Tensor,
@@ -94,7 +107,11 @@ def _paged(
         q, k = q.to(dtype), k.to(dtype)
     if mla is not None:
         return mla.attend(layer, q, k, v, options).contiguous()
-    return step.attend(layer.number, q, k, v, options)
+    if number < 0 and number not in layer.owner.layers.sources:
+        layer.owner.layers.add_reader(number, layer.number)
+    # A reader stores the same tokens again. That costs little, and in a pass of several steps it
+    # leaves the sketch as each of them would see it alone.
+    return step.attend(number, q, k, v, options)
 
 
 _paged_uncompiled = torch.compiler.disable(_paged)
@@ -120,7 +137,9 @@ def _stock(
             # While it drafts, transformers 5.17 hands over keys that have left the window too.
             k, v = k[:, :, -mask.keys :], v[:, :, -mask.keys :]
         if mask.keys != k.shape[2]:
-            raise _refusal(module, "reads the keys of another layer")
+            raise _refusal(
+                module, "reads a copy of another layer's keys, as it does on another device"
+            )
         mask = mask.tensor if eager else mask.tensor_if_needed
     if not eager:
         return sdpa_attention_forward(module, q, k, v, mask, **options)[0]

@@ -107,9 +107,12 @@ class Forward(Override):
         return output
 
     def _decode(self, shared: Shared, cache: Any, keywords: dict[str, Any]) -> Any:
-        shared.attended = set()
-        output = self.stock(**keywords, **{self._cache_name: cache})
-        if len(shared.attended) != shared.owner.layers.depth:
+        shared.attended, shared.readable, layers = set(), {}, shared.owner.layers
+        try:
+            output = self.stock(**keywords, **{self._cache_name: cache})
+        finally:
+            shared.readable.clear()
+        if len(shared.attended) != layers.depth + len(layers.sources):
             raise ValueError(
                 f"{type(self.owner).__name__} does not call its attention function once for "
                 "each full-attention layer, with the keys that it caches"

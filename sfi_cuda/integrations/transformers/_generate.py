@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from inspect import getattr_static
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,6 +28,8 @@ class Generation:
     reading: bool = True
     drafts: bool = False
     """Whether it verifies drafts, from an assistant or from prompt lookup."""
+    copies: int = 1
+    """How many neighbouring rows it has made of each prompt, as beams or as samples."""
     replays: Replays | None = None
 
     def refuse_second_reading(self, cached: int, new: int) -> None:
@@ -98,7 +101,7 @@ def running(generation: Generation) -> Iterator[None]:
 
 def _mark_reading(caches: list[Any], is_reading: bool) -> None:
     for layer in (layer for cache in caches for layer in getattr(cache, "layers", ())):
-        if type(layer) is PagedLayer:
+        if isinstance(layer, PagedLayer):
             layer.shared.is_reading = is_reading
 
 
@@ -126,6 +129,25 @@ class Generate(Override):
             _mark_reading([*caches, generation.cache], False)
         ops.check_faults()  # here it delays no step
         return output
+
+
+class NoteCopies(Override):
+    """`generate` repeats its prompts before it reads them, and the copies can share their pages.
+
+    Rows that merely have equal tokens do not, since a hook or an adapter may tell them apart.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model, "_expand_inputs_for_generation")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        generation, copies = _generation.get(), kwargs.get("expand_size", 1)
+        # Dropout would make the copies differ.
+        if generation and copies > 1 and not any(m.training for m in self.owner.modules()):
+            generation.copies = copies
+        # It is a static method in some models and versions.
+        stock = self._own or getattr_static(type(self.owner), self._name).__get__(self.owner)
+        return stock(*args, **kwargs)
 
 
 class CompileOnlyDecoding(Override):

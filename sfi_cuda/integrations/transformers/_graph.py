@@ -91,9 +91,7 @@ class Replays:
             self._changes = 0 if self._repeats > 1 else self._changes + 1
             self._signature, self._graph, self._repeats = signature, None, 0
             if self._changes > _MOST_CHANGES:
-                raise CaptureError(
-                    "its cache moves or its inputs grow at every step, as with beams"
-                )
+                raise CaptureError("its cache moves or its inputs grow at every step")
         self._repeats += 1
         if self._graph is not None or self._repeats <= _EAGER_STEPS:
             return self._graph

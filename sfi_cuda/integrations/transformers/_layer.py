@@ -40,11 +40,20 @@ class Shared:
         self.keywords: list[str] = []
         """The caller's own, which models hand on to every layer."""
         self.attended: set[int] = set()
+        self.readable: dict[int, PagedLayer] = {}
+        """The layers that have attended, and whose keys a later one may read."""
         self.is_static_step = False
         self.position: Tensor | None = None
         """While a graph is captured, this stands for the width, so that no number is frozen."""
         self.is_reading = False
         """Whether `generate` has more of its prompt to feed. A compiled step can see this."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles hold the paths of this module's classes, which must stay importable."""
+        return Shared, (self.owner,), {"edits": [tuple(edit) for edit in self.edits]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.edits = [_Edit(*edit) for edit in state["edits"]]
 
     def require_level(self, layers: list[PagedLayer]) -> None:
         """Checks, before a step, that all layers have been asked for all edits."""
@@ -72,6 +81,13 @@ class PagedLayer(CacheLayerMixin):
         """A computed MLA matrix. It belongs to the adapter that filled this cache."""
         self.is_compileable = self.owner.capacity > 0
         self.max_cache_len = self.owner.capacity or -1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("shared", "number", "edit_count")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        PagedLayer.__init__(self, state["shared"], state["number"])
+        self.__dict__.update(state)
 
     @property
     def keys(self) -> Tensor | None:
@@ -121,7 +137,7 @@ class PagedLayer(CacheLayerMixin):
 
     def reset(self) -> None:
         if not self.owner.capacity:
-            self._replace_with(DynamicLayer())
+            self._replace_with(self._empty_stock())
             return
         # A reset also mends a cache whose layers were edited differently.
         edits = self.shared.edits
@@ -180,11 +196,14 @@ class PagedLayer(CacheLayerMixin):
 
     def __copy__(self) -> Any:
         """A stock layer with the same tokens, since two caches cannot share one owner."""
-        capacity, width = self.owner.capacity, self.owner.width
-        stock = StaticLayer(max_cache_len=capacity) if capacity else DynamicLayer()
+        stock, width = self._empty_stock(), self.owner.width
         if (contents := self._contents()) is not None:
             stock.update(*(x[:, :, :width] for x in contents))
         return stock
+
+    def _empty_stock(self) -> Any:
+        capacity = self.owner.capacity
+        return StaticLayer(max_cache_len=capacity) if capacity else DynamicLayer()
 
     def _become_stock(self) -> None:
         """The next patched step reads the whole cache in again."""

@@ -13,6 +13,17 @@ from sfi_cuda.integrations.transformers._layer import PagedLayer
 from sfi_cuda.integrations.transformers._override import Override
 
 
+def _is_plain(projection: Any) -> bool:
+    """Whether its weight is all that it does. torchao, for one, replaces the weight alone."""
+    return (
+        type(projection) is nn.Linear
+        and type(projection.weight) in (Tensor, nn.Parameter)
+        and not (
+            projection.weight.is_meta or projection._forward_hooks or projection._forward_pre_hooks
+        )
+    )
+
+
 class KeepLatent(Override):
     """Hands the latent and the rotated part to the attention function, unexpanded."""
 
@@ -51,8 +62,9 @@ class KeepLatent(Override):
         projection: Any = self.owner.kv_b_proj
         if getattr(projection, "bias", None) is not None:
             raise ValueError("kv_b_proj has a bias, which cannot be absorbed")
-        if type(projection) is nn.Linear and not projection.weight.is_meta:
-            return projection.weight
+        if _is_plain(projection):
+            weight: Tensor = projection.weight
+            return weight
         # An adapter or a quantized layer shows its matrix only when it is run: once a prefill.
         step = layer.owner.step
         prefills = isinstance(step.steps[0] if isinstance(step, Chain) else step, Prefill)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,9 +16,15 @@ from sfi_cuda._core.stats import Stats
 from sfi_cuda._native import device as _device
 from sfi_cuda._selftest.check import check_once
 from sfi_cuda.config import Config
+from sfi_cuda.integrations.transformers import _file
 from sfi_cuda.integrations.transformers._attention import NAMES
 from sfi_cuda.integrations.transformers._forward import Forward
-from sfi_cuda.integrations.transformers._generate import CompileOnlyDecoding, Generate, PassIds
+from sfi_cuda.integrations.transformers._generate import (
+    CompileOnlyDecoding,
+    Generate,
+    NoteCopies,
+    PassIds,
+)
 from sfi_cuda.integrations.transformers._layer import PagedLayer
 from sfi_cuda.integrations.transformers._linear import Linears
 from sfi_cuda.integrations.transformers._mla import KeepLatent
@@ -36,14 +43,14 @@ class _Patch:
         cuda_graph: bool,
         linear: bool,
     ) -> None:
-        self.model = model
+        self.model, self.config = model, config
         self.decoder = _decoder_of(model)
         latent = [KeepLatent(m) for m in self.decoder.modules() if hasattr(m, "expand_kv")]
         planner = Planner(self.decoder, config, boundaries, bool(latent))
         linears = Linears(model, self.decoder) if linear else None
         self.forward = Forward(self.decoder, planner, cuda_graph, linears)
         self._overrides: list[Override] = [self.forward, Generate(model, self.decoder), *latent]
-        self._overrides += [CompileOnlyDecoding(model)]
+        self._overrides += [CompileOnlyDecoding(model), NoteCopies(model)]
         self._overrides += [
             Refuse(model, n) for n in ("generate_batch", "init_continuous_batching")
         ]
@@ -120,10 +127,24 @@ def unpatch(model: nn.Module) -> None:
         installed.remove()
 
 
-def stats(model: nn.Module) -> Stats:
+def _installed(model: nn.Module, advice: str) -> _Patch:
     installed: _Patch | None = vars(_unwrapped(model)).get(_ATTRIBUTE)
     if installed is None:
-        raise ValueError("model is not patched: read its stats before unpatch")
+        raise ValueError(f"model is not patched: {advice}")
+    return installed
+
+
+def save_cache(model: nn.Module, cache: Any, path: Path) -> None:
+    _file.save(_installed(model, "save its cache before unpatch").model, cache, path)
+
+
+def load_cache(model: nn.Module, path: Path) -> Any:
+    installed = _installed(model, "patch it with the settings that the cache was saved with")
+    return _file.load(installed.model, installed.config, path)
+
+
+def stats(model: nn.Module) -> Stats:
+    installed = _installed(model, "read its stats before unpatch")
     ops.check_faults()
     return Stats() if installed.forward.tally is None else installed.forward.tally.stats()
 
@@ -173,7 +194,9 @@ def _find_tokenizer(model: Any) -> Tokenizer:
     if not model.name_or_path:
         raise ValueError("model has no name or folder to load a tokenizer from: pass tokenizer=")
     try:
-        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
+        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
+            model.name_or_path, trust_remote_code=False
+        )
     except Exception as error:
         raise ValueError(
             f"no tokenizer loads from {model.name_or_path!r}: pass tokenizer=. ({error})"
@@ -202,11 +225,7 @@ def _probe(model: Any) -> None:
             module.training = training
     paged = next(layer for layer in output[name].layers if isinstance(layer, PagedLayer))
     for layer in paged.owner.layers.by_number.values():
-        keys, values = layer.buffers.k_cache, layer.buffers.v_cache
+        keys, shape = layer.buffers.k_cache, layer.shape
         if _device.is_async_device(keys):
-            check_once(
-                layer.device,
-                layer.dtype,
-                keys.shape[3],
-                values if isinstance(values, int) else None,
-            )
+            dim, v_dim = max(keys.shape[3], layer.v_dim), layer.v_dim if shape.v_dim else None
+            check_once(layer.device, layer.dtype, dim, v_dim, shape.is_fp8)

@@ -21,7 +21,7 @@ from sfi_cuda.integrations.transformers._generate import (
     generation_of,
     refuse_lost_context,
 )
-from sfi_cuda.integrations.transformers._layer import Shared
+from sfi_cuda.integrations.transformers._layer import PagedLayer, Shared
 
 
 class Inputs(NamedTuple):
@@ -82,8 +82,8 @@ class Planner:
             if not width:
                 refuse_lost_context(self._decoder, inputs.cache, inputs.tokens)
             mask = self._mask(inputs, width, generation)
-            stock_layers = [layer for n, layer in enumerate(layers) if n not in numbers]
-            shared = adopt(layers, numbers, mask[:, :width], self._decoder.config, self._latent)
+            shared = adopt(layers, numbers, mask[:, :width], self._latent)
+            stock_layers = [layer for layer in layers if type(layer) is not PagedLayer]
         step = self._steps(shared.owner, mask, width, inputs.ids, generation)
         shared.is_reading = generation is not None and generation.reading
         return Pass(shared, step, layers, stock_layers)
@@ -120,6 +120,8 @@ class Planner:
         else:
             prompt_end = min(max(generation.prompt_width, width), end)
         if generation is not None:
+            if generation.cache is None and (width or batch % generation.copies):
+                generation.copies = 1  # The rows of a cache that was given may differ.
             generation.reading = end < generation.prompt_width
 
         # On CUDA, comparing the masks on the host would make a decode step wait.
@@ -132,7 +134,7 @@ class Planner:
                 raise ValueError(STEP_CAUSES[CHANGED_MASK])
         tokens = [self._tokens(ids, column - width) for column in range(prompt_end, end)]
         owner.configure(self._config)
-        return owner.plan(mask, prompt_end, tokens, faults)
+        return owner.plan(mask, prompt_end, tokens, faults, generation.copies if generation else 1)
 
     def _tokens(self, ids: Tensor | None, column: int) -> DecodeTokens | None:
         if self._boundaries is None:

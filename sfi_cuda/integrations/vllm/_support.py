@@ -45,6 +45,7 @@ def _features(vllm_config: Any, config: Config) -> dict[str, object]:
     return {
         f"the device {device}": device not in ("cpu", "cuda"),
         "CUDA in this build, which had no nvcc": device == "cuda" and not extension.has_cuda(),
+        f"cache_dtype={config.cache_dtype!r}": config.cache_dtype,
         "MLA": model.use_mla,
         "models with linear or Mamba layers": model.is_hybrid or model.is_attention_free,
         "encoder-decoder models": model.is_encoder_decoder,

@@ -141,10 +141,19 @@ inline uint32_t pick_bytes(uint32_t word, uint32_t picks) {
   return result;
 }
 
+inline uint32_t multiply_bf16(uint32_t a, uint32_t b) {
+  const auto half = [&](int shift) {
+    const auto widen = [&](uint32_t x) { return cute::bfloat16_t::bitcast(x >> shift & 0xffff); };
+    return uint32_t{(widen(a) * widen(b)).raw()} << shift;
+  };
+  return half(0) | half(16);
+}
+
 inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
 
-inline void copy_async(uint4* to, const uint4* from, bool valid, SFI_LINE) {
-  emulator::start_copy(to, from, valid, line);
+template <class T>
+void copy_async(T* to, const T* from, bool valid, SFI_LINE) {
+  emulator::start_copy(to, from, sizeof(T), valid, line);
 }
 using emulator::commit_copies;
 

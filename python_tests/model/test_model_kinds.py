@@ -1,0 +1,121 @@
+"""Odd heads, shared keys, linear states beside attention, and MLA with unusual projections."""
+
+import copy
+from functools import wraps
+
+import pytest
+import torch
+from oracle import cache_name
+from peft import LoraConfig, get_peft_model
+from tiny import KINDS, SCOUTING, assert_follows_the_method, build, feed, generate, patch, prompt
+from tolerances import assert_logits
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
+from transformers import DynamicCache
+
+import sfi_cuda
+
+every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def assert_like_stock(model, count=6, device="cpu", **options):
+    prompts = [prompt(70), prompt(50)]
+    expected = generate(model, prompts, count, **options)[1]
+    with patch(model.to(device), budget=100):
+        assert_logits(generate(model, prompts, count, **options)[1], expected)
+
+
+@every_kind
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"prefill_chunk_size": 32}, {"num_beams": 2}, {"cache_implementation": "static"}],
+    ids=str,
+)
+def test_a_covering_budget_gives_the_stock_logits(kind, options):
+    assert_like_stock(build(kind), **options)
+
+
+@every_kind
+def test_steps_follow_the_method(kind):
+    stats = assert_follows_the_method(build(kind), [prompt(140)], 14, SCOUTING)
+    assert min(stats.slow_steps, stats.fast_steps) > 0
+
+
+@every_kind
+def test_on_cuda(cuda, kind, monkeypatch):
+    monkeypatch.setattr("sfi_cuda.integrations.transformers._patch.check_once", lambda *_: None)
+    assert_follows_the_method(build(kind), [prompt(50)], 3, SCOUTING, cuda.device)
+
+
+@every_kind
+def test_a_cache_passes_between_stock_and_patched_models(kind):
+    model, parts = build(kind), [prompt(60), [1], [2], [3]]
+    stock, cache = (DynamicCache(config=model.config) for _ in range(2))
+    expected = [feed(model, stock, [part]) for part in parts]
+    feed(model, cache, parts[:1])
+    with patch(model, budget=100):
+        assert_logits(feed(model, cache, parts[1:2]), expected[1])
+        assert_logits(feed(model, copy.deepcopy(cache), parts[2:3]), expected[2])
+    assert_logits(feed(model, cache, parts[2:3]), expected[2])
+    assert_logits(feed(model, cache, parts[3:]), expected[3])
+
+
+def test_layers_that_share_keys_share_their_pages():
+    model = build("gemma4_text that shares keys")
+    patch(model, SCOUTING)
+    output = model(torch.tensor([prompt(100)]))  # with gradients
+    layers = output[cache_name()].layers[1].owner.layers.by_number.values()
+    assert len({layer.buffers.k_cache.data_ptr() for layer in layers}) == 1
+    assert len({layer.buffers.selection.data_ptr() for layer in layers}) == 3
+
+
+def test_drafts_take_their_own_steps_in_layers_that_share_keys():
+    model, text = build("gemma4_text that shares keys"), prompt(20) * 6
+    patch(model, SCOUTING)
+    expected = generate(model, [text], 16)
+    actual = generate(model, [text], 16, prompt_lookup_num_tokens=4)
+    assert_logits(actual[1], expected[1])
+
+
+def test_a_compiled_step_with_shared_keys_or_padded_heads():
+    for kind in ("gemma4_text that shares keys", "llama with heads of 100"):
+        model, prompts = build(kind), [prompt(60)]
+        patch(model, SCOUTING)
+        options = {"cache_implementation": "static"}
+        expected = generate(model, prompts, 4, **options)[1]
+        stock, compiled = (
+            model.forward,
+            torch.compile(model.forward, fullgraph=True, backend="eager"),
+        )
+        model.forward = wraps(stock)(
+            lambda _stock=stock, _compiled=compiled, **x: (
+                _compiled if x["input_ids"].shape[1] == 1 else _stock
+            )(**x)
+        )
+        assert_logits(generate(model, prompts, 4, **options)[1], expected)
+
+
+def quantized(model):
+    quantize_(model.model, Int8WeightOnlyConfig())
+    return model
+
+
+def adapted(model):
+    return get_peft_model(
+        model, LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False)
+    ).eval()
+
+
+def hooked(model):
+    model.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda _, x, y: 0.5 * y)
+    return model
+
+
+@pytest.mark.parametrize("change", [quantized, adapted, hooked])
+def test_mla_absorbs_what_its_projection_computes(change):
+    assert_like_stock(change(build("deepseek_v3", first_k_dense_replace=2)))
+
+
+def test_a_sparse_attention_of_its_own_is_refused_as_that():
+    model = build("deepseek_v32", **{"num_key_value_heads": 6, "first_k_dense_replace": 2})
+    with pytest.raises(ValueError, match="sparse attention of its own"):
+        sfi_cuda.patch(model, budget=None)

@@ -1,0 +1,255 @@
+"""`torch.save` and `save_cache`: a loaded cache goes on as the saved one does."""
+
+import copy
+import io
+import json
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+from oracle import cache_name
+from peft import LoraConfig, get_peft_model
+from second_device import DEVICE, SecondDevice
+from tiny import SCOUTING, build, feed, generate, patch, prompt
+from tolerances import LOGITS_FP8, assert_logits
+from transformers import Cache, DynamicCache, StaticCache
+
+import sfi_cuda
+from sfi_cuda.integrations.transformers import _file, _identity
+
+HERE = Path(__file__).parent
+FAMILIES = ["llama", "gemma3_text", "deepseek_v2", "granitemoehybrid with mamba", "falcon_h1"]
+FAMILIES += ["gemma4_text that shares keys", "mimo_v2_flash"]
+
+
+def pickled(model, cache, folder):
+    torch.save(cache, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def through_a_file(model, cache, folder):
+    sfi_cuda.save_cache(model, cache, folder / "cache")
+    return sfi_cuda.load_cache(model, str(folder / "cache"))
+
+
+both_forms = pytest.mark.parametrize("reloaded", [pickled, through_a_file])
+
+
+def started(family="llama", length=140, static=False, **settings):
+    model = build(family)
+    cache = (
+        StaticCache(config=model.config, max_cache_len=300)
+        if static
+        else DynamicCache(config=model.config)
+    )
+    patch(model, SCOUTING, **settings)
+    feed(model, cache, [prompt(length), prompt(length)])
+    return model, cache
+
+
+@both_forms
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("settings", [{}, {"cache_dtype": "fp8"}, {"static": True}], ids=str)
+def test_at_any_point_of_a_generation(reloaded, family, settings, tmp_path):
+    model, cache = started(family, **settings)
+    loaded = cache
+    for number, tokens in enumerate([prompt(3), [1], [2], [5], [3], prompt(120), [4]]):
+        if number in (0, 1, 3, 6):
+            loaded = reloaded(model, loaded, tmp_path)
+        assert_logits(feed(model, loaded, [tokens] * 2), feed(model, cache, [tokens] * 2))
+
+
+@both_forms
+def test_shared_pages_stay_shared_and_rows_keep_their_selections(reloaded, tmp_path):
+    model, cache = started(length=300)
+    cache.reorder_cache(torch.tensor([1, 0]))
+    cache.batch_repeat_interleave(2)
+    cache.reorder_cache(torch.tensor([3, 0, 0, 1]))
+    loaded = reloaded(model, cache, tmp_path)
+    assert loaded.layers[0].owner.layers.table.unique().numel() == 2 * 2 + 4
+    rows = [[1], [2], [3], [4]]
+    assert torch.equal(feed(model, loaded, rows), feed(model, cache, rows))
+    assert sfi_cuda.stats(model).fast_steps == 4
+
+
+@both_forms
+def test_padded_rows_and_the_default_settings(reloaded, tmp_path):
+    model, cache, prompts = build(), DynamicCache(), [prompt(300), prompt(7)]
+    patch(model, None)
+    tokens, _ = generate(model, prompts, 2, cache)
+    loaded, prompts = (
+        reloaded(model, cache, tmp_path),
+        [a + b for a, b in zip(prompts, tokens, strict=True)],
+    )
+    assert loaded.layers[0].owner.config == cache.layers[0].owner.config
+    assert torch.equal(
+        generate(model, prompts, 3, loaded)[1], generate(model, prompts, 3, cache)[1]
+    )
+
+
+@both_forms
+def test_from_the_cpu_to_cuda(reloaded, cuda, tmp_path, monkeypatch):
+    monkeypatch.setattr("sfi_cuda.integrations.transformers._patch.check_once", lambda *_: None)
+    cpu, cache = started(length=60, scout=0)
+    model = copy.deepcopy(cpu).to(cuda.device)
+    with mock.patch("torch.load", partial(torch.load, map_location=cuda.device)):
+        loaded = reloaded(model, cache, tmp_path)
+    with torch.no_grad():
+        logits = model(
+            torch.ones(2, 1, dtype=torch.long, device=cuda.device), **{cache_name(): loaded}
+        ).logits
+    assert_logits(logits[:, -1].cpu(), feed(cpu, cache, [[1]] * 2))
+
+
+def test_each_layer_is_loaded_onto_its_own_device(tmp_path):
+    model, cache = started()
+    sfi_cuda.save_cache(model, cache, tmp_path / "cache")
+    expected = feed(model, cache, [[1]] * 2)
+    with SecondDevice() as device:
+        device.place(model.model.layers[1])
+        with (
+            mock.patch.object(_identity, "require_same"),
+            mock.patch.object(_file, "_devices", return_value={"1": DEVICE}),
+        ):
+            loaded = sfi_cuda.load_cache(model, tmp_path / "cache")
+        assert loaded.layers[0].owner.layers.by_number[1].device == DEVICE
+        assert_logits(feed(model, loaded, [[1]] * 2), expected)
+
+
+def test_a_file_holds_nothing_of_cropped_tokens(tmp_path):
+    model, cache = started()
+    other = copy.deepcopy(cache)
+    for own, name in ((cache, "a"), (other, "b")):
+        feed(model, own, [prompt(9)] * 2)
+        own.crop(-9)
+        sfi_cuda.save_cache(model, own, tmp_path / name)
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model, cache = started()
+    sfi_cuda.save_cache(model, cache, tmp_path / "cache")
+    return model, cache, tmp_path / "cache"
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "message"),
+    [
+        (lambda m: build("qwen2"), {}, "another model: model_type was 'llama', and is now 'qwen2'"),
+        (lambda m: build(num_hidden_layers=3), {}, "another model: num_hidden_layers was 2"),
+        (lambda m: build(rope_theta=5e5), {}, "another model: rope_parameters.rope_theta was"),
+        (lambda m: build(), {}, "another model: weights was"),
+        (lambda m: m.bfloat16(), {}, "another model: dtype was 'float32'"),
+        (lambda m: m, {"budget": 32}, "other settings: budget was 24, and is now 32"),
+        (lambda m: m, {"cache_dtype": "fp8"}, "other settings: cache_dtype was None"),
+    ],
+)
+def test_a_wrong_model_or_setting_is_named(saved, change, settings, message):
+    model = change(saved[0])
+    patch(model, SCOUTING, **settings)
+    with pytest.raises(ValueError, match=message):
+        sfi_cuda.load_cache(model, saved[2])
+
+
+def test_an_adapter_that_was_off_is_named(tmp_path):
+    model = get_peft_model(
+        build(), LoraConfig(target_modules=["k_proj"], init_lora_weights=False)
+    ).eval()
+    patch(model)
+    with model.disable_adapter():
+        feed(model, cache := DynamicCache(), [prompt(9)])
+        sfi_cuda.save_cache(model, cache, tmp_path / "cache")
+    with pytest.raises(ValueError, match="active adapters was"):
+        sfi_cuda.load_cache(model, tmp_path / "cache")
+
+
+@pytest.mark.parametrize("kept", [0, 5, 300, -1, -5000])
+def test_a_truncated_file(saved, kept):
+    model, _, path = saved
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ValueError, match="truncated"):
+        sfi_cuda.load_cache(model, path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda header, tensors: header.update(format=2), "has format 2, but this release reads 1"),
+        (lambda header, tensors: header.pop("layers"), "damaged"),
+        (lambda header, tensors: header["settings"].update(new=1), "damaged"),
+        (lambda header, tensors: tensors.pop("1.v_cache"), "damaged"),
+        (
+            lambda header, tensors: tensors.update({"0.k_cache": tensors["0.k_cache"][:1]}),
+            "0.k_cache",
+        ),
+        (lambda header, tensors: tensors["table"].fill_(10**9), "its table does not fit"),
+    ],
+)
+def test_a_damaged_or_later_file(saved, damage, message):
+    model, _, path = saved
+    with safetensors.safe_open(path, "pt") as file:
+        header = json.loads(file.metadata()["sfi_cuda"])
+    tensors = safetensors.torch.load(path.read_bytes())
+    damage(header, tensors)
+    safetensors.torch.save_file(tensors, path, {"sfi_cuda": json.dumps(header)})
+    with pytest.raises(ValueError, match=message):
+        sfi_cuda.load_cache(model, path)
+
+
+def test_other_files_and_other_caches(saved):
+    model, cache, path = saved
+    safetensors.torch.save_file({"weight": torch.ones(1)}, path)
+    with pytest.raises(ValueError, match="no cache of sfi_cuda"):
+        sfi_cuda.load_cache(model, path)
+    torch.save(cache, path)
+    with pytest.raises(ValueError, match="no saved cache"):
+        sfi_cuda.load_cache(model, path)
+    with pytest.raises(FileNotFoundError):
+        sfi_cuda.load_cache(model, path.with_name("missing"))
+    with pytest.raises(ValueError, match="the cache is empty"):
+        sfi_cuda.save_cache(model, DynamicCache(), path)
+    with pytest.raises(ValueError, match="model is not patched"):
+        sfi_cuda.load_cache(build(), path)
+
+
+def test_a_failed_write_leaves_the_old_file(saved):
+    model, cache, path = saved
+    old = path.read_bytes()
+
+    def half(tensors, draft, metadata):
+        draft.write_bytes(old[:100])
+        raise KeyboardInterrupt
+
+    with mock.patch.object(_file, "save_file", half), pytest.raises(KeyboardInterrupt):
+        sfi_cuda.save_cache(model, cache, path)
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (old, [path])
+
+
+def format_1_model():
+    """Its weights come from a formula, since no generator of random numbers is fixed for good."""
+    shape = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = build("llama", **shape)
+    for _, weight in sorted(model.named_parameters()):
+        steps = torch.arange(weight.numel()) + weight.numel()
+        weight.data = ((steps * steps * 7919 % 1009 - 504) / 2048 + (weight.dim() == 1)).view_as(
+            weight
+        )
+    patch(model, SCOUTING, cache_dtype="fp8")
+    return model, [[7 * i % 120 + 6 for i in range(70)]]
+
+
+@pytest.mark.parametrize("name", ["cache_format_1.safetensors", "cache_format_1.pt"])
+def test_the_files_of_format_1_still_open(name):
+    model, text = format_1_model()
+    if name.endswith(".pt"):
+        cache = Cache(layers=torch.load(HERE / name, weights_only=False))
+    else:
+        cache = sfi_cuda.load_cache(model, HERE / name)
+    feed(model, fresh := DynamicCache(), text)
+    expected, actual = feed(model, fresh, [[1]]), feed(model, cache, [[1]])
+    assert sfi_cuda.stats(model).fast_steps == 1
+    assert (actual - expected).norm() < LOGITS_FP8 / 10 * expected.norm()

@@ -1,0 +1,125 @@
+"""A cache as a safetensors file. docs/transformers.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import DynamicCache, StaticCache
+from transformers.cache_utils import LinearAttentionLayer
+
+from sfi_cuda._core.defaults import dense_limit, resolve
+from sfi_cuda._local import saved
+from sfi_cuda._local.cache import LocalCache
+from sfi_cuda.config import Config
+from sfi_cuda.integrations.transformers import _identity
+from sfi_cuda.integrations.transformers._adopt import find_adopted, layers_of, paged_like
+from sfi_cuda.integrations.transformers._layer import PagedLayer, Shared
+
+_KEY = "sfi_cuda"
+
+
+def save(model: Any, cache: Any, path: Path) -> None:
+    if type(cache) not in (DynamicCache, StaticCache):
+        raise TypeError(
+            f"cache is a {type(cache).__name__}, but must be a DynamicCache or a StaticCache"
+        )
+    if (found := find_adopted(cache)) is None or not found.shared.owner.width:
+        raise ValueError("the cache is empty, or a patched model was not the last to use it")
+    stored = found.shared.owner.__getstate__()
+    header, tensors = stored["header"] | {"capacity": 0}, stored["tensors"]
+    for number, layer in enumerate(cache.layers):
+        own = _stock_tensors(layer, found.shared.owner.width)
+        tensors |= {f"{number}.{name}": x.detach().clone().contiguous() for name, x in own.items()}
+    header |= {"model": _identity.describe(model), "tensors": sorted(tensors)}
+    # The draft lies beside the file, since only a rename within one file system is atomic.
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
+        draft = Path(folder, "part")
+        try:
+            save_file(tensors, draft, {_KEY: json.dumps(header)})
+        except SafetensorError as error:
+            raise OSError(f"{path} cannot be written: {error}") from error
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def load(model: Any, config: Config, path: Path) -> DynamicCache:
+    path.open("rb").close()  # Its errors name the cause.
+    try:
+        with safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get(_KEY)
+            if text is None:
+                raise ValueError("it is a safetensors file, but no cache of sfi_cuda")
+            header = json.loads(text)
+            saved.require_format(header["format"])
+            _identity.require_same("another model", header["model"], _identity.describe(model))
+            _identity.require_same(
+                "other settings", _settings(resolve(header["settings"])), _settings(config)
+            )
+            devices = _devices(model)
+            tensors = {
+                name: file.get_tensor(name).to(devices.get(name.partition(".")[0], model.device))
+                for name in header["tensors"]
+            }
+        return _build(model, {"header": header, "tensors": tensors})
+    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is truncated, damaged, or no saved cache ({error})") from error
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be loaded: {error}") from error
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    return vars(config) | {"the length up to which rows stay dense": dense_limit(config)}
+
+
+def _devices(model: Any) -> dict[str, torch.device]:
+    """By the layers' numbers."""
+    return {
+        str(module.layer_idx): weight.device
+        for module in model.get_decoder().modules()
+        if hasattr(module, "layer_idx")
+        and (weight := next(module.parameters(), None)) is not None
+        and not weight.is_meta
+    }
+
+
+def _stock_tensors(layer: Any, width: int) -> dict[str, Tensor]:
+    """The part of a layer that transformers keeps: a sliding window, a linear state, or both."""
+    tensors: dict[str, Tensor] = {}
+    if not isinstance(layer, PagedLayer) and getattr(layer, "keys", None) is not None:
+        tensors |= {"keys": layer.keys[:, :, :width], "values": layer.values[:, :, :width]}
+    for i in range(layer.number_of_states) if isinstance(layer, LinearAttentionLayer) else ():
+        if layer.is_conv_states_initialized[i]:
+            tensors[f"conv_state.{i}"] = layer.conv_states[i][..., -layer.conv_kernel_size[i] :]
+        if layer.is_recurrent_states_initialized[i]:
+            tensors[f"recurrent_state.{i}"] = layer.recurrent_states[i]
+    return tensors
+
+
+def _build(model: Any, stored: saved.Stored) -> DynamicCache:
+    owner, tensors = object.__new__(LocalCache), stored["tensors"]
+    owner.__setstate__(stored)
+    model_config = model.config.get_text_config()
+    cache, shared = DynamicCache(config=model_config), Shared(owner)
+    layers, paged = layers_of(cache, model_config)
+    for number, layer in enumerate(layers):
+        if f"{number}.keys" in tensors:
+            layer.update(tensors[f"{number}.keys"], tensors[f"{number}.values"])
+            layer.cumulative_length = owner.width
+        for i in range(layer.number_of_states) if isinstance(layer, LinearAttentionLayer) else ():
+            if (state := tensors.get(f"{number}.conv_state.{i}")) is not None:
+                layer.update_conv_state(state, state_idx=i)
+            if (state := tensors.get(f"{number}.recurrent_state.{i}")) is not None:
+                layer.update_recurrent_state(state, state_idx=i)
+        if hasattr(layer, "cumulative_length_linear"):
+            layer.cumulative_length_linear.fill_(owner.width)
+    cache.layers[:] = [paged_like(x, shared, n) if n in paged else x for n, x in enumerate(layers)]
+    return cache
