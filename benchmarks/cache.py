@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sfi_cuda
@@ -137,7 +138,7 @@ def quality(args: argparse.Namespace) -> None:
     )
     runner = Runner(model, tokenizer)
     results: dict[int | None, list[list[Any]]] = {budget: [[], [], []] for budget in (2048, None)}
-    for document in documents:
+    for document in tqdm(documents, unit="document"):
         examiner = Examiner(runner, document)
         for budget, (plain, fp8, kl) in results.items():
             without, config = Config(budget=budget), Config(budget=budget, cache_dtype="fp8")

@@ -43,7 +43,8 @@ def gap(actual, expected):
     ],
 )
 def test_logits_are_near_the_stock_ones(family):
-    model, text = build(family), prompt(150)
+    # A small error can send a token to another of DeepSeek's experts, which makes it a large one.
+    model, text = build(family, first_k_dense_replace=2), prompt(150)
     expected, _ = forced(model, text)
     patch(model, FP8, budget=None)
     actual, cache = forced(model, text)

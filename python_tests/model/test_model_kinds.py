@@ -7,10 +7,20 @@ import pytest
 import torch
 from oracle import cache_name
 from peft import LoraConfig, get_peft_model
-from tiny import KINDS, SCOUTING, assert_follows_the_method, build, feed, generate, patch, prompt
+from tiny import (
+    KINDS,
+    MIXED,
+    SCOUTING,
+    assert_follows_the_method,
+    build,
+    feed,
+    generate,
+    patch,
+    prompt,
+)
 from tolerances import assert_logits
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
-from transformers import DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 import sfi_cuda
 
@@ -119,3 +129,21 @@ def test_a_sparse_attention_of_its_own_is_refused_as_that():
     model = build("deepseek_v32", **{"num_key_value_heads": 6, "first_k_dense_replace": 2})
     with pytest.raises(ValueError, match="sparse attention of its own"):
         sfi_cuda.patch(model, budget=None)
+
+
+def test_layers_that_share_keys_read_only_the_end_of_a_prompt():
+    model, widths = build("gemma4_text that shares keys"), []
+    if not hasattr(model.model, "_maybe_slice_kv_shared_inputs"):
+        pytest.skip("this transformers runs all layers on all tokens")
+    model.model.layers[-1].register_forward_hook(lambda _, x, y: widths.append(y.shape[1]))
+    patch(model, SCOUTING)
+    for prompts in ([prompt(90), prompt(16)], [prompt(90), prompt(15)]):
+        generate(model, prompts, 1)
+    assert widths[-2:] == [16, 90]
+
+
+def test_gemma_4_unified_on_text():
+    text = build("gemma4_unified_text", **MIXED, global_head_dim=32).config.to_dict()
+    config = AutoConfig.for_model("gemma4_unified", text_config=text)
+    assert config.text_config.use_bidirectional_attention == "vision"
+    assert_like_stock(AutoModelForCausalLM.from_config(config).eval())

@@ -119,14 +119,22 @@ def test_each_layer_is_loaded_onto_its_own_device(tmp_path):
         assert_logits(feed(model, loaded, [[1]] * 2), expected)
 
 
-def test_a_file_holds_nothing_of_cropped_tokens(tmp_path):
-    model, cache = started()
-    other = copy.deepcopy(cache)
-    for own, name in ((cache, "a"), (other, "b")):
-        feed(model, own, [prompt(9)] * 2)
-        own.crop(-9)
-        sfi_cuda.save_cache(model, own, tmp_path / name)
-    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+@pytest.mark.parametrize("cache_dtype", [None, "fp8"])
+def test_a_file_holds_nothing_of_cropped_tokens(cache_dtype, tmp_path):
+    files = []
+    for token in (1, 2):
+        torch.manual_seed(0)
+        model, cache = started(cache_dtype=cache_dtype)
+        feed(model, cache, [[token] * 9] * 2)
+        cache.crop(-9)
+        sfi_cuda.save_cache(model, cache, tmp_path / "cache")
+        files.append((tmp_path / "cache").read_bytes())
+    assert files[0] == files[1]
+
+
+def test_a_file_has_the_permissions_of_any_other(saved):
+    (other := saved[2].with_name("other")).touch()
+    assert saved[2].stat().st_mode == other.stat().st_mode
 
 
 @pytest.fixture

@@ -224,7 +224,7 @@ print(resident() - before >> 20)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_memory_follows_the_tokens_under_a_limit_of_address_space():
-    """Llama 3 8B's cache. 256 tokens are 32 MiB, and each head of each row touches its own 4 KiB."""
+    """Llama 3 8B's cache. 256 tokens are 32 MiB, and each row's head touches its own 4 KiB."""
     run = subprocess.run([sys.executable, "-c", MEMORY], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert int(run.stdout) < 256

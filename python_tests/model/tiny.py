@@ -166,7 +166,8 @@ def watching():
             used = table[b, : -(-int(scouting.schedule.recent_start[b]) // 128)]
             assert torch.equal(buffers.sketch[used], fresh.records[used])
             heads = scouting.picks[b].cpu()
-            picks.extend(zip(scouting.q[b, :, 0].cpu().chunk(len(heads)), heads, strict=True))
+            q, shape = scouting.q[b, :, 0].cpu(), scouting.layer.shape
+            picks.extend(zip(q[:, : shape.dim].chunk(len(heads)), heads, strict=True))
 
     with observe_scout(observe):
         yield picks

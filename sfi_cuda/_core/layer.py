@@ -100,6 +100,18 @@ class Layer:
         keys = k_cache[table.gather(1, held // PAGE_SIZE), held % PAGE_SIZE]
         ring[slots[:, None], j % ring.shape[1]] = keys.to(ring.dtype)
 
+    def clear_stale_keys(self, ring: Tensor, table: Tensor, seq_lens: Tensor) -> None:
+        """In a copy of the rows' exact keys, zeroes those of tokens that the rows do not hold."""
+        b = self.buffers
+        assert b.scales is not None
+        table, last = table.to(self.device).long(), seq_lens.to(self.device)[:, None] - 1
+        j = last - (last - torch.arange(ring.shape[1], device=self.device)) % ring.shape[1]
+        places = table.gather(1, j.clamp(min=0) // PAGE_SIZE), j % PAGE_SIZE
+        cached = b.k_cache[places].float() * b.scales[places][..., :1]
+        # Rounding to e4m3 moves a channel by at most a sixteenth of the largest.
+        is_near = (ring - cached).abs().amax(3) <= cached.abs().amax(3) / 8
+        ring[~(is_near & (j >= 0)[..., None])] = 0
+
     def save_selection(self) -> SavedSelection:
         """All that a slow step replaces, except the packed copy, which is quick to make again."""
         buffers = vars(self.buffers)

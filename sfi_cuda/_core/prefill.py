@@ -57,14 +57,14 @@ class PrefillPlan(StepPlan):
         )
 
     def select(self, layer: Layer, q: Tensor, options: AttentionOptions) -> None:
-        """Takes the chunk's queries, once its tokens are stored."""
+        """Takes the chunk's queries or its last ones, once its tokens are stored."""
         if self.config.budget is None:
             return
         q = q.detach()
         real = (
             q.new_ones(len(q), q.shape[2], dtype=torch.bool)
             if self._real is None
-            else self._real.to(q.device)
+            else self._real[:, -q.shape[2] :].to(q.device)
         )
         if (earlier := self._before.queries.get(layer.number)) is not None:
             from_end = torch.arange(earlier.shape[2], 0, -1, device=q.device)

@@ -62,6 +62,8 @@ def store(config: Config, capacity: int, sequences: Sequences, layers: Layers) -
             buffer = getattr(layer.buffers, name)
             if buffer is not None and (name == "exact_keys" or fast_left.any()):
                 tensors[f"{number}.{name}"] = buffer[slots.to(buffer.device)]
+        if (ring := tensors.get(f"{number}.exact_keys")) is not None:
+            layer.clear_stale_keys(ring, layers.table, seq_lens)
     tensors |= {f"{number}.queries": x for number, x in window.queries.items()}
 
     shapes = {

@@ -6,7 +6,8 @@ New tokens are [batch, heads, n, dim], and results are [batch, n, heads, dim].
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -153,11 +154,21 @@ class Prefill(Step):
             own = torch.minimum(counts, rows.seq_lens % PAGE_SIZE)
             self.plan.unshared = counts.where(row == self._leaders, own)
 
+    def fewest_queries(self, wanted: int) -> int:
+        """How many of the last queries a layer must give that stores nothing and wants these."""
+        count = max(wanted, self.plan.config.prefill_queries)
+        suffice = not torch.is_grad_enabled() and self._real[:, -count:].all()
+        return count if suffice else self.tokens
+
     def attend(
         self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions
     ) -> Tensor:
-        layer = self.store_and_select(number, q, k, v, options)
-        if self.is_first:
+        if q.shape[2] < self.tokens:
+            layer = self._layers.by_number[number]
+            self.plan.select(layer, layer.fitted(q), _for_kernels(options))
+        else:
+            layer = self.store_and_select(number, q, k, v, options)
+        if self.is_first and q.shape[2] == self.tokens:
             values = k[..., : options.v_dim] if v is None else v
             return self.attend_to_new(q, k, values, options).contiguous()
         with torch.no_grad():
@@ -178,7 +189,11 @@ class Prefill(Step):
         for b, seen in enumerate(self._seen):
             real = self._real[b].to(q.device) if seen[-1] < self.tokens else slice(None)
             keys, values = (x[b, None][:, :, real] for x in (k, v))
+            earlier: Iterable[tuple[Tensor, Tensor]] | None
             earlier = layer.slabs(self._layers.table[b], self._cached[b]) if layer else None
+            if q.shape[2] < self.tokens and (skipped := keys.shape[2] - q.shape[2]):
+                earlier = chain(earlier or (), [(keys[:, :, :skipped], values[:, :, :skipped])])
+                keys, values = keys[:, :, skipped:], values[:, :, skipped:]
             rows.append(causal_attention(q[b, None], keys, values, seen, options, earlier))
         return torch.cat(rows).transpose(1, 2)
 
@@ -200,9 +215,10 @@ class Prefill(Step):
         scaled_q: Tensor | None = None,
     ) -> Layer:
         def is_too_wide() -> bool:
-            # A row's first token is an attention sink, whose key is unlike all others.
-            position = self._before.seq_lens[:, None] + self._real.cumsum(1)
-            return has_huge_channels(k, self._real & (position > 1), v_dim, scaled_q)
+            # A row's first token is an attention sink, whose key is unlike all others. It counts
+            # only if there is nothing else to judge by.
+            later = self._real & (self._before.seq_lens[:, None] + self._real.cumsum(1) > 1)
+            return has_huge_channels(k, later if later.any() else self._real, v_dim, scaled_q)
 
         layer = self._layer_for(number, k, v, v_dim, is_too_wide)
         self.plan.store(layer, layer.fitted(k), None if v is None else layer.fitted(v))

@@ -42,10 +42,13 @@ def save(model: Any, cache: Any, path: Path) -> None:
     # The draft lies beside the file, since only a rename within one file system is atomic.
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
         draft = Path(folder, "part")
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors would ignore the umask
         try:
-            save_file(tensors, draft, {_KEY: json.dumps(header)})
+            save_file(tensors, draft, {_KEY: json.dumps(header, sort_keys=True)})
         except SafetensorError as error:
             raise OSError(f"{path} cannot be written: {error}") from error
+        draft.chmod(mode)
         with draft.open("rb") as file:
             os.fsync(file.fileno())
         draft.replace(path)

@@ -42,6 +42,15 @@ class LazyMask:
             and self.keys <= window
         )
 
+    def for_last(self, queries: int) -> LazyMask:
+        skipped = self._arguments["q_length"] - queries
+        if not skipped:
+            return self
+        own = {"q_length": queries, "q_offset": self._arguments["q_offset"] + skipped}
+        last = LazyMask(self._arguments | own | {"allow_is_causal_skip": False})
+        last.is_causal = self.is_causal
+        return last
+
     def __getattr__(self, name: str) -> Any:
         raise _NoTensor
 

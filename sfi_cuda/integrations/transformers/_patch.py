@@ -16,7 +16,7 @@ from sfi_cuda._core.stats import Stats
 from sfi_cuda._native import device as _device
 from sfi_cuda._selftest.check import check_once
 from sfi_cuda.config import Config
-from sfi_cuda.integrations.transformers import _file
+from sfi_cuda.integrations.transformers import _file, _gemma4
 from sfi_cuda.integrations.transformers._attention import NAMES
 from sfi_cuda.integrations.transformers._forward import Forward
 from sfi_cuda.integrations.transformers._generate import (
@@ -51,6 +51,7 @@ class _Patch:
         self.forward = Forward(self.decoder, planner, cuda_graph, linears)
         self._overrides: list[Override] = [self.forward, Generate(model, self.decoder), *latent]
         self._overrides += [CompileOnlyDecoding(model), NoteCopies(model)]
+        self._overrides += _gemma4.overrides(model, self.decoder)
         self._overrides += [
             Refuse(model, n) for n in ("generate_batch", "init_continuous_batching")
         ]
