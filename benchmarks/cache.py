@@ -42,7 +42,7 @@ def kernel(args: argparse.Namespace) -> None:
         heads = SHAPES[name]
         w = Workload(heads, torch.bfloat16, [16384] * 8, machine.device, 128, head_major=True)
         shape: dict[str, Any] = {"kv_heads": heads.kv, "head_dim": heads.dim, "v_dim": heads.v_dim}
-        empty = partial(ops.Layer.empty, dtype=torch.bfloat16, **shape)
+        empty: Callable[..., ops.Layer] = partial(ops.Layer.empty, dtype=torch.bfloat16, **shape)
         fp8 = empty(Config(cache_dtype="fp8"), pages=len(w.k), slots=0)
         pages = torch.arange(len(w.k), dtype=torch.int32)[:, None]
         each = (fp8.k_cache, fp8.v_cache, pages, torch.full_like(pages[:, 0], 128))

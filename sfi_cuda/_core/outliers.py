@@ -1,4 +1,4 @@
-"""Finds the layers whose keys fp8 cannot hold. docs/method.md gives the figures."""
+"""Finds the layers whose keys fp8 cannot hold. docs/caches.md gives the rule."""
 
 from __future__ import annotations
 

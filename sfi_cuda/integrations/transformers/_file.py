@@ -1,4 +1,4 @@
-"""A cache as a safetensors file. docs/transformers.md describes the format."""
+"""A cache as a safetensors file. docs/caches.md describes the format."""
 
 from __future__ import annotations
 
