@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sfi_cuda
@@ -137,23 +136,21 @@ def quality(args: argparse.Namespace) -> None:
         read_document(args.text), tokenizer, args.length, 4, MAX_QUESTIONS, args.seed
     )
     runner = Runner(model, tokenizer)
-    results: dict[int | None, list[list[Any]]] = {budget: [[], [], []] for budget in (2048, None)}
-    for document in tqdm(documents, unit="document"):
+    plain: list[bool] = []
+    fp8: list[bool] = []
+    distances: dict[int | None, list[float]] = {2048: [], None: []}
+    for count, document in enumerate(documents, 1):
         examiner = Examiner(runner, document)
-        for budget, (plain, fp8, kl) in results.items():
-            without, config = Config(budget=budget), Config(budget=budget, cache_dtype="fp8")
-            plain += examiner.right(without)
-            fp8 += examiner.right(config)
-            runner.start(without)
+        plain += examiner.right(Config())
+        fp8 += examiner.right(Config(cache_dtype="fp8"))
+        change = "{:+.1%} ({:+.1%} to {:+.1%})".format(*intervals.paired_difference(fp8, plain))
+        print(f"{count} documents: {sum(fp8)} against {sum(plain)} of {len(plain)} right, {change}")
+        for budget, kl in distances.items():
+            runner.start(Config(budget=budget))
             text = Text(document.prose, torch.cat(list(runner.force(document.prose))))
-            kl += divergence(runner, config, text)[0]
-    for budget, (plain, fp8, kl) in results.items():
-        change, distance = intervals.paired_difference(fp8, plain), intervals.mean(kl)
-        print(
-            f"budget {budget}: {sum(fp8)} against {sum(plain)} of {len(plain)} right, "
-            "{:+.1%} ({:+.1%} to {:+.1%}); ".format(*change)
-            + "KL {:.4f} ({:.4f} to {:.4f})".format(*distance)
-        )
+            kl += divergence(runner, Config(budget=budget, cache_dtype="fp8"), text)[0]
+            mean = "{:.4f} ({:.4f} to {:.4f})".format(*intervals.mean(kl))
+            print(f"  KL with budget={budget}: {mean}", flush=True)
 
 
 if __name__ == "__main__":

@@ -53,12 +53,18 @@ DEPTHS = (
 # What the defaults of these leave unset, or cannot shrink to.
 HYBRID = {"layer_types": ["mamba", "attention"] * 3}
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
-INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 32, "budget": 16, "compress_ratio": 4}
+INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 256, "budget": 16, "compress_ratio": 4}
 EXTRA: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "granitemoehybrid": HYBRID,
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
-    "dots1": {"n_shared_experts": 1},
+    "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "gemma3n_text": {"num_hidden_layers": 10, "num_kv_shared_layers": 5},
+    **{name: {"head_dim": 128} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    "minicpm3": {"v_head_dim": 64},
+    "nemotron": {"num_key_value_heads": 2},
+    "zamba": {"num_hidden_layers": 12},
     # Without a depth of its own, blt's config makes no cache.
     "blt": {"encoder_hash_byte_group_vocab": 256, "num_hidden_layers": 6},
     "dots3_note_vision_encoder": {"pyramid_num_routed": [-1] * 6},
@@ -137,6 +143,11 @@ def shrunk(config: Any, depth: int | None, variant: dict[str, Any]) -> Any:
     for name in config.sub_configs:
         if (part := getattr(config, name, None)) is not None:
             changes[name] = shrunk(part, depth, {}).to_dict()
+    for part in (changes[name] for name in config.sub_configs if name in changes):
+        if "adapter_out_dim" in part:
+            part["adapter_out_dim"] = changes["text_config"]["hidden_size"]
+        if "hidden_size_global" in part:
+            part["hidden_size_global"] = changes["global_config"]["hidden_size"]
     if config.model_type == "gemma4_assistant":
         changes["text_config"] |= PER_LAYER_INPUTS_OFF
     return type(config)(**changes)
@@ -192,6 +203,10 @@ def small_model(name: str, ids: torch.Tensor) -> tuple[Any, torch.Tensor | None]
                 if build(config).num_parameters() > 4e8:
                     continue
             model = build(config, attn_implementation="eager")
+            for module in model.modules():
+                # Trained weights make up for a scale of 1. With random ones it amplifies rounding.
+                if getattr(module, "scaling", None) == 1 and hasattr(module, "head_dim"):
+                    module.scaling = module.head_dim**-0.5
             stock = generate(model.float().eval(), ids)
             if stock.isfinite().all():
                 return model, stock

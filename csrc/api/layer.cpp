@@ -24,7 +24,8 @@ void validate_schedule(const LayerStep& s, Paging& d) {
   if (estimates_unread(c)) {
     Dim rows{"rows", fit_rows(d.head_dim.size, d.mla)};
     Dim width{"head_dim", std::max(d.head_dim.size, d.v_head_dim.size)};
-    expect("value_fit", layer.value_fit, SFI_FLOAT32, {&slots, &d.kv_heads, &rows, &width}, flags);
+    const int32_t dtype = layer.value_fit.dtype == SFI_BFLOAT16 ? SFI_BFLOAT16 : SFI_FLOAT32;
+    expect("value_fit", layer.value_fit, dtype, {&slots, &d.kv_heads, &rows, &width}, flags);
   }
   require(present(s.rows.slots) || slots.size >= d.batch.size, "selection has ", slots.size,
           " slots, but the step has ", d.batch.size, " rows");
@@ -42,10 +43,9 @@ void validate_queries(const LayerStep& s, Paging& d) {
 }
 
 void validate_exact_keys(const LayerStep& s, Paging& d) {
-  const sfi_tensor &keys = s.buffers.exact_keys, &selection = s.buffers.selection;
+  const sfi_tensor& keys = s.buffers.exact_keys;
   require(is_fp8(s.cache()), "exact_keys is given, but only an fp8 cache has them");
-  Dim slots{"slots", present(selection) ? selection.shape[0] : -1},
-      ring{"SFI_EXACT_KEYS", SFI_EXACT_KEYS};
+  Dim slots{"slots"}, ring{"SFI_EXACT_KEYS", SFI_EXACT_KEYS};
   d.take_dtype("exact_keys", keys);
   expect("exact_keys", keys, d.dtype, {&slots, &ring, &d.kv_heads, &d.head_dim},
          s.stores ? kOutput : kInput);

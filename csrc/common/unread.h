@@ -25,9 +25,9 @@ SFI_ANYWHERE int64_t fit_rows(int64_t head_dim, bool mla) {
   return mla ? int64_t{kValueDeviation} : kSlope + head_dim;
 }
 
-SFI_ANYWHERE int64_t fit_bytes(const sfi_cache& cache) {
+SFI_ANYWHERE int64_t fit_bytes(const sfi_cache& cache, const sfi_tensor& fit) {
   const int64_t keys = cache.k.shape[3];
-  return 4 * (keys + (present(cache.v) ? (2 + keys) * cache.v.shape[3] : keys));
+  return item_bytes(fit) * (keys + (present(cache.v) ? (2 + keys) * cache.v.shape[3] : keys));
 }
 
 SFI_ANYWHERE float unread_share(const sfi_cache& cache) {

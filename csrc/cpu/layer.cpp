@@ -5,17 +5,22 @@
 namespace sfi::cpu {
 namespace {
 
+bool selects(const LayerStep& s, int64_t b) {
+  return s.is_scheduled() && (*at(s.rows.slow, b) || *at(s.rows.fast, b));
+}
+
 bool uses_slot(const LayerStep& s, int64_t b) {
   if (present(s.buffers.exact_keys) &&
       (!present(s.rows.counts) || *at<int32_t>(s.rows.counts, b) > 0))
     return true;
-  return s.is_scheduled() && (*at(s.rows.slow, b) || *at(s.rows.fast, b));
+  return selects(s, b);
 }
 
 void check_slot(const LayerStep& s, int64_t b) {
   if (!present(s.rows.slots) || !uses_slot(s, b)) return;
   const int32_t* slots = at<int32_t>(s.rows.slots, 0);
-  const int64_t count = (s.is_scheduled() ? s.buffers.selection : s.buffers.exact_keys).shape[0];
+  int64_t count = present(s.buffers.exact_keys) ? s.buffers.exact_keys.shape[0] : INT32_MAX;
+  if (selects(s, b)) count = std::min(count, s.buffers.selection.shape[0]);
   require(slots[b] >= 0 && slots[b] < count, "slots[", b, "] is ", slots[b], ", but the layer has ",
           count, " slots");
   for (int64_t other = 0; other < b; ++other) {

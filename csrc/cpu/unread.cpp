@@ -1,5 +1,6 @@
 // The unread tokens: a slow step's fit of values to keys, and a fast step's extra key.
 #include <cmath>
+#include <cstring>
 
 #include "common/backend.h"
 #include "common/counters.h"
@@ -10,6 +11,17 @@
 namespace sfi::cpu {
 namespace {
 
+// The kernels work on one head's fit in fp32. A bf16 one passes through so many floats of scratch.
+int64_t staged_floats(const sfi_tensor& fit) {
+  return fit.dtype == SFI_FLOAT32 ? 0 : fit.shape[2] * fit.shape[3];
+}
+
+uint16_t to_bf16(float x) {
+  uint32_t bits;
+  std::memcpy(&bits, &x, sizeof bits);
+  return static_cast<uint16_t>(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
 class Fit {
  public:
   Fit(const sfi_context& context, const Args<FitParams>& params, Arena& arena)
@@ -18,7 +30,7 @@ class Fit {
         heads_(p_.cache.k.shape[2]),
         dim_(static_cast<int32_t>(p_.cache.k.shape[3])),
         v_dim_(present(p_.cache.v) ? static_cast<int32_t>(p_.cache.v.shape[3]) : 0),
-        own_floats_(kFitSamples * (dim_ + v_dim_)),
+        own_floats_(kFitSamples * (dim_ + v_dim_) + staged_floats(p_.value_fit)),
         scratch_(arena.take<float>(thread_count(context) * own_floats_)) {}
 
   void run() const {
@@ -55,9 +67,18 @@ class Fit {
   }
 
   void fit(int64_t b, int64_t h, float* keys) const {
-    const auto row = [&](FitRow r) {
-      return at<float>(p_.value_fit, slot_of(p_.step.slots, b), h, r);
-    };
+    const sfi_tensor& to = p_.value_fit;
+    const int64_t slot = slot_of(p_.step.slots, b), width = to.shape[3];
+    if (!staged_floats(to)) return fit_into(at<float>(to, slot, h), to.stride[2], b, h, keys);
+    float* staged = keys + kFitSamples * (dim_ + v_dim_);
+    std::fill_n(staged, staged_floats(to), 0.f);
+    fit_into(staged, width, b, h, keys);
+    for (int64_t r = 0; r < to.shape[2]; ++r, staged += width)
+      std::transform(staged, staged + width, at<uint16_t>(to, slot, h, r), to_bf16);
+  }
+
+  void fit_into(float* to, int64_t stride, int64_t b, int64_t h, float* keys) const {
+    const auto row = [&](FitRow r) { return to + r * stride; };
     const int32_t n = p_.samples(seq_len(b));
     float *mean = row(kValueMean), *size = row(kKeySize);
     sample(false, b, h, keys);
@@ -69,7 +90,7 @@ class Fit {
     float* values = keys + kFitSamples * dim_;
     sample(true, b, h, values);
     simd_.centre(values, n, v_dim_, mean, row(kValueDeviation));
-    simd_.covariance(keys, values, n, dim_, v_dim_, row(kSlope), p_.value_fit.stride[2]);
+    simd_.covariance(keys, values, n, dim_, v_dim_, row(kSlope), stride);
   }
 
   const Kernels& simd_ = kernels();
@@ -91,17 +112,18 @@ class Estimator {
         dim_(static_cast<int32_t>(p_.q.shape[3])),
         most_groups_(p_.step.group_logits.shape[2]),
         read_(arena.take<int32_t>(thread_count(context) * 2 * most_groups_)),
-        scratch_(arena.take<float>(thread_count(context) * kQuad * (dim_ + most_groups_))) {}
+        scratch_(arena.take<float>(thread_count(context) * kQuad * (dim_ + most_groups_))),
+        staged_(arena.take<float>(thread_count(context) * staged_floats(p_.value_fit))) {}
 
   void run() const {
     const int64_t batch = p_.q.shape[0];
     int64_t lists = 0;
     for (int64_t b = 0; b < batch; ++b) lists += enabled(p_.step.fast, b) * heads_;
-    count(p_.step, SFI_BYTES_READ, lists * fit_bytes(p_.cache));
-    for_each(context_, batch * heads_, lists * fit_bytes(p_.cache) * 2,
-             [&](int64_t i, int32_t worker) {
-               if (enabled(p_.step.fast, i / heads_)) estimate(i / heads_, i % heads_, worker);
-             });
+    const int64_t bytes = lists * fit_bytes(p_.cache, p_.value_fit);
+    count(p_.step, SFI_BYTES_READ, bytes);
+    for_each(context_, batch * heads_, bytes * 2, [&](int64_t i, int32_t worker) {
+      if (enabled(p_.step.fast, i / heads_)) estimate(i / heads_, i % heads_, worker);
+    });
   }
 
  private:
@@ -129,20 +151,28 @@ class Estimator {
 
   void estimate(int64_t b, int64_t h, int32_t worker) const {
     const int64_t slot = slot_of(p_.step.slots, b);
-    const auto row = [&](int64_t r) { return at<float>(p_.value_fit, slot, h, r); };
-    for (int64_t r = 0; r < p_.value_fit.shape[2]; ++r) {
-      for (int32_t c = 0; c < p_.value_fit.shape[3]; c += 16) __builtin_prefetch(row(r) + c, 0, 2);
+    const sfi_tensor& fit = p_.value_fit;
+    for (int64_t r = 0; r < fit.shape[2]; ++r) {
+      for (int64_t line = 0; line < row_bytes(fit); line += 64)
+        __builtin_prefetch(at(fit, slot, h, r) + line, 0, 2);
     }
     const int32_t end = *at<int32_t>(p_.recent_start, b);
     float *q = scratch_ + worker * kQuad * (dim_ + most_groups_), *counts = q + kQuad * dim_;
     count_unread(b, h, end, read_ + worker * 2 * most_groups_, counts);
+
+    const bool is_staged = staged_floats(fit) > 0;
+    float* first_row = is_staged ? staged_ + worker * staged_floats(fit) : at<float>(fit, slot, h);
+    const int64_t stride = is_staged ? fit.shape[3] : fit.stride[2];
+    const auto row = [&](int64_t r) { return first_row + r * stride; };
+    for (int64_t r = 0; is_staged && r < fit.shape[2]; ++r)
+      simd_.widen(fit.dtype, at(fit, slot, h, r), static_cast<int32_t>(stride), 1, row(r));
 
     Estimate e{};
     e.q = q, e.counts = counts, e.groups = static_cast<int32_t>(ceil_div(end, kGroup));
     e.head_dim = dim_, e.v_dim = static_cast<int32_t>(p_.step.unread_values.shape[2]);
     e.value_mean = row(kValueMean), e.key_size = row(kKeySize);
     if (present(p_.cache.v)) e.value_deviation = row(kValueDeviation), e.slope = row(kSlope);
-    e.slope_stride = p_.value_fit.stride[2], e.softcap = p_.softcap;
+    e.slope_stride = stride, e.softcap = p_.softcap;
     e.rounding = kMeanRounding, e.boost = kUnreadBoost, e.slope_share = kSlopeShare;
     for (int32_t first = 0; first < queries_; first += kQuad) {
       const int64_t head = h * queries_ + first;
@@ -166,6 +196,7 @@ class Estimator {
   const int64_t most_groups_;
   int32_t* const read_;
   float* const scratch_;
+  float* const staged_;
 };
 
 }  // namespace

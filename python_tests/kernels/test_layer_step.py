@@ -146,8 +146,9 @@ def check_step(backend, engine, arguments):
     for a, b in zip(ours.selection.flatten(0, 1), theirs.selection.flatten(0, 1), strict=True):
         assert len(set(a.tolist()) ^ set(b.tolist())) <= 2  # Near-ties may trade places.
     if ours.value_fit is not None:
+        rtol = FIT + torch.finfo(ours.value_fit.dtype).eps / 2
         torch.testing.assert_close(
-            ours.value_fit.double(), theirs.value_fit, rtol=FIT, atol=FIT, equal_nan=True
+            ours.value_fit.double(), theirs.value_fit, rtol=rtol, atol=FIT, equal_nan=True
         )
     if picks is not None:
         fast = arguments["plan"].fast
@@ -194,6 +195,13 @@ def test_steps(backend, dtype, v_dim):
 )
 def test_settings(backend, change):
     run(backend, Engine([253, 52], dataclasses.replace(SMALL, **change)), 4)
+
+
+@pytest.mark.parametrize("heads", [{}, {"v_dim": 32}, {"dim": 272}], ids=str)
+def test_a_fit_in_bf16(backend, heads):
+    engine = Engine([253, 52], **heads)
+    engine.layer = dataclasses.replace(engine.layer, value_fit=engine.layer.value_fit.bfloat16())
+    assert run(backend, engine, 3)[1] > 0
 
 
 def test_small_pages_a_softcap_and_sink_logits(backend):

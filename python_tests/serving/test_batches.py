@@ -1,136 +1,230 @@
-"""A toy engine drives the serving state through several layers. Rows shuffle, prompts come in
-chunks, and requests come and go, but each must get what it gets alone from `patch`'s cache."""
+"""Rows shuffle, prompts come in chunks, and requests come and go, but each must get what it gets
+alone from `patch`'s cache."""
 
+import contextlib
+import dataclasses
 import random
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
+from serving.engine import BOUNDARIES, OPTIONS, PAGES, PLAIN, ROWS, SMALL, Engine, Text
 from tolerances import assert_logits
 
-from sfi_cuda import Config
+from sfi_cuda import Config, ops
+from sfi_cuda._core.defaults import resolve
 from sfi_cuda._core.layer import AttentionOptions
+from sfi_cuda._core.layout import HeadShape
 from sfi_cuda._core.plan import DecodeTokens
 from sfi_cuda._local.cache import LocalCache
-from sfi_cuda._serving import requests
-from sfi_cuda._serving.batch import Batch, Entry
+from sfi_cuda._serving import sizes
+from sfi_cuda._serving.batch import Batch, Step
+from sfi_cuda._serving.flash import check_flash
+from sfi_cuda._serving.latent import Projection
 from sfi_cuda._serving.pages import bytes_per_token
-from sfi_cuda._serving.requests import Requests, Shape
+from sfi_cuda._serving.requests import Entry, Requests
+from sfi_cuda._serving.schedule import Schedule
+from sfi_cuda._serving.sizes import LayerShape, Sizes
+from sfi_cuda._serving.tokens import Tokens
 
-LAYERS = 3
-SHAPE = Shape(
-    LAYERS, q_heads=4, kv_heads=2, dim=16, dtype=torch.float32, slots=3, context=512, chunk=512
-)
-OPTIONS = AttentionOptions(scale=0.25)
-BOUNDARIES = torch.arange(8) == 0
-SMALL = {"sink": 2, "recent": 20, "budget": 24, "min_fast_steps": 2, "max_fast_steps": 6}
-
-
-class Text:
-    def __init__(self, prompt, new, pages):
-        self.prompt, self.length, self.done, self.pages = prompt, prompt + new, 0, pages
-        self.ids = torch.randint(8, (self.length,), dtype=torch.int32)
-        self.qkv = [torch.randn(self.length, LAYERS, heads, 16) for heads in (4, 2, 2)]
-        self.out = torch.full_like(self.qkv[0], torch.nan)
-
-    def alone(self, config, device):
-        cache = LocalCache(config, 1, device, depth=LAYERS)
-        mask, outs = torch.ones(1, self.length, dtype=torch.bool, device=device), []
-        for end in range(self.prompt, self.length + 1):
-            tokens = DecodeTokens(self.ids[end - 1 : end].to(device), BOUNDARIES.to(device))
-            step = (
-                cache.plan(mask[:, :end], end - 1, [tokens])
-                if outs
-                else cache.plan_prefill(mask[:, :end])
-            )
-            qkv = [x[None, end - step.tokens : end].transpose(1, 3).to(device) for x in self.qkv]
-            cache.begin(step)
-            layers = [step.attend(n, *(x[:, :, n] for x in qkv), OPTIONS)[0] for n in range(LAYERS)]
-            cache.commit()
-            outs.append(torch.stack(layers, 1))
-        return torch.cat(outs).cpu(), cache.tally.stats()
+CPU = torch.device("cpu")
+CONFIG = Config(**SMALL, pack=False)
+LAYERS = (PLAIN, PLAIN, PLAIN._replace(source=0))
+UNEVEN = (PLAIN, LayerShape(3, HeadShape(1, 40, torch.float32, v_head_dim=24)))
 
 
-class Engine:
-    def __init__(self, config, device):
-        self.state, self.device = Requests(config, SHAPE, BOUNDARIES, device), device
-        size = bytes_per_token(config, 16, torch.float32) // 4
-        self.memory = torch.full((LAYERS, 32, 2, 128, size), torch.nan, device=device)
-
-    def step(self, counts, fail_after=None):
-        entries, first = [], 0
-        for row, (text, count) in enumerate(counts.items()):
-            request = self.state.admit(id(text), text.prompt)
-            entries.append(Entry(request, row, first, count, text.done + count))
-            first += count
-        parts = [[x[t.done : t.done + n] for x in (t.ids, *t.qkv)] for t, n in counts.items()]
-        ids, *qkv = (torch.cat(x).to(self.device) for x in zip(*parts, strict=True))
-        table = torch.tensor([text.pages for text in counts], device=self.device).int()
-        batch, out = Batch(self.state, entries, table, ids), torch.full_like(qkv[0], torch.nan)
-        for n in range(fail_after or LAYERS):
-            batch.attend(n, self.memory[n], [x[:, n] for x in qkv], out[:, n], OPTIONS)
-        if fail_after:
-            batch.abort()
-            return
-        batch.commit()
-        for (text, count), part in zip(
-            counts.items(), out.split(list(counts.values())), strict=True
-        ):
-            text.out[text.done : text.done + count] = part
-            text.done += count
-            if text.done == text.length:
-                self.state.release([id(text)])
-
-
-def serve(device, settings, new):
-    config, rng = Config(**SMALL | settings), random.Random(0)
-    pages = torch.randperm(32).view(8, 4).tolist()
-    texts = [Text(n, new, pages.pop()) for n in (250, 1, 40, 120, 380, 129, 3)]
-    engine = Engine(config, device)
-    while left := [text for text in texts if text.done < text.length][: SHAPE.slots]:
+def serve(engine, new, prompts=(250, 1, 40, 120, 380, 129, 3), chunks=(1, 7, 128)):
+    rng, pages = random.Random(0), torch.randperm(PAGES).view(-1, 4).tolist()
+    texts = [Text(n, new + i, pages.pop(), engine.sizes.layers) for i, n in enumerate(prompts)]
+    while left := [text for text in texts if text.done < text.length][:ROWS]:
         chosen = rng.sample(left, rng.randint(max(len(left) - 1, 1), len(left)))
-        counts = {t: max(min(t.prompt - t.done, rng.choice([1, 7, 128])), 1) for t in chosen}
-        if rng.random() < 0.2:  # A step that fails halfway is repeated.
-            engine.step(counts, fail_after=2)
-        engine.step(counts)
-    outs, stats = zip(*(text.alone(config, device) for text in texts), strict=True)
-    assert_logits([text.out for text in texts], list(outs))
+        engine.step({t: max(min(t.prompt - t.done, rng.choice(chunks)), 1) for t in chosen})
+    alone = [text.alone(engine.sizes.config, engine.device) for text in texts]
+    for text, (expected, _) in zip(texts, alone, strict=True):
+        for ours, theirs in zip(text.results(), expected, strict=True):
+            assert_logits(ours, theirs)
     assert not engine.state.running
     ours = engine.state.tally.stats()
     for name in ("slow_steps", "fast_steps", "dense_steps"):
-        assert getattr(ours, name) == sum(getattr(x, name) for x in stats)
-    assert (ours.fast_steps > 0) == (config.budget is not None)
+        assert getattr(ours, name) == sum(getattr(stats, name) for _, stats in alone)
+    assert (ours.fast_steps > 0) == (engine.sizes.config.budget is not None)
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"pack": False}, {"scout": 0}, {"recent": 130}, {"budget": None}], ids=str
+    "settings", [{}, {"pack": True}, {"scout": 0}, {"recent": 130}, {"budget": None}], ids=str
 )
-@pytest.mark.parametrize("launch", [500, requests.LAUNCH_TOKENS])
+@pytest.mark.parametrize("launch", [1, sizes.LAUNCH_BYTES])
 def test_each_request_equals_its_solo_run(settings, launch):
-    with mock.patch.object(requests, "LAUNCH_TOKENS", launch):
-        serve(torch.device("cpu"), settings, 30)
+    with mock.patch.object(sizes, "LAUNCH_BYTES", launch):
+        serve(Engine(dataclasses.replace(CONFIG, **settings), CPU, LAYERS), 24)
 
 
-def test_on_cuda(cuda):
-    serve(cuda.device, {"pack": False}, 10)
+def test_layers_of_other_shapes():
+    serve(Engine(CONFIG, CPU, UNEVEN), 12)
+
+
+def test_fp8_keeps_a_requests_exact_keys_when_it_gets_a_slot():
+    """A later chunk would read rounded keys, so each prompt comes whole."""
+    layers = [PLAIN._replace(heads=PLAIN.heads._replace(is_fp8=True))] * 2
+    engine = Engine(dataclasses.replace(CONFIG, cache_dtype="fp8"), CPU, layers)
+    serve(engine, 16, chunks=[512])
+
+
+def test_fp8_warns_of_huge_keys():
+    layers = [PLAIN._replace(heads=PLAIN.heads._replace(is_fp8=True))] * 2
+    text = Text(40, 0, [0, 1, 2, 3], layers)
+    text.qkv[1][1][..., 5] += 300
+    with pytest.warns(UserWarning, match=r"keys of .* layer 1 .* cache_dtype") as warned:
+        Engine(CONFIG, CPU, layers).finish(text)
+    assert len(warned) == 1
+
+
+GRAPHED = {"new": 9, "prompts": (130, 42, 3, 60, 250, 50), "chunks": (100, 128, 1)}
+
+
+def test_graphs_replay_while_requests_arrive_move_turn_slow_and_leave(cuda):
+    with mock.patch.object(sizes, "LAUNCH_BYTES", 1):  # Four rows then fit only up to 128 tokens.
+        engine = Engine(CONFIG, cuda.device, LAYERS[::2], graph_rows=[2, 4])
+        assert engine.state.tally.sums.tolist() == [0] * 5
+        assert all((x == -1).all() for x in engine.memory)
+        serve(engine, **GRAPHED)
+    assert engine.replays >= 10
+    assert engine.state.tally.stats().slow_steps > 0
+
+
+@pytest.mark.parametrize("name", ["_lines", "_plan"])
+def test_a_replay_goes_wrong_if_a_buffer_is_made_anew(cuda, name):
+    engine, advance = Engine(CONFIG, cuda.device, [PLAIN], graph_rows=[1]), Schedule.advance
+
+    def with_a_new_buffer(self, *step):
+        if name == "_plan":
+            self._plan = self._plan._make(x.clone() for x in self._plan)
+        else:
+            self._lines = self._lines.clone()
+            self._seq_lens, self._slots, self._lengths, self._counts = self._lines
+        advance(self, *step)
+
+    with mock.patch.object(Schedule, "advance", with_a_new_buffer), pytest.raises(AssertionError):
+        serve(engine, 3, prompts=[130], chunks=[512])
+    assert engine.replays == 3
+    with contextlib.suppress(ValueError):  # A kernel may have noticed too.
+        ops.check_faults()
+
+
+def test_planning_a_replay_never_reads_the_device():
+    shape = Sizes(CONFIG, LAYERS, torch.device("meta"), ROWS, 512, 512)
+    state, ids = Requests(shape, ROWS, BOUNDARIES), torch.zeros(4, dtype=torch.int32, device="meta")
+    entries = [Entry(state.admit(b, 20), b, b, 1, 30 + 100 * b) for b in range(3)]
+    assert Step(state, entries, ids[:, None], ids).fits_graph(4)
+    assert [entry.request.slot < ROWS for entry in entries] == [False, True, True]
+
+
+def paged_attention(tokens, k_cache, v_cache, chunks):
+    """What a flash kernel promises."""
+    starts = chunks.starts.tolist()
+    assert chunks.largest == chunks.starts.diff().max()
+    assert chunks.longest == chunks.seq_lens.max()
+    for b, length in enumerate(chunks.seq_lens.tolist()):
+        own, pages = slice(starts[b], starts[b + 1]), chunks.table[b, : -(-length // 128)]
+        q = tokens.q[own].transpose(0, 1)
+        k, v = (x[pages].flatten(0, 1)[:length].transpose(0, 1) for x in (k_cache, v_cache))
+        mask = torch.ones(q.shape[1], length, dtype=torch.bool).tril(length - q.shape[1])
+        options = {"scale": tokens.options.scale, "enable_gqa": True}
+        tokens.out[own] = F.scaled_dot_product_attention(q, k, v, mask, **options).transpose(0, 1)
+
+
+def test_all_prompts_of_a_step_take_one_call_of_a_flash_kernel():
+    flash = mock.Mock(side_effect=paged_attention)
+    serve(Engine(CONFIG, CPU, LAYERS, flash=flash), 8)
+    flash.reset_mock()
+    texts = [Text(n, 0, list(range(4 * n, 4 * n + 4)), LAYERS) for n in (2, 3, 7)]
+    Engine(CONFIG, CPU, LAYERS, flash=flash).finish(*texts)
+    assert flash.call_count == len(LAYERS)
+
+
+def test_a_flash_kernel_that_ignores_our_strides_is_refused():
+    def contiguous(tokens, k_cache, v_cache, chunks):
+        strides = k_cache.transpose(1, 2).contiguous().transpose(1, 2).stride()
+        paged_attention(tokens, k_cache.as_strided(k_cache.shape, strides), v_cache, chunks)
+
+    shape = LayerShape(4, HeadShape(2, 64, torch.bfloat16))
+    check_flash(paged_attention, shape, False, CPU)
+    with pytest.raises(RuntimeError, match="flash kernel gives a wrong result"):
+        check_flash(contiguous, shape, False, CPU)
+
+
+@pytest.mark.parametrize("settings", [{}, {"budget": None}], ids=str)
+def test_mla_equals_the_absorbed_form(settings):
+    config, heads = dataclasses.replace(CONFIG, **settings), HeadShape(1, 48, torch.float32, 32)
+    shape = Sizes(config, (LayerShape(3, heads, expanded_dim=24),), CPU, ROWS, 512, 512)
+    projection = Projection(torch.randn(3, 8, 32) / 3, torch.randn(3, 32, 12) / 6)
+    q, k, ids = torch.randn(220, 3, 24), torch.randn(220, 1, 48), torch.randint(8, (220,)).int()
+    state, out = Requests(shape, 1, BOUNDARIES), torch.full((220, 3, 12), torch.nan)
+    memory = torch.full((2, 128, bytes_per_token(config, heads)), -1, dtype=torch.int8)
+    cache, table, expected = LocalCache(config, 1, CPU, depth=1), torch.tensor([[1, 0]]).int(), []
+    absorbed = torch.cat([torch.einsum("nhd,hdl->nhl", q[..., :8], projection.keys), q[..., 8:]], 2)
+    for first, end in [(0, 150), (150, 200), *((i, i + 1) for i in range(200, 220))]:
+        own, mask = slice(first, end), torch.ones(1, end, dtype=torch.bool)
+        step = Step(state, [Entry(state.admit("", 200), 0, 0, end - first, end)], table, ids[own])
+        tokens = Tokens(q[own], k[own], None, out[own], OPTIONS, projection)
+        Batch(state, step, table).attend(0, memory, tokens, None)
+
+        fed = [DecodeTokens(ids[own], BOUNDARIES)]
+        cache.begin(step := cache.plan(mask, first, fed) if end > 200 else cache.plan_prefill(mask))
+        new = (x[None, own].transpose(1, 2) for x in (absorbed, k))
+        expected.append(step.attend(0, *new, None, AttentionOptions(OPTIONS.scale, v_dim=32))[0])
+        cache.commit()
+    assert_logits(out, torch.einsum("nhl,hld->nhd", torch.cat(expected), projection.values))
+    assert state.tally.stats() == cache.tally.stats()
 
 
 def test_a_prefix_that_a_short_request_is_computing_in_the_same_step():
-    config, cpu = Config(**SMALL | {"recent": 200}), torch.device("cpu")
-    short, long = Text(130, 0, [3, 4, 5, 6]), Text(400, 20, [3, 7, 8, 9])
-    for ours, theirs in zip(long.qkv, short.qkv, strict=True):
+    config = dataclasses.replace(CONFIG, recent=200)
+    short, long = Text(130, 0, [3, 4, 5, 6], [PLAIN]), Text(380, 20, [3, 7, 8, 9], [PLAIN])
+    for ours, theirs in zip(long.qkv[0], short.qkv[0], strict=True):
         ours[:128] = theirs[:128]
-    engine, long.done = Engine(config, cpu), 128
-    engine.step({long: 272, short: 130})
-    for _ in range(20):
-        engine.step({long: 1})
-    assert_logits(long.out[128:], long.alone(config, cpu)[0][128:])
+    long.done = 128
+    Engine(config, CPU, [PLAIN]).finish(long, short)
+    assert_logits(long.results()[0][128:], long.alone(config, CPU)[0][0][128:])
 
 
-@pytest.mark.parametrize("pack", [False, True])
-def test_the_reserve_covers_the_selections(pack):
-    config, shape, cpu = Config(pack=pack), SHAPE._replace(layers=80, slots=50), torch.device("cpu")
-    state = Requests(config, shape, BOUNDARIES, cpu)
-    buffers = (state.slots.selection_buffers(n, shape.heads, cpu) for n in range(80))
-    held = sum(x.nbytes for layer in buffers for x in layer.values())
-    assert held <= shape.reserve(config, cpu) <= 1.2 * held
+def test_a_request_that_finds_no_slot_reads_all_its_tokens_until_one_is_free():
+    engine = Engine(CONFIG, CPU, [PLAIN], slots=1)
+    first, second = Text(200, 5, [0, 1, 2, 3], [PLAIN]), Text(200, 12, [4, 5, 6, 7], [PLAIN])
+    with pytest.warns(UserWarning, match="1 slots, and more long requests"):
+        engine.finish(first, second)
+    assert_logits(first.results(), first.alone(CONFIG, CPU)[0])
+    # Its first step with a slot is slow, and so dense too.
+    ours, dense = second.results()[0], second.alone(Config(budget=None), CPU)[0][0]
+    assert_logits(ours[:206], dense[:206])
+    assert (ours[206] - dense[206]).abs().max() > 0.01
+    assert engine.state.slotless_steps == 6
+
+
+def test_a_step_that_fails_halfway_leaves_no_selection_behind():
+    engine, text = Engine(CONFIG, CPU, LAYERS), Text(200, 3, [0, 1, 2, 3], LAYERS)
+    engine.step({text: 200})
+    engine.step({text: 1}, fail_after=1)
+    assert not engine.state.running
+    engine.finish(text)
+    for ours, dense in zip(text.results(), text.alone(Config(budget=None), CPU)[0], strict=True):
+        assert_logits(ours[:201], dense[:201])
+
+
+@pytest.mark.parametrize("settings", [{}, {"pack": True}, {"cache_dtype": "fp8"}], ids=str)
+def test_the_reserve_is_what_the_slots_take(settings):
+    heads = HeadShape(2, 64, torch.bfloat16, is_fp8="cache_dtype" in settings)
+    layers = LayerShape(4, heads), LayerShape(4, heads, source=0)
+    shape = Sizes(resolve({"pack": False} | settings), layers, CPU, 9, 8192, 512)
+    held = sum(x.nbytes for own in Requests(shape, 5, BOUNDARIES)._buffers for x in own.values())
+    assert shape.held_bytes(5) == held > 0
+
+
+def test_slots_follow_the_long_requests_that_the_cache_can_hold():
+    qwen3_4b = (LayerShape(32, HeadShape(8, 128, torch.bfloat16)),) * 36
+    shape = Sizes(resolve({"pack": False}), qwen3_4b, torch.device("cuda"), 1024, 262144, 16384)
+    slots, request = shape.slots_for(60 << 30), 6144 * 36 * 8 * 2 * 128 * 2
+    assert 0.9 * (60 << 30) < slots * request < 60 << 30
+    assert shape.held_bytes(slots) < 0.7 * 2**30
+    assert dataclasses.replace(shape, context=6144).slots_for(60 << 30) == 0

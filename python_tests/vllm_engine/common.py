@@ -10,6 +10,7 @@ ENVIRONMENT = os.environ | {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TRITON_INTERPRET": "1",
 }
 # Two programs round differently, and the scout may then trade a token at its threshold.
 TIE = 0.02

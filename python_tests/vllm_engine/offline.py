@@ -2,6 +2,7 @@
 
 import json
 import sys
+import traceback
 from pathlib import Path
 
 from vllm import LLM, SamplingParams
@@ -21,10 +22,18 @@ def run(options, prompts, count):
                 {"tokens": answer.token_ids, "best": best, "cached": output.num_cached_tokens}
             )
     stats = llm.collective_rpc("sfi_stats") if "additional_config" in options else None
+    block_size = llm.llm_engine.vllm_config.cache_config.block_size
     llm.llm_engine.engine_core.shutdown()
-    return {"runs": runs, "stats": stats}
+    return {"runs": runs, "stats": stats, "block_size": block_size}
+
+
+def attempt(job):
+    try:
+        return run(**job)
+    except Exception:
+        return {"error": traceback.format_exc()}
 
 
 if __name__ == "__main__":
     jobs = json.loads(Path(sys.argv[1]).read_text())
-    Path(sys.argv[2]).write_text(json.dumps([run(**job) for job in jobs]))
+    Path(sys.argv[2]).write_text(json.dumps([attempt(job) for job in jobs]))

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import time
+import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,10 +24,10 @@ def server(tmp_path):
     options += f"--max-num-seqs 16 --max-num-batched-tokens 256 --kv-cache-memory-bytes {152 << 20}"
     command = ["vllm", "serve", SMOL, *options.split()]
     command += ["--additional-config", json.dumps({"sfi_cuda": SMALL})]
-    log = tmp_path / "log"
+    log, environment = tmp_path / "log", ENVIRONMENT | {"VLLM_LOG_STATS_INTERVAL": "1"}
     with log.open("w") as file:
         process = subprocess.Popen(
-            command, env=ENVIRONMENT, stdout=file, stderr=file, start_new_session=True
+            command, env=environment, stdout=file, stderr=file, start_new_session=True
         )
     try:
         deadline = time.monotonic() + 600
@@ -96,4 +97,15 @@ def test_overlapping_requests_with_cancellation_and_preemption(server):
         assert time.monotonic() < deadline, line
         time.sleep(0.5)
     assert float(re.search(r"([\d.]+)% fast", line)[1]) > 50
+
+    def metrics():
+        with urllib.request.urlopen(str(client.base_url.join("/metrics"))) as page:
+            found = re.findall(r"^sfi_cuda:(\S+) (\S+)$", page.read().decode(), re.MULTILINE)
+        return {name: float(value) for name, value in found}
+
+    while metrics().get('decode_steps{kind="fast"}', 0) < 10 * len(others):
+        assert time.monotonic() < deadline, metrics()
+        time.sleep(0.5)
+    assert 0 <= metrics()["fast_step_share"] <= 1
+    assert 0.2 < metrics()["cache_read_share"] < 3
     assert not re.search("ERROR|Traceback", log.read_text())

@@ -9,7 +9,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,7 +22,9 @@ from sfi_cuda._native import kernels
 from sfi_cuda._native.faults import fault_flag
 from sfi_cuda.config import Config
 from sfi_cuda.ops._layer import plan_arguments
-from sfi_cuda.ops._selection import schedule_beyond
+from sfi_cuda.ops._selection import empty_plan, fill_plan
+
+_Plan = TypeVar("_Plan", bound="StepPlan")
 
 
 class Rows(NamedTuple):
@@ -73,6 +75,26 @@ def is_scout_observed() -> bool:
     return _observer.get() is not None
 
 
+def empty_schedule(seq_lens: Tensor) -> ops.Plan:
+    """For an owner that fills the same one in every step."""
+    return empty_plan(seq_lens)
+
+
+def fill_schedule(
+    plan: ops.Plan,
+    config: Config,
+    seq_lens: Tensor,
+    fast_left: Tensor,
+    tokens: DecodeTokens | None,
+    counts: Tensor,
+) -> None:
+    """Without `tokens`, every long row is slow."""
+    limit = dense_limit(config)
+    assert limit is not None
+    ids, boundaries = (None, None) if tokens is None else tokens
+    fill_plan(plan, limit, seq_lens, fast_left, config, ids, boundaries, counts)
+
+
 def _tokens_first(x: Tensor) -> Tensor:
     return (x if x.stride(3) == 1 else x.contiguous()).transpose(1, 2)
 
@@ -81,10 +103,16 @@ class _OnDevice:
     """A plan's tensors on the device of some layers."""
 
     def __init__(
-        self, config: Config, rows: Rows, schedule: ops.Plan | None, decodes: bool, binds: bool
+        self,
+        config: Config,
+        rows: Rows,
+        schedule: ops.Plan | None,
+        counters: Tensor | None,
+        binds: bool,
     ) -> None:
+        """Only a decode step has `counters`."""
         self.config, self.rows, self.schedule = config, rows, schedule
-        self.counters = new_counters(rows.seq_lens) if decodes else None
+        self.counters, decodes = counters, counters is not None
         self.binding: Tensor | None = None
         self.observer: Callable[[Scouting], None] | None = None
         if torch.compiler.is_compiling():
@@ -109,10 +137,11 @@ class _OnDevice:
         v: Tensor | None,
         options: AttentionOptions,
         attend: bool,
+        out: Tensor | None = None,
     ) -> Tensor | None:
         c, heads = self.config, (q.shape[0], layer.buffers.k_cache.shape[2])
         own: dict[str, Any] = {"scale": options.scale, "softcap": options.softcap}
-        own["sink_logits"], own["attend"] = options.sink_logits, attend
+        own["sink_logits"], own["attend"], own["out"] = options.sink_logits, attend, out
         if self.observer is not None:
             length = c.scouted + (0 if c.pack else c.sink + c.selected)
             own["picks"] = q.new_empty((*heads, length), dtype=torch.int32)
@@ -148,12 +177,17 @@ class StepPlan:
         self.fast_left = fast_left
         """After this step."""
         if (limit := dense_limit(config)) is not None and width > limit:
-            ids, boundaries = (None, None) if tokens is None else tokens
-            self.schedule = schedule_beyond(
-                limit, rows.seq_lens, fast_left, config, ids, boundaries, rows.counts
-            )
+            self.schedule = empty_plan(rows.seq_lens)
+            fill_schedule(self.schedule, config, rows.seq_lens, fast_left, tokens, rows.counts)
             self.fast_left = self.schedule.fast_left
         self._devices: dict[torch.device, _OnDevice] = {}
+        self._counters: Tensor | None = None
+
+    def over(self: _Plan, table: Tensor) -> _Plan:
+        """The same step, for layers that have another block table."""
+        twin = copy.copy(self)
+        twin.rows, twin._devices = self.rows._replace(table=table), {}
+        return twin
 
     def counters(self) -> list[Tensor]:
         return [part.counters for part in self._devices.values() if part.counters is not None]
@@ -167,8 +201,11 @@ class StepPlan:
                     rows.table.to(device), rows.seq_lens.to(device), rows.counts.to(device), slots
                 )
                 schedule = None if schedule is None else ops.Plan(*(x.to(device) for x in schedule))
+            counters = self._counters
+            if self.decodes and counters is None:
+                counters = new_counters(rows.seq_lens)
             self._devices[device] = _OnDevice(
-                self.config, rows, schedule, self.decodes, self.keeps_workspace
+                self.config, rows, schedule, counters, self.keeps_workspace
             )
         return self._devices[device]
 
@@ -177,6 +214,15 @@ class DecodePlan(StepPlan):
     """At most one new token in each row."""
 
     decodes = True
+
+    @classmethod
+    def scheduled(
+        cls, config: Config, rows: Rows, schedule: ops.Plan | None, counters: Tensor
+    ) -> DecodePlan:
+        """For an owner that keeps the schedule and the counters, and so has nothing to commit."""
+        plan = cls(config, rows, 0, rows.counts, None)
+        plan.schedule, plan._counters = schedule, counters
+        return plan
 
     def frozen(self) -> DecodePlan:
         """A copy with tensors of its own, for a CUDA graph. The block table stays the same one."""
@@ -213,3 +259,17 @@ class DecodePlan(StepPlan):
             )
         assert out is not None
         return out
+
+    def attend_into(
+        self,
+        out: Tensor | None,
+        layer: Layer,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        options: AttentionOptions,
+    ) -> Tensor:
+        """`attend`, but without `k` it stores nothing. It costs the host more."""
+        result = self._on(layer.device).run(layer, q, k, v, options, attend=True, out=out)
+        assert result is not None
+        return result

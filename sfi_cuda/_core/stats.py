@@ -33,17 +33,15 @@ class Tally:
     def __init__(self, device: torch.device, layers: int) -> None:
         self.layers = layers
         with torch.inference_mode(False):
-            self._sums = mark_static(new_counters(torch.empty(0, device=device)))
+            self.sums = mark_static(new_counters(torch.empty(0, device=device)))
 
     def add(self, counters: Tensor) -> None:
-        self._sums.add_(
-            counters if counters.device == self._sums.device else counters.to(self._sums)
-        )
+        self.sums.add_(counters if counters.device == self.sums.device else counters.to(self.sums))
 
     def reset(self) -> None:
-        self._sums.zero_()
+        self.sums.zero_()
 
     def stats(self) -> Stats:
-        *rows, bytes_read, dense_bytes = self._sums.tolist()
+        *rows, bytes_read, dense_bytes = self.sums.tolist()
         slow, fast, dense = (count // self.layers for count in rows)  # each layer counts its rows
         return Stats(slow, fast, dense, bytes_read / dense_bytes if dense_bytes else 1.0)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sfi_cuda._native import extension
@@ -24,6 +26,12 @@ def ints(numbers: list[int] | list[list[int]], like: Tensor) -> Tensor:
     pin = like.is_cuda and not torch.compiler.is_compiling()
     host = torch.tensor(numbers, dtype=torch.int32, device="cpu", pin_memory=pin)
     return host.to(like.device, non_blocking=True)
+
+
+def send(numbers: NDArray[np.int32], target: Tensor) -> None:
+    """Writes them into `target` without waiting for its device."""
+    host = torch.from_numpy(numbers)
+    target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)
 
 
 def multiprocessors(device: torch.device) -> int:

@@ -47,7 +47,7 @@ class Layer:
     """[slots, sink + selected, kv_heads, head_dim]"""
     v_packed: Tensor | None = None
     value_fit: Tensor | None = None
-    """[slots, kv_heads, 3 + head_dim, head_dim] fp32, with 2 rows for MLA"""
+    """[slots, kv_heads, 3 + head_dim, head_dim] fp32 or bf16, with 2 rows for MLA"""
     scales: Tensor | None = None
     """For fp8: [pages, page_size, kv_heads, 2] fp32, of the key and of the value; 1 for MLA"""
     packed_scales: Tensor | None = None

@@ -30,10 +30,19 @@ def schedule_step(
     if config.budget is None:
         raise ValueError("config.budget is None, so there is nothing to schedule")
     covered = config.sink + config.budget + config.recent
-    return schedule_beyond(covered, seq_lens, fast_left, config, tokens, boundaries, counts)
+    plan = empty_plan(seq_lens)
+    fill_plan(plan, covered, seq_lens, fast_left, config, tokens, boundaries, counts)
+    return plan
 
 
-def schedule_beyond(
+def empty_plan(seq_lens: Tensor) -> Plan:
+    shape = shape_of("seq_lens", seq_lens, 1)
+    dtypes = (torch.bool, torch.bool, torch.int32, torch.int32)
+    return Plan(*(seq_lens.new_empty(shape, dtype=dtype) for dtype in dtypes))
+
+
+def fill_plan(
+    plan: Plan,
     limit: int,
     seq_lens: Tensor,
     fast_left: Tensor,
@@ -41,14 +50,11 @@ def schedule_beyond(
     tokens: Tensor | None,
     boundaries: Tensor | None,
     counts: Tensor | None,
-) -> Plan:
+) -> None:
     """Rows of up to `limit` tokens are dense. The kernel uses its budget for nothing else."""
-    shape, c = shape_of("seq_lens", seq_lens, 1), config
-    dtypes = (torch.bool, torch.bool, torch.int32, torch.int32)
-    plan = Plan(*(seq_lens.new_empty(shape, dtype=dtype) for dtype in dtypes))
+    c = config
     sizes = (c.sink, c.recent, limit - c.sink - c.recent, c.min_fast_steps, c.max_fast_steps)
     kernels.schedule_step(seq_lens, fast_left, tokens, boundaries, counts, *plan, *sizes)
-    return plan
 
 
 def select_tokens(

@@ -152,6 +152,7 @@ def _extra_key(
 ) -> tuple[Tensor, Tensor]:
     assert layer.value_fit is not None
     fit, dim, j = layer.value_fit[slot], q.shape[3], torch.arange(end, device=q.device)
+    fit = fit.to(torch.promote_types(fit.dtype, torch.float32))
     is_unread = torch.stack([~torch.isin(j, read) for read in indices[0]])
     q = q.to(fit.dtype).reshape(len(fit), -1, dim) * (dim**-0.5 if scale is None else scale)
     return extra_key(q, row_records(sketch, 0, end).mean[..., :dim], is_unread, fit, softcap)

@@ -32,35 +32,42 @@ class UnreadValue {
       if (hw::thread() == 0) hw::store(margin_out, kNan);
       return;
     }
-    if (head % queries == 0 && hw::thread() == 0) count(p.step, SFI_BYTES_READ, fit_bytes(p.cache));
+    if (head % queries == 0 && hw::thread() == 0)
+      count(p.step, SFI_BYTES_READ, fit_bytes(p.cache, value_fit));
 
     auto& storage = *hw::shared<Storage>();
-    const float* fit = at<float>(value_fit, slot, head / queries);
-    const int64_t stride = value_fit.stride[2];
+    const char* fit = at(value_fit, slot, head / queries);
+    const int64_t stride = byte_stride(value_fit, 2), item = item_bytes(value_fit);
+    const auto entry = [&](FitRow row, int c) {
+      return load_channel(value_fit.dtype, fit + row * stride, c);
+    };
     float margin = 0;
     for (int c = hw::thread(); c < dim; c += Threads) {
       const float x = load_channel(p.q.dtype, at(p.q, b, 0, head), c) * p.scale;
       hw::store(storage.q + c, x);
-      margin += fabsf(x) * hw::load(fit + kKeySize * stride + c);
+      margin += fabsf(x) * entry(kKeySize, c);
     }
     margin = block_sum<Threads>(margin, storage.scratch) * kMeanRounding;  // it also publishes q
     if (hw::thread() == 0) hw::store(margin_out, margin);
 
     const bool has_slope = present(p.cache.v);
     const auto v_dim = static_cast<int>(p.step.unread_values.shape[2]);
-    for (int first = 0; first < v_dim; first += kPassChannels, fit += kPassChannels) {
+    for (int first = 0; first < v_dim; first += kPassChannels, fit += kPassChannels * item) {
       const int channels = lesser(v_dim - first, kPassChannels);
       if (first) hw::sync_block();  // the last pass has finished with the parts
-      if (has_slope) multiply_slope(fit + kSlope * stride, stride, dim, channels, storage);
+      if (has_slope && item == 4)
+        multiply_slope<float4>(fit + kSlope * stride, stride, dim, channels, storage);
+      if (has_slope && item == 2)
+        multiply_slope<uint2>(fit + kSlope * stride, stride, dim, channels, storage);
       hw::sync_block();  // all warps' parts are there
       for (int c = hw::thread(); c < channels; c += Threads) {
-        float value = hw::load(fit + kValueMean * stride + c);
+        float value = entry(kValueMean, c);
         if (has_slope) {
           float shift = 0;
           SFI_UNROLL
           for (int w = 0; w < kWarps; ++w)
             shift += hw::load(reinterpret_cast<const float*>(storage.parts[w]) + c);
-          const float bound = hw::load(fit + kValueDeviation * stride + c);
+          const float bound = entry(kValueDeviation, c);
           value += lesser(bound, greater(-bound, shift * kSlopeShare));
         }
         hw::store(at<float>(p.step.unread_values, b, head, first + c), value);
@@ -69,15 +76,22 @@ class UnreadValue {
   }
 
  private:
-  // Each warp adds up its share of the rows.
-  SFI_DEVICE static void multiply_slope(const float* slope, int64_t stride, int dim, int channels,
+  SFI_DEVICE static float4 widened(float4 x) { return x; }
+  SFI_DEVICE static float4 widened(uint2 x) {
+    const float2 a = widen_pair(SFI_BFLOAT16, x.x), b = widen_pair(SFI_BFLOAT16, x.y);
+    return {a.x, a.y, b.x, b.y};
+  }
+
+  // Each warp adds up its share of the rows. `Four` holds four channels.
+  template <class Four>
+  SFI_DEVICE static void multiply_slope(const char* slope, int64_t stride, int dim, int channels,
                                         Storage& storage) {
     for (int c = lane(); c < channels / 4; c += kWarp) {
       float4 sum{};
       SFI_UNROLL_BY(8)
       for (int row = warp(); row < dim; row += kWarps) {
         const float w = hw::load(storage.q + row);
-        const float4 x = hw::load(reinterpret_cast<const float4*>(slope + row * stride) + c);
+        const float4 x = widened(hw::load(reinterpret_cast<const Four*>(slope + row * stride) + c));
         sum = {sum.x + w * x.x, sum.y + w * x.y, sum.z + w * x.z, sum.w + w * x.w};
       }
       hw::store(&storage.parts[warp()][c], sum);

@@ -50,15 +50,23 @@ struct ValueFit {
     // A bad length or page makes the whole fit NaN.
     const bool is_whole = block_sum<kThreads>(missing, storage.scratch) == 0;
     const float inverse = !is_whole ? kNan : n ? 1.f / n : 0;
-    float* fit = at<float>(p.value_fit, slot, h);
-    centre(p, keys, n, inverse, fit + first, storage);
+    char* fit = at(p.value_fit, slot, h);
+    centre(p, keys, n, inverse, first, fit, storage);
     if (!present(p.cache.v)) return;
     hw::sync_block();  // the centred keys are there
     for (int c = hw::thread(); c < p.cache.v.shape[3]; c += kThreads)
-      regress(p, is_whole ? n : 0, inverse, first, c, fit + c, storage);
+      regress(p, is_whole ? n : 0, inverse, first, c, fit, storage);
   }
 
  private:
+  SFI_DEVICE static void put(const Params& p, char* fit, int row, int channel, float x) {
+    char* to = fit + row * byte_stride(p.value_fit, 2);
+    if (p.value_fit.dtype == SFI_FLOAT32)
+      return hw::store(reinterpret_cast<float*>(to) + channel, x);
+    hw::store(reinterpret_cast<uint16_t*>(to) + channel,
+              static_cast<uint16_t>(narrow_pair(SFI_BFLOAT16, x, 0)));
+  }
+
   SFI_DEVICE static bool sample(const Params& p, int b, int h, int32_t position, int first,
                                 float (&key)[kChannels], int place, Storage& storage) {
     const char* row = checked_key(p.cache, b, h, position);
@@ -80,7 +88,7 @@ struct ValueFit {
   }
 
   SFI_DEVICE static void centre(const Params& p, float (&keys)[kTurns][kChannels], int32_t n,
-                                float inverse, float* fit, Storage& storage) {
+                                float inverse, int first, char* fit, Storage& storage) {
     SFI_UNROLL
     for (int c = 0; c < kChannels; ++c) {
       float sum = 0, squares = 0;
@@ -92,9 +100,9 @@ struct ValueFit {
       SFI_UNROLL
       for (int turn = 0; turn < kTurns; ++turn) keys[turn][c] -= mean;
       if (hw::thread() != 0) continue;
-      hw::store(fit + kKeySize * p.value_fit.stride[2] + c, size);
+      put(p, fit, kKeySize, first + c, size);
       // For MLA the keys' mean is also the values'.
-      if (!present(p.cache.v)) hw::store(fit + kValueMean * p.value_fit.stride[2] + c, mean);
+      if (!present(p.cache.v)) put(p, fit, kValueMean, first + c, mean);
     }
     SFI_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {
@@ -109,7 +117,7 @@ struct ValueFit {
 
   // Values are measured from the last sample, so that one pass loses no precision to their mean.
   SFI_DEVICE static void regress(const Params& p, int32_t n, float inverse, int first, int channel,
-                                 float* fit, const Storage& storage) {
+                                 char* fit, const Storage& storage) {
     const auto value = [&](int i) {
       return load_channel(p.cache.v.dtype, hw::load(storage.values + i), channel) *
              hw::load(storage.scales + i);
@@ -127,14 +135,13 @@ struct ValueFit {
         slope[c + 2] += k.z * x, slope[c + 3] += k.w * x;
       }
     }
-    const int64_t stride = p.value_fit.stride[2];
     SFI_UNROLL
     for (int c = 0; c < kChannels; ++c)
-      hw::store(fit + (kSlope + first + c) * stride, slope[c] * inverse);
+      put(p, fit, kSlope + first + c, channel, slope[c] * inverse);
     if (first != 0) return;
     const float mean = sum * inverse;
-    hw::store(fit + kValueMean * stride, origin + mean);
-    hw::store(fit + kValueDeviation * stride, sqrtf(greater(0.f, squares * inverse - mean * mean)));
+    put(p, fit, kValueMean, channel, origin + mean);
+    put(p, fit, kValueDeviation, channel, sqrtf(greater(0.f, squares * inverse - mean * mean)));
   }
 };
 

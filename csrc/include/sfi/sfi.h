@@ -350,13 +350,14 @@ typedef struct sfi_layer {
   /* With `estimate_unread`: [slots, kv_heads, 3 + head_dim, head_dim] fp32, or 2 rows for MLA. It
    * holds the values' mean, the keys' root mean square, the values' standard deviation, and the
    * covariance of each key channel with the values. Its rows are as long as the wider of K and V.
-   */
+   * It may also be bf16, which halves what a slot without `pack` takes. */
   sfi_tensor value_fit;
   sfi_tensor scales, packed_scales; /* for fp8, beside K and V and beside their packed copy */
   /* Optional, for fp8: [slots, SFI_EXACT_KEYS, kv_heads, head_dim] in the dtype of `k`, a ring of
    * the latest keys as they were given. Attention uses them for a row's last SFI_EXACT_KEYS / 2
    * tokens, whose rounding costs the most. An entry counts only if the cached key is within its
-   * rounding of it, so a stale one does no harm. */
+   * rounding of it, so a stale one does no harm. It may have more slots than the selection, for
+   * rows that are neither slow nor fast. */
   sfi_tensor exact_keys;
 } sfi_layer;
 

@@ -3,119 +3,143 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from vllm.config import set_current_vllm_config
+from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 from vllm.tokenizers import cached_tokenizer_from_config
-from vllm.v1.attention import selector
-from vllm.v1.attention.backends import registry
 
 from sfi_cuda import ops
 from sfi_cuda._core.boundaries import boundary_table
+from sfi_cuda._core.layout import padded
 from sfi_cuda._core.stats import Stats
 from sfi_cuda._native import device as _device
 from sfi_cuda._selftest.check import check_once
-from sfi_cuda._serving.batch import Batch, Entry
-from sfi_cuda._serving.requests import Request, Requests, Shape
-from sfi_cuda.config import Config
-from sfi_cuda.integrations.vllm._backend import Backend, Impl
-from sfi_cuda.integrations.vllm._support import refuse
+from sfi_cuda._serving.batch import Batch, Step
+from sfi_cuda._serving.requests import Entry, Requests
+from sfi_cuda._serving.sizes import Sizes
+from sfi_cuda.integrations.vllm._hooks import Hooks, Scheduled, wrap
+from sfi_cuda.integrations.vllm._layers import choosing_backends, our_layers, shape_of
+from sfi_cuda.integrations.vllm._support import config_of, slots_of
 
 logger = init_logger("vllm.sfi_cuda")
 _LOG_SECONDS = 10
-
-
-def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """On this object alone. `around` gets the stock method first."""
-    setattr(owner, name, partial(around, getattr(owner, name)))
+_NO_BOUNDARIES = torch.zeros(1, dtype=torch.bool, device="cpu")
 
 
 class Attachment:
     state: Requests
 
-    def __init__(self, worker: Any, config: Config) -> None:
-        self._worker, self._config, self._vllm = worker, config, worker.vllm_config
-        self._scheduled: tuple[list[Request], Tensor] | None = None
-        self._batch: Batch | None = None
+    def __init__(self, worker: Any, hooks: Hooks) -> None:
+        self._worker, self._hooks, self._vllm = worker, hooks, worker.vllm_config
+        self._config = config_of(self._vllm)
+        self._scheduled: Scheduled | None = None
+        self._step: Step | None = None
+        self._profiled_scratch, self._slots = 0, 0
         self._logged, self._next_log = Stats(), 0.0
         worker.sfi_stats = self._stats
-        _wrap(worker, "load_model", self._load_model)
-        _wrap(worker, "get_kv_cache_spec", self._with_config)
-        _wrap(worker, "determine_available_memory", self._available_memory)
-        _wrap(worker, "initialize_from_config", self._allocate)
-        _wrap(worker, "compile_or_warm_up_model", self._warm_up)
-        _wrap(worker, "execute_model", self._execute)
-        if worker.use_v2_model_runner:
-            _wrap(worker.model_runner, "prepare_inputs", self._prepare_v2)
-        else:
-            _wrap(worker.model_runner, "_prepare_inputs", self._prepare_v1)
+        wrap(worker, "load_model", self._load_model)
+        wrap(worker, hooks.cache_specs, self._with_config)
+        wrap(worker, "determine_available_memory", self._available_memory)
+        wrap(worker, "initialize_from_config", self._allocate)
+        wrap(worker, "compile_or_warm_up_model", self._warm_up)
+        wrap(worker, "execute_model", self._execute)
+        hooks.attach(worker, self)
+
+    def scheduled(self, step: Scheduled) -> None:
+        self._scheduled = step
+
+    def fits_graph(self, rows: int, longest: int) -> bool:
+        return longest <= self._sizes.widest(rows)
+
+    def plan(self, common: Any) -> Batch | None:
+        if self._scheduled is None:
+            return None
+        if self._step is None:
+            (names, ends, ids, graph_rows), admit = self._scheduled, self.state.admit
+            # Without speculation the host's bound is the length itself.
+            starts = common.query_start_loc_cpu.tolist()
+            lengths = common.seq_lens_cpu_upper_bound.tolist()
+            entries = [
+                Entry(admit(name, ends[b]), b, starts[b], starts[b + 1] - starts[b], lengths[b])
+                for b, name in enumerate(names)
+            ]
+            self._step = Step(self.state, entries, common.block_table_tensor, ids)
+            if graph_rows is not None and not self._step.fits_graph(graph_rows):
+                raise RuntimeError("vLLM chose a full CUDA graph that does not hold this step")
+        return Batch(self.state, self._step, common.block_table_tensor)
+
+    def plan_graph(self, common: Any) -> Batch:
+        """For a capture, and for the replay of a data-parallel rank that has no request."""
+        return Batch.for_graph(self.state, common.block_table_tensor)
+
+    def take_scratch(self) -> None:
+        """On CUDA, vLLM sizes the cache by the peak of a dummy run. So that run takes ours."""
+        torch.empty(self._profiled_scratch, dtype=torch.uint8, device=self._worker.device)
 
     def _with_config(self, stock: Any) -> Any:
         with set_current_vllm_config(self._vllm):
             return stock()
 
     def _load_model(self, stock: Any, *args: Any, **kwargs: Any) -> None:
-        # The CPU platform heeds only CPU_ATTN. Another engine in this process must stay stock.
-        names, attention = registry.AttentionBackendEnum, self._vllm.attention_config
-        attention.backend = names.CPU_ATTN if self._worker.device.type == "cpu" else names.CUSTOM
-        before = dict(registry._ATTN_OVERRIDES)
-        try:
-            registry.register_backend(attention.backend, f"{Backend.__module__}.Backend")
-            selector._cached_get_attn_backend.cache_clear()
+        with choosing_backends(self._hooks):
             stock(*args, **kwargs)
-        finally:
-            attention.backend = None
-            registry._ATTN_OVERRIDES.clear()
-            registry._ATTN_OVERRIDES.update(before)
-            selector._cached_get_attn_backend.cache_clear()
-        self._adopt_layers()
+        layers, device = our_layers(self._vllm), self._worker.device
+        shapes = tuple(shape_of(x, list(layers), self._vllm, self._config) for x in layers.values())
+        scheduler, context = self._vllm.scheduler_config, self._vllm.model_config.max_model_len
+        limits = (scheduler.max_num_seqs, context, scheduler.max_num_batched_tokens)
+        self._sizes = Sizes(self._config, shapes, device, *limits)
+        for number, (layer, shape) in enumerate(zip(layers.values(), shapes, strict=True)):
+            impl, heads = layer.impl, shape.heads
+            impl.number, impl.planner, impl.layer, impl.flash = number, self, layer, None
+            if device.type == "cuda":
+                from sfi_cuda.integrations.vllm._flash import flash_for
 
-    def _adopt_layers(self) -> None:
-        context = self._vllm.compilation_config.static_forward_context
-        layers = [layer for layer in context.values() if hasattr(layer, "get_attn_backend")]
-        for number, layer in enumerate(layers):
-            if layer.get_attn_backend() is not Backend or not isinstance(layer.impl, Impl):
-                refuse(f"layers of {type(layer).__name__}")
-            layer.impl.number, layer.impl.plan = number, self._plan
-        shapes = {(x.num_heads, x.num_kv_heads, x.head_size) for x in layers}
-        if len(shapes) != 1:
-            refuse("models whose attention layers differ in shape")
-        model, scheduler = self._vllm.model_config, self._vllm.scheduler_config
-        limits = (scheduler.max_num_seqs, model.max_model_len, scheduler.max_num_batched_tokens)
-        has_softcap = any(layer.impl.softcap for layer in layers)
-        self._shape = Shape(len(layers), *shapes.pop(), model.dtype, *limits, has_softcap)
-        if self._worker.device.type == "cuda":
-            check_once(self._worker.device, model.dtype, self._shape.dim, None)
+                check_once(device, heads.dtype, padded(heads.dim), heads.v_dim, heads.is_fp8)
+                with set_current_vllm_config(self._vllm):
+                    has_sinks = getattr(impl, "sinks", None) is not None
+                    impl.flash = flash_for(shape._replace(source=None), has_sinks, device)
 
     def _available_memory(self, stock: Any) -> int:
+        sizes, is_cuda = self._sizes, self._worker.device.type == "cuda"
+        # vLLM captures a few graphs here to measure them, and then throws them away.
+        self.state = Requests(sizes, int(sizes.selects), _NO_BOUNDARIES)
+        self._profiled_scratch = sizes.scratch_bytes() * is_cuda
         available: int = stock()
-        reserve = self._shape.reserve(self._config, self._worker.device)
+        self._profiled_scratch = 0
+        del self.state
+
+        wanted = (slots_of(self._vllm) or sizes.slots_for(available)) * sizes.selects
+        slots = torch.tensor(min(wanted, sizes.rows), device="cpu")
+        torch.distributed.all_reduce(
+            slots, torch.distributed.ReduceOp.MIN, get_tp_group().cpu_group
+        )
+        self._slots = int(slots)
+        reserve = sizes.held_bytes(self._slots) + sizes.scratch_bytes() * (not is_cuda)
         if reserve >= available:
             raise ValueError(
-                f"sfi_cuda needs {reserve >> 20} MiB for {self._shape.slots} requests, but the KV "
-                f"cache has {available >> 20} MiB in all: lower max_num_seqs, or give it more"
+                f"sfi_cuda needs {reserve >> 20} MiB for {self._slots} slots, but the KV cache has "
+                f"{available >> 20} MiB in all: lower slots or max_num_seqs, or give it more"
             )
-        where = _device.describe(self._worker.device)
         logger.info(
-            "Slow-Fast Inference is on, with %s and %d MiB: %s", where, reserve >> 20, self._config
+            "Slow-Fast Inference is on in %d layers, with %s, %d slots and %d MiB: %s",
+            *(len(sizes.layers), _device.describe(sizes.device), self._slots, reserve >> 20),
+            self._config,
         )
         return available - reserve
 
     def _allocate(self, stock: Any, *args: Any, **kwargs: Any) -> None:
-        model, boundaries = self._vllm.model_config, torch.zeros(0, dtype=torch.bool)
+        model, boundaries = self._vllm.model_config, _NO_BOUNDARIES
         if self._config.budget is not None:
             boundaries = boundary_table(cached_tokenizer_from_config(model), model.get_vocab_size())
-        self.state = Requests(self._config, self._shape, boundaries, self._worker.device)
+        self.state = Requests(self._sizes, self._slots, boundaries)
         stock(*args, **kwargs)
 
     def _warm_up(self, stock: Any) -> Any:
         result = stock()  # the V2 runner runs requests of its own here
-        self.state.tally.reset()
+        self.state.begin_serving()
         return result
 
     def _execute(self, stock: Any, scheduled: Any) -> Any:
@@ -127,55 +151,33 @@ class Attachment:
             state.release([name])
         state.release(scheduled.finished_req_ids)
         state.release(request.req_id for request in scheduled.scheduled_new_reqs)
-        state.release(scheduled.scheduled_cached_reqs.resumed_req_ids)
+        state.release(self._hooks.resumed(scheduled))
         try:
             result = stock(scheduled)
-            if self._batch is not None:
-                with torch.inference_mode():
-                    self._batch.commit()
+            has_prompt = self._step is not None and self._step.prompts is not None
         except BaseException:
-            if self._batch is not None:
-                with torch.inference_mode():
-                    self._batch.abort()
+            state.release(self._scheduled.names if self._scheduled else ())
             raise
         finally:
-            self._scheduled = self._batch = None
-        if time.monotonic() > self._next_log or (was_busy and not state.running):
-            self._log(always=was_busy and not state.running)
+            self._scheduled = self._step = None
+        is_done = was_busy and not state.running
+        if is_done or (has_prompt and time.monotonic() > self._next_log):
+            self._log(always=is_done)
         return result
-
-    def _prepare_v1(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
-        result, runner = stock(*args, **kwargs), self._worker.model_runner
-        names = runner.input_batch.req_ids
-        requests = [self.state.admit(name, runner.requests[name].num_tokens) for name in names]
-        self._scheduled = requests, runner.input_ids.gpu
-        return result
-
-    def _prepare_v2(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
-        batch = stock(*args, **kwargs)
-        pairs = zip(batch.req_ids, batch.prefill_len_np.tolist(), strict=True)
-        self._scheduled = [self.state.admit(*pair) for pair in pairs], batch.input_ids
-        return batch
-
-    def _plan(self, common: Any) -> Batch | None:
-        if self._scheduled is not None and self._batch is None:
-            requests, ids = self._scheduled
-            # Without speculation the host's bound is the length itself.
-            starts = common.query_start_loc_cpu.tolist()
-            lengths = common.seq_lens_cpu_upper_bound.tolist()
-            entries = [
-                Entry(request, row, starts[row], starts[row + 1] - starts[row], lengths[row])
-                for row, request in enumerate(requests)
-            ]
-            self._batch = Batch(self.state, entries, common.block_table_tensor, ids)
-        return self._batch
 
     def _stats(self) -> dict[str, Any]:
         ops.check_faults()
-        return vars(self.state.tally.stats()) | {"requests": len(self.state.running)}
+        state = self.state
+        *_, bytes_read, dense_bytes = state.tally.sums.tolist()
+        return vars(state.tally.stats()) | {
+            "requests": len(state.running),
+            "slotless_steps": state.slotless_steps,
+            "bytes_read": bytes_read,
+            "dense_bytes": dense_bytes,
+        }
 
     def _log(self, always: bool) -> None:
-        """The only place where a step waits for the device."""
+        """It waits for the device, so a decode step never calls it."""
         self._next_log = time.monotonic() + _LOG_SECONDS
         ops.check_faults()
         stats = self.state.tally.stats()

@@ -1,0 +1,54 @@
+"""A step's decode rows and their schedule, at addresses that never change.
+
+A CUDA graph reads nothing else that differs from step to step, except the engine's block table.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sfi_cuda._core.plan import DecodePlan, DecodeTokens, Rows, empty_schedule, fill_schedule
+from sfi_cuda._native.device import send
+from sfi_cuda._serving.sizes import Sizes
+
+Line = tuple[int, int, int]
+"""A row's length and its slot, and the length again if the slot holds a selection, or else 0."""
+
+
+class Schedule:
+    def __init__(self, sizes: Sizes, slots: int, boundaries: Tensor) -> None:
+        self._sizes, rows = sizes, sizes.rows
+        # A padding row has no token, and a slot that no request has.
+        self._padding = np.zeros((4, rows), dtype=np.int32)
+        self._padding[1] = slots + rows
+        with torch.inference_mode(False):
+            self._lines = torch.tensor(self._padding, device=sizes.device)
+            self._seq_lens, self._slots, self._lengths, self._counts = self._lines
+            self._tokens = DecodeTokens(self._lines.new_zeros(rows), boundaries.to(sizes.device))
+            self._plan = empty_schedule(self._seq_lens)
+            self.fast_left = self._lines.new_zeros(slots + rows + 1)
+            """By slot. Setting one to 0 forgets its selection."""
+        self.advance([], self._tokens.ids[:0])
+
+    def advance(self, lines: list[Line], ids: Tensor) -> None:
+        """Schedules a step in which these rows consume `ids`. All later rows are padding."""
+        host, count = self._padding.copy(), len(lines)
+        if lines:
+            host[:3, :count], host[3, :count] = list(zip(*lines, strict=True)), 1
+        send(host, self._lines)
+        if self._sizes.selects:
+            self._tokens.ids[:count] = ids
+            before = self.fast_left.index_select(0, self._slots)
+            fill_schedule(
+                self._plan, self._sizes.config, self._lengths, before, self._tokens, self._counts
+            )
+            self.fast_left.index_put_((self._slots,), self._plan.fast_left)
+
+    def plan(self, part: slice, table: Tensor, width: int, counters: Tensor) -> DecodePlan:
+        """Of some rows, none longer than `width`. It stands for them in every later step too."""
+        rows = Rows(table, self._seq_lens[part], self._counts[part], self._slots[part])
+        selects = width > self._sizes.dense_limit
+        schedule = self._plan._make(x[part] for x in self._plan) if selects else None
+        return DecodePlan.scheduled(self._sizes.config, rows, schedule, counters)

@@ -1,0 +1,118 @@
+"""How much memory serving takes beside the pages, and how many rows one launch takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from sfi_cuda._core.defaults import dense_limit
+from sfi_cuda._core.dense import TILE_KEYS, TILE_QUERIES
+from sfi_cuda._core.layer import SLAB_TOKENS
+from sfi_cuda._core.layout import PAGE_SIZE, HeadShape, Item, slot_items
+from sfi_cuda._serving.pages import bytes_per_token
+from sfi_cuda.config import Config
+
+# A launch's scratch grows with its rows times its longest row. This bounds it, except for one row.
+LAUNCH_BYTES = 2**28
+
+
+class LayerShape(NamedTuple):
+    """Of one worker's part of a layer."""
+
+    q_heads: int
+    heads: HeadShape
+    has_softcap: bool = False
+    source: int | None = None
+    """The layer whose keys it reads, if it has none of its own."""
+    expanded_dim: int | None = None
+    """For MLA: the channels of a prompt's keys."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    config: Config
+    layers: tuple[LayerShape, ...]
+    device: torch.device
+    rows: int
+    """The most requests that run at once."""
+    context: int
+    chunk: int
+    """The most tokens of a step."""
+
+    @cached_property
+    def dense_limit(self) -> int:
+        """A longer request needs a slot."""
+        return min(dense_limit(self.config) or self.context, self.context)
+
+    @property
+    def selects(self) -> bool:
+        return self.dense_limit < self.context
+
+    def slot_items(self, layer: LayerShape) -> dict[str, Item]:
+        """The fit is nearly all of a slot, so a 16-bit model keeps it in 16 bits."""
+        items = slot_items(self.config if self.selects else Config(budget=None), layer.heads)
+        if "value_fit" in items and layer.heads.dtype.itemsize == 2:
+            items["value_fit"] = items["value_fit"]._replace(dtype=torch.bfloat16)
+        if layer.source is not None:
+            items.pop("exact_keys", None)
+        return items
+
+    def held_bytes(self, slots: int) -> int:
+        """Every request has exact keys, and only one with a slot has the rest."""
+        return sum(
+            item.nbytes * (slots + self.rows * (name == "exact_keys"))
+            for layer in self.layers
+            for name, item in self.slot_items(layer).items()
+        )
+
+    def slots_for(self, memory: int) -> int:
+        """As many as the requests that need one, if they fill `memory` and share no pages."""
+        if not self.selects:
+            return 0
+        own = [x.heads for x in self.layers if x.source is None]
+        token = sum(x.kv_heads * bytes_per_token(self.config, x) for x in own)
+        request = self.dense_limit * token + self.held_bytes(1) - self.held_bytes(0)
+        return max(min(memory // request, self.rows), 1)
+
+    def widest(self, rows: int) -> int:
+        """The longest row that one launch of so many can take."""
+        return min(max(self._launch_tokens // rows, self.dense_limit), self.context)
+
+    def rows_in_launch(self, longest: int) -> int:
+        return self.rows if longest <= self.dense_limit else self._launch_tokens // longest
+
+    def scratch_bytes(self) -> int:
+        """The most that one layer takes for a moment."""
+        return max(max(self._chunk_bytes(x), self._selection_bytes(x)) for x in self.layers)
+
+    @cached_property
+    def _launch_tokens(self) -> int:
+        most = LAUNCH_BYTES // max(map(self._token_bytes, self.layers))
+        return max(min(most, self.rows * self.context), self.context)
+
+    def _token_bytes(self, layer: LayerShape) -> int:
+        """On CUDA all rows keep their logits, scores, prior, z and top-k's candidates."""
+        q, kv = layer.q_heads, layer.heads.kv_heads
+        extra_key = -(-(q + 3 * kv) * 4 // PAGE_SIZE)
+        return 4 * (q + 5 * kv if self.device.type == "cuda" else kv) + extra_key
+
+    def _selection_bytes(self, layer: LayerShape) -> int:
+        if not self.selects:
+            return 0
+        token, logits = self._token_bytes(layer), 4 * layer.q_heads * self.context
+        threads = torch.get_num_threads() * (self.device.type == "cpu")
+        prompt = self.context * token + max(self.config.prefill_queries, threads) * logits
+        return max(prompt, self._launch_tokens * token + threads * logits)
+
+    def _chunk_bytes(self, layer: LayerShape) -> int:
+        """A slab of the tokens before it, a few fp32 copies of its result, and tiles of logits."""
+        shape, dim = layer.heads, layer.expanded_dim or layer.heads.dim
+        has_no_flash = self.device.type == "cuda" and (shape.dtype.itemsize == 4 or dim > 256)
+        heads = shape.kv_heads + layer.q_heads * (has_no_flash or shape.v_dim is not None)
+        tokens, slab = min(self.chunk, self.context), min(self.context, SLAB_TOKENS)
+        tile = min(tokens, TILE_QUERIES) * min(self.context, TILE_KEYS) * layer.has_softcap
+        width = 4 if shape.is_fp8 else shape.dtype.itemsize
+        return 4 * slab * heads * dim * width + 16 * layer.q_heads * (tokens * dim + tile)

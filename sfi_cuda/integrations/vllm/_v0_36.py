@@ -1,0 +1,66 @@
+"""The hooks for vLLM 0.35 and 0.36, and for any later one that has all of `NEEDS`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sfi_cuda.integrations.vllm._hooks import Hooks, Listener, Scheduled, wrap
+
+# Each class or module, with the attributes, fields and methods that any file of the plugin uses.
+NEEDS = {
+    "vllm.v1.worker.worker_base:WorkerWrapperBase": "init_device",
+    "vllm.v1.engine.async_llm:AsyncLLM": "do_log_stats collective_rpc",
+    "vllm.v1.worker.gpu_worker:Worker": "load_model get_kv_cache_layer_configs execute_model "
+    "determine_available_memory initialize_from_config compile_or_warm_up_model",
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "prepare_inputs gather_batch_req_state",
+    "vllm.v1.worker.gpu.model_runner:BatchReqState": "has_prefill idx_mapping_np "
+    "decode_graph_eligible",
+    "vllm.v1.worker.gpu.cudagraph_utils:BatchExecutionDescriptor": "cg_mode",
+    "vllm.v1.worker.gpu.input_batch:InputBatch": "req_ids prefill_len_np input_ids "
+    "num_reqs_after_padding",
+    "vllm.v1.core.sched.output:SchedulerOutput": "finished_req_ids preempted_req_ids "
+    "scheduled_new_reqs",
+    "vllm.v1.attention.selector": "_cached_get_attn_backend",
+    "vllm.v1.attention.selector:AttentionSelectorConfig": "use_mla use_sparse use_mm_prefix "
+    "attn_type has_sliding_window",
+    "vllm.platforms.interface:Platform": "get_attn_backend_cls",
+    "vllm.v1.attention.backend:AttentionBackend": "customize_spec supported_kv_cache_layouts "
+    "get_supported_kernel_block_sizes forward_includes_kv_cache_update",
+    "vllm.v1.attention.backend:AttentionMetadataBuilder": "build_for_cudagraph_capture "
+    "get_cudagraph_support",
+    "vllm.v1.attention.backend:MLAAttentionImpl": "forward_mha do_kv_cache_update",
+    "vllm.v1.attention.backend:CommonAttentionMetadata": "query_start_loc_cpu "
+    "seq_lens_cpu_upper_bound block_table_tensor",
+    "vllm.v1.kv_cache_interface:AttentionSpec": "state_content_bytes head_size_v",
+    "vllm.v1.kv_cache_interface:KVCacheConfig": "needs_kv_cache_zeroing",
+}
+
+
+def _attach(worker: Any, listener: Listener) -> None:
+    runner = worker.model_runner
+    sizes = sorted(worker.vllm_config.compilation_config.cudagraph_capture_sizes or ())
+
+    def gather(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        """vLLM would replay a graph for a prompt's last token too, and for rows of any length."""
+        batch, uniform_tokens = stock(*args, **kwargs)
+        if batch is None or uniform_tokens is None:
+            return batch, uniform_tokens
+        rows = batch.idx_mapping_np
+        padded = next((size for size in sizes if size >= len(rows)), len(rows))
+        longest = int(runner.req_states.num_computed_tokens_np[rows].max()) + 1
+        if not batch.has_prefill and listener.fits_graph(padded, longest):
+            return batch, uniform_tokens
+        return batch._replace(decode_graph_eligible=False), None
+
+    def prepare(stock: Any, output: Any, state: Any, batch_desc: Any, *args: Any) -> Any:
+        batch = stock(output, state, batch_desc, *args)
+        rows = batch.num_reqs_after_padding if batch_desc.cg_mode.name == "FULL" else None
+        ends = batch.prefill_len_np.tolist()
+        listener.scheduled(Scheduled(batch.req_ids, ends, batch.input_ids, rows))
+        return batch
+
+    wrap(runner, "gather_batch_req_state", gather)
+    wrap(runner, "prepare_inputs", prepare)
+
+
+HOOKS = Hooks(_attach, lambda step: (), "get_kv_cache_layer_configs", is_current=True)
