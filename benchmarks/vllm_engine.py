@@ -18,7 +18,7 @@ import torch
 from transformers import AutoConfig
 
 from sfi_cuda._selftest.workload import noise
-from sfi_cuda._serving import batch as serving
+from sfi_cuda._serving import prompts
 
 _CHUNK = 2048
 
@@ -72,7 +72,7 @@ def fill(engine: Any, runner: Any, job: dict[str, Any], sfi: bool) -> None:
         engine.add_request(str(row), {"prompt_token_ids": [1] * job["prompt"]}, sampling)
     with (
         mock.patch.object(runner.model, "forward", forward),
-        mock.patch.object(serving, "causal_attention", lambda q, *others: q),
+        mock.patch.object(prompts, "causal_attention", lambda q, *others: q),
     ):
         while not engine.step():
             pass

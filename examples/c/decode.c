@@ -2,7 +2,8 @@
  *
  * Keys and values are random. Each query is aimed at one earlier key, another at every step, as a
  * model's is when it copies from its prompt. So the right output is that token's value, and a fast
- * step gets it only if the scout finds the token. Pass any argument to turn the scout off.
+ * step gets it only if the scout finds the token. Pass `fp8` for an fp8 cache, or any other
+ * argument to turn the scout off.
  */
 #include <math.h>
 #include <sfi/sfi.h>
@@ -41,7 +42,8 @@ static void run_layer(const sfi_layer_step_params* step) {
 }
 
 int main(int argc, char** argv) {
-  (void)argv;
+  const int fp8 = argc > 1 && !strcmp(argv[1], "fp8");
+  const float tolerance = fp8 ? 0.04f : 1e-3f;
   for (size_t i = 0; i < sizeof k / sizeof(float); ++i) {
     ((float*)k)[i] = 2.f * (float)rand() / (float)RAND_MAX - 1;
     ((float*)v)[i] = 2.f * (float)rand() / (float)RAND_MAX - 1;
@@ -54,14 +56,15 @@ int main(int argc, char** argv) {
   /* The settings, and one layer's buffers for them. */
   sfi_config config = {.struct_size = sizeof config};
   check(sfi_config_defaults(&config));
-  config.budget = 512, config.scouted = argc > 1 ? 0 : 384;
+  config.budget = 512, config.scouted = argc > 1 && !fp8 ? 0 : 384;
   const sfi_layer_shape shape = {.struct_size = sizeof shape,
                                  .dtype = SFI_FLOAT32,
                                  .kv_heads = HEADS,
                                  .head_dim = DIM,
                                  .page_size = SFI_SKETCH_TOKENS,
                                  .pages = BATCH * ROW_PAGES,
-                                 .slots = BATCH};
+                                 .slots = BATCH,
+                                 .fp8 = fp8};
   sfi_layer layer = {.struct_size = sizeof layer};
   size_t bytes;
   check(sfi_layer_layout(&config, &shape, NULL, &layer, &bytes));
@@ -115,7 +118,7 @@ int main(int argc, char** argv) {
     for (int b = 0; b < BATCH; ++b) {
       int right = 1;
       for (int i = 0; i < HEADS * DIM; ++i)
-        right &= fabsf(out[b][i / DIM][i % DIM] - v[b][wanted][i / DIM][i % DIM]) < 1e-3f;
+        right &= fabsf(out[b][i / DIM][i % DIM] - v[b][wanted][i / DIM][i % DIM]) < tolerance;
       wrong += !right;
     }
   }

@@ -36,6 +36,7 @@ def test_the_example_with_cmake(prefix, tmp_path, static):
     run("cmake", "-GNinja", "-S", source, "-B", tmp_path, *flags)
     run("cmake", "--build", tmp_path)
     assert run(tmp_path / "decode") == "6 slow steps, 186 fast steps, 0 wrong\n"
+    assert run(tmp_path / "decode", "fp8") == run(tmp_path / "decode")
     assert int(run(tmp_path / "decode", "no scout", status=1).split()[-2]) > 150
     needed = run("ldd", tmp_path / "decode")
     assert ("libsfi.so.1" in needed) != static

@@ -93,19 +93,18 @@ def test_graphs_replay_while_requests_arrive_move_turn_slow_and_leave(cuda):
     assert engine.state.tally.stats().slow_steps > 0
 
 
-@pytest.mark.parametrize("name", ["_lines", "_plan"])
+@pytest.mark.parametrize("name", ["_seq_lens", "_lengths", "_slots"])
 def test_a_replay_goes_wrong_if_a_buffer_is_made_anew(cuda, name):
-    engine, advance = Engine(CONFIG, cuda.device, [PLAIN], graph_rows=[1]), Schedule.advance
+    engine, load = Engine(CONFIG, cuda.device, [PLAIN], graph_rows=[1]), Schedule.load
 
     def with_a_new_buffer(self, *step):
-        if name == "_plan":
-            self._plan = self._plan._make(x.clone() for x in self._plan)
-        else:
-            self._lines = self._lines.clone()
-            self._seq_lens, self._slots, self._lengths, self._counts = self._lines
-        advance(self, *step)
+        captured = self._lines[["_seq_lens", "_slots", "_lengths"].index(name)]
+        before = captured.clone()
+        load(self, *step)
+        setattr(self, name, captured.clone())
+        captured.copy_(before)
 
-    with mock.patch.object(Schedule, "advance", with_a_new_buffer), pytest.raises(AssertionError):
+    with mock.patch.object(Schedule, "load", with_a_new_buffer), pytest.raises(AssertionError):
         serve(engine, 3, prompts=[130], chunks=[512])
     assert engine.replays == 3
     with contextlib.suppress(ValueError):  # A kernel may have noticed too.
@@ -117,6 +116,7 @@ def test_planning_a_replay_never_reads_the_device():
     state, ids = Requests(shape, ROWS, BOUNDARIES), torch.zeros(4, dtype=torch.int32, device="meta")
     entries = [Entry(state.admit(b, 20), b, b, 1, 30 + 100 * b) for b in range(3)]
     assert Step(state, entries, ids[:, None], ids).fits_graph(4)
+    state.schedule.advance()
     assert [entry.request.slot < ROWS for entry in entries] == [False, True, True]
 
 

@@ -7,20 +7,26 @@ from pathlib import Path
 
 import torch
 import transformers
-from common import ENVIRONMENT
+from common import ENVIRONMENT, HAS_GPU
 
 import sfi_cuda
 
-ENGINE = {"dtype": "float32", "enforce_eager": True, "max_model_len": 1024, "max_num_seqs": 4}
+ENGINE = {
+    "dtype": "float32",
+    "enforce_eager": not HAS_GPU,
+    "max_model_len": 1024,
+    "max_num_seqs": 4,
+}
 ENGINE |= {"kv_cache_memory_bytes": 2**28, "max_num_batched_tokens": 200}
 
 
-def job(model, settings, prompts, count=16, **options):
+def job(model, settings, prompts, count=16, replays=False, **options):
     option = {} if settings is None else {"additional_config": {"sfi_cuda": settings}}
     return {
         "options": ENGINE | {"model": model} | option | options,
         "prompts": prompts,
         "count": count,
+        "replays": replays and not HAS_GPU,
     }
 
 

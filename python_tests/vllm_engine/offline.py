@@ -5,11 +5,39 @@ import sys
 import traceback
 from pathlib import Path
 
+import torch
 from vllm import LLM, SamplingParams
 
 
-def run(options, prompts, count):
-    llm = LLM(**options)
+def replay_captures(worker, replayed):
+    """As far as a CPU can: decode steps get the metadata that vLLM made to capture its graphs."""
+    from vllm.v1.worker.gpu.cudagraph_utils import prepare_inputs_to_capture
+
+    r = worker.model_runner
+    parts = (r.model_state, r.input_buffers, r.block_tables, r.attn_groups, r.kv_cache_config)
+    with torch.inference_mode():
+        captured = {n: prepare_inputs_to_capture(n, n, *parts, True)[0] for n in (1, 2)}
+    gather, prepare, is_graph = r.gather_batch_req_state, r.model_state.prepare_attn, []
+
+    def note(*args):
+        batch, uniform_tokens = gather(*args)
+        is_graph[:] = [uniform_tokens == 1]
+        return batch, uniform_tokens
+
+    def swap(batch, *args, **kwargs):
+        fresh = prepare(batch, *args, **kwargs)
+        if not is_graph[0]:
+            return fresh
+        replayed.append(batch.num_reqs)
+        return fresh | {n: x for n, x in captured[batch.num_reqs].items() if hasattr(x, "batch")}
+
+    r.gather_batch_req_state, r.model_state.prepare_attn = note, swap
+
+
+def run(options, prompts, count, replays):
+    llm, replayed = LLM(**options), []
+    if replays:
+        replay_captures(llm.llm_engine.model_executor.driver_worker.worker, replayed)
     sampling = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logprobs=2)
     runs = []
     for part in prompts:
@@ -24,7 +52,7 @@ def run(options, prompts, count):
     stats = llm.collective_rpc("sfi_stats") if "additional_config" in options else None
     block_size = llm.llm_engine.vllm_config.cache_config.block_size
     llm.llm_engine.engine_core.shutdown()
-    return {"runs": runs, "stats": stats, "block_size": block_size}
+    return {"runs": runs, "stats": stats, "block_size": block_size, "replays": len(replayed)}
 
 
 def attempt(job):

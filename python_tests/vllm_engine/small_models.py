@@ -15,6 +15,9 @@ FAMILIES = {
     | {"head_dim": 64, "global_head_dim": 128, "num_kv_shared_layers": 2}
     | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 256},
     "gpt_oss": SLIDING | {"head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_next": {"layer_types": ["linear_attention", "full_attention"] * 2, "head_dim": 64}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "mlp_only_layers": [0, 1, 2]}
+    | {"num_experts": 4, "num_experts_per_tok": 2},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2, "num_local_experts": 0}
     | {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 128, "mamba_chunk_size": 32}
     | {"shared_intermediate_size": 128, "attention_multiplier": 0.2, "num_experts_per_tok": 0},
@@ -26,6 +29,7 @@ FAMILIES = {
 # vLLM's compiled rotary op on the CPU gets MLA's strided queries wrong, in stock vLLM too.
 OPTIONS = {"deepseek_v3": {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}}
 OPTIONS["granitemoehybrid"] = {"enable_prefix_caching": False}
+OPTIONS["qwen3_next"] = {"enable_prefix_caching": False, "dtype": "bfloat16"}
 
 
 def save(folder, family, **changes):

@@ -1,21 +1,22 @@
 """Hybrid models, MLA and fp8, on small random models. One process runs all their engines."""
 
+from statistics import median
 from unittest import mock
 
 import pytest
 import small_models
 import torch
-from common import SMALL, compare
+from common import HAS_GPU, SMALL, compare
 from engines import job, patched, run, runs_of
 from transformers.models.deepseek_v3 import modeling_deepseek_v3
 
 KINDS = ["gemma4_text", "gpt_oss", "granitemoehybrid", "deepseek_v3"]
 MODES = {"small": SMALL, "covering": {}, "stock": None}
 RANDOM = torch.Generator().manual_seed(1)
-# The second round reuses the first one's blocks, in a cache that is too small for both.
+# The second round reuses the first one's blocks, and its prompt ends in a chunk of one token.
 ROUNDS = [
     [torch.randint(3, 256, (n,), generator=RANDOM).tolist() for n in lengths]
-    for lengths in ((401, 95), (250,))
+    for lengths in ((401, 95), (201,))
 ]
 PROMPTS, COUNT = ROUNDS[0] + ROUNDS[1], 10
 
@@ -28,9 +29,10 @@ def engines(tmp_path_factory):
     def one(family, settings, **options):
         options |= small_models.OPTIONS.get(family, {})
         options |= {"max_model_len": 512, "num_gpu_blocks_override": 16 if settings else None}
-        return job(paths[family], settings, ROUNDS, COUNT, **options)
+        return job(paths[family], settings, ROUNDS, COUNT, replays=bool(settings), **options)
 
     jobs = {(kind, mode): one(kind, x) for kind in KINDS for mode, x in MODES.items()}
+    jobs |= {("qwen3_next", mode): one("qwen3_next", MODES[mode]) for mode in ("covering", "stock")}
     jobs["fp8"] = one("llama", SMALL, kv_cache_dtype="fp8", max_num_batched_tokens=512)
     jobs["sliding"] = one("mistral", {})
     return paths, dict(zip(jobs, run(folder, *jobs.values()), strict=True))
@@ -48,10 +50,11 @@ def channels_in_vllms_order():
         yield
 
 
-def assert_equal(ours, theirs, tolerance=1e-3):
+def assert_equal(ours, theirs):
+    """In a few steps, the scout or fp8 may round a tie the other way."""
     for a, b in zip(ours, theirs, strict=True):
         assert a["tokens"] == b["tokens"]
-        assert max(compare(a, b)) < tolerance
+        assert median(compare(a, b)) < 1e-4
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -69,6 +72,14 @@ def test_a_small_budget_gives_patchs_tokens(engines, kind):
     assert_equal(runs_of(results[kind, "small"]), expected)
     fast_steps = results[kind, "small"]["stats"][0]["fast_steps"]
     assert fast_steps == sum(x["fast"] for x in expected) > 12
+    assert HAS_GPU or results[kind, "small"]["replays"] >= 2 * (COUNT - 1)
+
+
+def test_qwen3_5s_linear_layers_which_vllm_runs_only_in_16_bits(engines):
+    runs = (runs_of(engines[1]["qwen3_next", mode]) for mode in ("covering", "stock"))
+    errors = [e for pair in zip(*runs, strict=True) for e in compare(*pair, tie=0.15)]
+    assert len(errors) >= COUNT
+    assert max(errors) < 0.15
 
 
 def test_a_mamba_hybrids_block_holds_several_pages(engines):

@@ -13,16 +13,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from common import ENVIRONMENT, SMALL, SMOL, compare, text_of
+import small_models
+from common import ENVIRONMENT, HAS_GPU, SMALL, compare
 
 
 @pytest.fixture
 def server(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len 512 "
-    options += f"--max-num-seqs 16 --max-num-batched-tokens 256 --kv-cache-memory-bytes {152 << 20}"
-    command = ["vllm", "serve", SMOL, *options.split()]
+    options = f"--host 127.0.0.1 --port {port} --dtype float32 --max-model-len 512 "
+    options += f"--max-num-seqs 16 --max-num-batched-tokens 256 --kv-cache-memory-bytes {2**28} "
+    options += "--num-gpu-blocks-override 20 --served-model-name small"
+    command = ["vllm", "serve", small_models.save(tmp_path, "llama"), *options.split()]
+    command += [] if HAS_GPU else ["--enforce-eager"]
     command += ["--additional-config", json.dumps({"sfi_cuda": SMALL})]
     log, environment = tmp_path / "log", ENVIRONMENT | {"VLLM_LOG_STATS_INTERVAL": "1"}
     with log.open("w") as file:
@@ -46,14 +49,14 @@ def server(tmp_path):
 
 
 def test_overlapping_requests_with_cancellation_and_preemption(server):
-    (client, log), rng, text = server, random.Random(0), text_of(SMOL)
+    (client, log), rng = server, random.Random(0)
     # Most prompts end just short of a block, so that they need another while they decode.
     lengths = [rng.choice([30, 120, 124, 250, 252, 380]) for _ in range(32)]
-    prompts = [text[200 * i :][:n] for i, n in enumerate(lengths)]
+    prompts = [rng.choices(range(3, 256), k=n) for n in lengths]
 
     def ask(i, name, cancel=False):
         stream = client.completions.create(
-            model=SMOL,
+            model="small",
             prompt=prompts[i],
             max_tokens=100 if cancel else 16,
             temperature=0,

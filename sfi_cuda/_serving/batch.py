@@ -43,7 +43,7 @@ class Batch:
     @classmethod
     def for_graph(cls, state: Requests, table: Tensor) -> Batch:
         """With a row for each of the table's. They are padding until the next `Step`."""
-        state.schedule.advance([], table[:0, 0])
+        state.schedule.load([], table[:0, 0])
         return cls(state, None, table)
 
     @cached_property
@@ -57,6 +57,8 @@ class Batch:
     def attend(self, number: int, memory: Tensor, tokens: Tokens, flash: Flash | None) -> None:
         """`memory` is the layer's cache."""
         layer, (launches, chunks) = self._state.layer(number, memory), self._parts
+        if self._step is None and number == 0:
+            self._state.schedule.advance()
         # Hazard: a prompt may share a prefix that another request computes in this very step. So
         # no chunk attends before all tokens are stored.
         if chunks is not None:

@@ -47,23 +47,26 @@ class Launch:
 
 
 class Decodes:
-    """Making one advances the schedule, which is all that a graph's replay needs."""
+    """Making one loads the schedule's rows, which is all that a graph's replay needs."""
 
     def __init__(self, state: Requests, entries: list[Entry], ids: Tensor) -> None:
         self._state, limit, lines = state, state.sizes.dense_limit, []
         self.longest = max((entry.seq_len for entry in entries), default=0)
         if entries and self.longest > state.sizes.widest(len(entries)):
             entries = sorted(entries, key=lambda entry: -entry.seq_len)
-        self._entries = entries
+        self._entries, self._is_scheduled = entries, False
         for request, _, _, _, length in entries:
             selects = length > limit and state.give_slot(request)
-            lines.append((length, request.slot, length * selects))
+            lines.append((length, request.slot, length * selects, 1))
         places = places_of([entry.first for entry in entries], ids) if entries else slice(0)
-        state.schedule.advance(lines, ids[places])
+        state.schedule.load(lines, ids[places])
 
     def launches(self, table: Tensor, is_alone: bool) -> Iterator[Launch]:
         """Several hold the longest rows first, so that each takes as many as it can."""
         state, first = self._state, 0
+        if self._entries and not self._is_scheduled:
+            state.schedule.advance()
+            self._is_scheduled = True
         while rest := self._entries[first:]:
             width = max(entry.seq_len for entry in rest)
             own = rest[: state.sizes.rows_in_launch(width)]

@@ -107,6 +107,8 @@ class Requests:
     def layer(self, number: int, memory: Tensor) -> Layer:
         layer = self._layers.get(number)
         if layer is None or layer.buffers.k_cache.data_ptr() != memory.data_ptr():
+            if number and not self._layers:  # In a graph, layer 0 runs the schedule.
+                raise RuntimeError("the model runs its layers in another order than it made them")
             shape = self.sizes.layers[number]
             buffers = page_buffers(memory, self.config, shape.heads) | self._buffers[number]
             if shape.source is not None and shape.heads.is_fp8:

@@ -13,8 +13,8 @@ from sfi_cuda._core.plan import DecodePlan, DecodeTokens, Rows, empty_schedule, 
 from sfi_cuda._native.device import send
 from sfi_cuda._serving.sizes import Sizes
 
-Line = tuple[int, int, int]
-"""A row's length and its slot, and the length again if the slot holds a selection, or else 0."""
+Line = tuple[int, int, int, int]
+"""A row's length, its slot, the length again if the slot holds a selection, and its new tokens."""
 
 
 class Schedule:
@@ -30,16 +30,18 @@ class Schedule:
             self._plan = empty_schedule(self._seq_lens)
             self.fast_left = self._lines.new_zeros(slots + rows + 1)
             """By slot. Setting one to 0 forgets its selection."""
-        self.advance([], self._tokens.ids[:0])
 
-    def advance(self, lines: list[Line], ids: Tensor) -> None:
-        """Schedules a step in which these rows consume `ids`. All later rows are padding."""
-        host, count = self._padding.copy(), len(lines)
+    def load(self, lines: list[Line], ids: Tensor) -> None:
+        """These rows consume `ids` in the next step. All later rows are padding."""
+        host = self._padding.copy()
         if lines:
-            host[:3, :count], host[3, :count] = list(zip(*lines, strict=True)), 1
+            host[:, : len(lines)] = list(zip(*lines, strict=True))
         send(host, self._lines)
+        self._tokens.ids[: len(lines)] = ids
+
+    def advance(self) -> None:
+        """Schedules that step. A graph holds these launches too."""
         if self._sizes.selects:
-            self._tokens.ids[:count] = ids
             before = self.fast_left.index_select(0, self._slots)
             fill_schedule(
                 self._plan, self._sizes.config, self._lengths, before, self._tokens, self._counts
@@ -50,5 +52,5 @@ class Schedule:
         """Of some rows, none longer than `width`. It stands for them in every later step too."""
         rows = Rows(table, self._seq_lens[part], self._counts[part], self._slots[part])
         selects = width > self._sizes.dense_limit
-        schedule = self._plan._make(x[part] for x in self._plan) if selects else None
+        schedule = type(self._plan)(*(x[part] for x in self._plan)) if selects else None
         return DecodePlan.scheduled(self._sizes.config, rows, schedule, counters)

@@ -29,6 +29,8 @@ class LayerShape(NamedTuple):
     """The layer whose keys it reads, if it has none of its own."""
     expanded_dim: int | None = None
     """For MLA: the channels of a prompt's keys."""
+    has_flash: bool = False
+    """Whether the engine's kernel reads its prompts."""
 
 
 @dataclass(frozen=True)
@@ -109,9 +111,11 @@ class Sizes:
 
     def _chunk_bytes(self, layer: LayerShape) -> int:
         """A slab of the tokens before it, a few fp32 copies of its result, and tiles of logits."""
+        if layer.has_flash:
+            return 0
         shape, dim = layer.heads, layer.expanded_dim or layer.heads.dim
-        has_no_flash = self.device.type == "cuda" and (shape.dtype.itemsize == 4 or dim > 256)
-        heads = shape.kv_heads + layer.q_heads * (has_no_flash or shape.v_dim is not None)
+        repeats_keys = self.device.type == "cuda" and (shape.dtype.itemsize == 4 or dim > 256)
+        heads = shape.kv_heads + layer.q_heads * (repeats_keys or shape.v_dim is not None)
         tokens, slab = min(self.chunk, self.context), min(self.context, SLAB_TOKENS)
         tile = min(tokens, TILE_QUERIES) * min(self.context, TILE_KEYS) * layer.has_softcap
         width = 4 if shape.is_fp8 else shape.dtype.itemsize

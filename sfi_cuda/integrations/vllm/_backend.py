@@ -212,8 +212,9 @@ class Backend(AttentionBackend):
         vllm_config = get_current_vllm_config()
         config, is_mla = config_of(vllm_config), isinstance(spec, MLAAttentionSpec)
         is_fp8 = spec.dtype.itemsize == 1 or config.cache_dtype == "fp8"
-        widths = (spec.head_size, None) if is_mla else (None, spec.head_size_v)
-        heads = HeadShape(1, spec.head_size, vllm_config.model_config.dtype, *widths, is_fp8)
+        v_dim, v_head_dim = (spec.head_size, None) if is_mla else (None, spec.head_size_v)
+        dtype = vllm_config.model_config.dtype
+        heads = HeadShape(1, spec.head_size, dtype, v_dim, v_head_dim, is_fp8)
         size, block_size = bytes_per_token(config, heads), spec.block_size
         # vLLM pads all blocks to the largest. That must not be a sliding layer's, since ours are
         # the many.

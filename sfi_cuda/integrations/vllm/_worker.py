@@ -19,7 +19,7 @@ from sfi_cuda._native import device as _device
 from sfi_cuda._selftest.check import check_once
 from sfi_cuda._serving.batch import Batch, Step
 from sfi_cuda._serving.requests import Entry, Requests
-from sfi_cuda._serving.sizes import Sizes
+from sfi_cuda._serving.sizes import LayerShape, Sizes
 from sfi_cuda.integrations.vllm._hooks import Hooks, Scheduled, wrap
 from sfi_cuda.integrations.vllm._layers import choosing_backends, our_layers, shape_of
 from sfi_cuda.integrations.vllm._support import config_of, slots_of
@@ -52,7 +52,7 @@ class Attachment:
         self._scheduled = step
 
     def fits_graph(self, rows: int, longest: int) -> bool:
-        return longest <= self._sizes.widest(rows)
+        return longest <= self.state.sizes.widest(rows)
 
     def plan(self, common: Any) -> Batch | None:
         if self._scheduled is None:
@@ -86,21 +86,24 @@ class Attachment:
     def _load_model(self, stock: Any, *args: Any, **kwargs: Any) -> None:
         with choosing_backends(self._hooks):
             stock(*args, **kwargs)
-        layers, device = our_layers(self._vllm), self._worker.device
-        shapes = tuple(shape_of(x, list(layers), self._vllm, self._config) for x in layers.values())
+        layers = our_layers(self._vllm)
+        shapes = tuple(self._adopt(layer, name, list(layers)) for name, layer in layers.items())
         scheduler, context = self._vllm.scheduler_config, self._vllm.model_config.max_model_len
         limits = (scheduler.max_num_seqs, context, scheduler.max_num_batched_tokens)
-        self._sizes = Sizes(self._config, shapes, device, *limits)
-        for number, (layer, shape) in enumerate(zip(layers.values(), shapes, strict=True)):
-            impl, heads = layer.impl, shape.heads
-            impl.number, impl.planner, impl.layer, impl.flash = number, self, layer, None
-            if device.type == "cuda":
-                from sfi_cuda.integrations.vllm._flash import flash_for
+        self._sizes = Sizes(self._config, shapes, self._worker.device, *limits)
 
-                check_once(device, heads.dtype, padded(heads.dim), heads.v_dim, heads.is_fp8)
-                with set_current_vllm_config(self._vllm):
-                    has_sinks = getattr(impl, "sinks", None) is not None
-                    impl.flash = flash_for(shape._replace(source=None), has_sinks, device)
+    def _adopt(self, layer: Any, name: str, names: list[str]) -> LayerShape:
+        shape, impl = shape_of(layer, names, self._vllm, self._config), layer.impl
+        impl.number, impl.planner, impl.flash = names.index(name), self, None
+        impl.layer, heads, device = layer, shape.heads, self._worker.device
+        if device.type == "cuda":
+            from sfi_cuda.integrations.vllm._flash import flash_for
+
+            check_once(device, heads.dtype, padded(heads.dim), heads.v_dim, heads.is_fp8)
+            with set_current_vllm_config(self._vllm):
+                has_sinks = getattr(impl, "sinks", None) is not None
+                impl.flash = flash_for(shape._replace(source=None), has_sinks, device)
+        return shape._replace(has_flash=impl.flash is not None)
 
     def _available_memory(self, stock: Any) -> int:
         sizes, is_cuda = self._sizes, self._worker.device.type == "cuda"
