@@ -58,9 +58,10 @@ def host(args: argparse.Namespace) -> None:
     common = SimpleNamespace(query_start_loc_cpu=torch.arange(rows + 1), num_actual_tokens=rows)
     common.seq_lens_cpu_upper_bound = torch.from_numpy(lengths)
     common.block_table_tensor = torch.zeros(rows, 2048, dtype=torch.int32)
-    full = SimpleNamespace(cg_mode=SimpleNamespace(name="FULL"))
+    full = SimpleNamespace(cg_mode=SimpleNamespace(name="FULL"), num_reqs=rows)
 
     runner = SimpleNamespace(req_states=SimpleNamespace(num_computed_tokens_np=lengths))
+    runner.cudagraph_manager = SimpleNamespace(dispatch=lambda *args: full)
     runner.gather_batch_req_state = lambda: (state, 1)
     runner.prepare_inputs = lambda *args: inputs
 
@@ -70,13 +71,13 @@ def host(args: argparse.Namespace) -> None:
         builder.build(0, common)
 
     config = SimpleNamespace(additional_config={"sfi_cuda": {}})
-    config.compilation_config = SimpleNamespace(cudagraph_capture_sizes=[1, 2, 4, 8, 16, 24, 32])
+    config.parallel_config = SimpleNamespace(data_parallel_size=1)
     methods = dict.fromkeys(_v0_36.NEEDS["vllm.v1.worker.gpu_worker:Worker"].split(), execute)
     worker = SimpleNamespace(vllm_config=config, model_runner=runner, **methods)
     attachment = _worker.Attachment(worker, _v0_36.HOOKS)
     attachment.state = Requests(qwen3_4b("cpu"), rows, torch.zeros(8, dtype=torch.bool))
     layer = SimpleNamespace(impl=SimpleNamespace(planner=attachment))
-    config.compilation_config.static_forward_context = {"layer": layer}
+    config.compilation_config = SimpleNamespace(static_forward_context={"layer": layer})
     builder = _backend.Builder(None, ["layer"], config, None)
 
     step = SimpleNamespace(preempted_req_ids=(), finished_req_ids=(), scheduled_new_reqs=())

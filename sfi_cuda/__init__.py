@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
+import sys
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sfi_cuda import ops
 from sfi_cuda._core import defaults as _defaults
-from sfi_cuda._core.stats import Stats
 from sfi_cuda.config import Config
+
+# Importing the package registers its ops with torch. Our own command alone puts that off, so that
+# its help does not wait for torch.
+if TYPE_CHECKING or not (
+    sys.orig_argv[1:3] == ["-m", "sfi_cuda"]
+    or any(Path(x).name == "sfi-cuda" for x in sys.argv[:1])
+):
+    from sfi_cuda import ops
+    from sfi_cuda._core.stats import Stats
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name == "ops":
+            return import_module("sfi_cuda.ops")
+        if name == "Stats":
+            return import_module("sfi_cuda._core.stats").Stats
+        raise AttributeError(f"module 'sfi_cuda' has no attribute {name!r}")
+
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -69,9 +87,9 @@ def unpatch(model: nn.Module) -> None:
     _host().unpatch(model)
 
 
-def stats(model: nn.Module) -> Stats:
-    """Counts for the patched model's last generation."""
-    result: Stats = _host().stats(model)
+def stats(model: nn.Module, *, total: bool = False) -> Stats:
+    """Counts for the patched model's last generation, or with `total` for all since `patch`."""
+    result: Stats = _host().stats(model, total)
     return result
 
 

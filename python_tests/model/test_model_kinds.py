@@ -147,3 +147,40 @@ def test_gemma_4_unified_on_text():
     config = AutoConfig.for_model("gemma4_unified", text_config=text)
     assert config.text_config.use_bidirectional_attention == "vision"
     assert_like_stock(AutoModelForCausalLM.from_config(config).eval())
+
+
+@pytest.mark.parametrize("wanted", [1, 5])
+def test_gemma_4_gives_just_the_logits_that_are_asked_for(wanted):
+    model, ids = build("gemma4_text that shares keys"), torch.tensor([prompt(90)])
+    with torch.no_grad():
+        stock = model(ids, logits_to_keep=wanted).logits
+        patch(model, SCOUTING)
+        assert_logits(model(ids, logits_to_keep=wanted).logits, stock)
+
+
+def tuned_mla(**options):
+    config = LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False, **options)
+    return get_peft_model(build("deepseek_v3", first_k_dense_replace=2), config).eval()
+
+
+@torch.no_grad()
+def test_mla_follows_an_adapter_that_is_turned_off_between_steps():
+    def last_logits():
+        cache = model(ids[:, :-2]).past_key_values
+        model(ids[:, -2:-1], past_key_values=cache)
+        with model.disable_adapter():
+            return model(ids[:, -1:], past_key_values=cache).logits
+
+    model, ids = tuned_mla(), torch.tensor([prompt(20)])
+    stock = last_logits()
+    patch(model, budget=100)
+    assert_logits(last_logits(), stock)
+
+
+@pytest.mark.filterwarnings("ignore:.*bias")
+def test_mla_refuses_what_it_cannot_absorb():
+    with pytest.raises(ValueError, match="kv_b_proj has a bias"):
+        patch(tuned_mla(lora_bias=True))
+    patch(model := tuned_mla())
+    with pytest.raises(ValueError, match="cannot be absorbed with adapter_names"):
+        model(torch.tensor([prompt(9)] * 2), adapter_names=["default", "__base__"])

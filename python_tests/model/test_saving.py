@@ -150,7 +150,7 @@ def saved(tmp_path):
         (lambda m: build("qwen2"), {}, "another model: model_type was 'llama', and is now 'qwen2'"),
         (lambda m: build(num_hidden_layers=3), {}, "another model: num_hidden_layers was 2"),
         (lambda m: build(rope_theta=5e5), {}, "another model: rope_parameters.rope_theta was"),
-        (lambda m: build(), {}, "another model: weights was"),
+        (lambda m: build(), {}, "another model: the digest of the weights"),
         (lambda m: m.bfloat16(), {}, "another model: dtype was 'float32'"),
         (lambda m: m, {"budget": 32}, "other settings: budget was 24, and is now 32"),
         (lambda m: m, {"cache_dtype": "fp8"}, "other settings: cache_dtype was None"),
@@ -202,10 +202,47 @@ def test_a_damaged_or_later_file(saved, damage, message):
     with safetensors.safe_open(path, "pt") as file:
         header = json.loads(file.metadata()["sfi_cuda"])
     tensors = safetensors.torch.load(path.read_bytes())
+    del header["checksum"]
     damage(header, tensors)
     safetensors.torch.save_file(tensors, path, {"sfi_cuda": json.dumps(header)})
     with pytest.raises(ValueError, match=message):
         sfi_cuda.load_cache(model, path)
+
+
+def test_one_changed_byte(saved):
+    model, _, path = saved
+    data = bytearray(path.read_bytes())
+    data[-3000] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match="checksum is wrong"):
+        sfi_cuda.load_cache(model, path)
+
+
+def test_only_what_filled_a_cache_can_save_it(tmp_path):
+    def tuned(alpha):
+        config = LoraConfig(target_modules=["k_proj"], init_lora_weights=False, lora_alpha=alpha)
+        torch.manual_seed(0)
+        patch(model := get_peft_model(build(), config).eval())
+        return model
+
+    model, louder = tuned(8), tuned(64)
+    feed(model, cache := DynamicCache(), [prompt(9)])
+    with pytest.raises(ValueError, match="filled by another model"):
+        sfi_cuda.save_cache(louder, cache, tmp_path / "cache")
+    with model.disable_adapter(), pytest.raises(ValueError, match="filled with the adapters"):
+        sfi_cuda.save_cache(model, cache, tmp_path / "cache")
+    sfi_cuda.save_cache(model, cache, tmp_path / "cache")
+    with pytest.raises(ValueError, match="scaling was"):
+        sfi_cuda.load_cache(louder, tmp_path / "cache")
+
+
+def test_saving_keeps_a_link_and_a_files_mode(saved):
+    model, cache, path = saved
+    path.chmod(0o600)
+    (link := path.with_name("link")).symlink_to(path)
+    sfi_cuda.save_cache(model, cache, link)
+    assert link.is_symlink()
+    assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_other_files_and_other_caches(saved):

@@ -31,10 +31,11 @@ def test_the_flash_kernel_gets_arguments_that_it_has_and_is_checked():
     functions = (x for x in ast.parse(source.read_text()).body if isinstance(x, ast.FunctionDef))
     arguments = next(x.args for x in functions if x.name == "flash_attn_varlen_func")
     names, idle = [x.arg for x in arguments.args], mock.Mock()
+    shape = LayerShape(4, HeadShape(2, 64, torch.bfloat16))
     with (
         mock.patch.object(fa_utils, "flash_attn_varlen_func", idle, create=True),
         mock.patch.object(fa_utils, "get_flash_attn_version", autospec=True, return_value=3),
-        pytest.raises(RuntimeError, match="flash kernel gives a wrong result"),
+        pytest.warns(UserWarning, match="flash kernel gives a wrong result"),
     ):
-        flash_for(LayerShape(4, HeadShape(2, 64, torch.bfloat16)), True, torch.device("cpu"))
+        assert flash_for(shape, True, torch.device("cpu")) is None
     assert set(names[: -len(arguments.defaults)]) <= set(idle.call_args.kwargs) <= set(names)

@@ -34,6 +34,8 @@ def engines(tmp_path_factory):
     jobs = {(kind, mode): one(kind, x) for kind in KINDS for mode, x in MODES.items()}
     jobs |= {("qwen3_next", mode): one("qwen3_next", MODES[mode]) for mode in ("covering", "stock")}
     jobs["fp8"] = one("llama", SMALL, kv_cache_dtype="fp8", max_num_batched_tokens=512)
+    skipped = {"kv_cache_dtype": "fp8", "kv_cache_dtype_skip_layers": ["0", "1"]}
+    jobs["skipped"] = one("llama", SMALL, **skipped)
     jobs["sliding"] = one("mistral", {})
     return paths, dict(zip(jobs, run(folder, *jobs.values()), strict=True))
 
@@ -93,6 +95,7 @@ def test_fp8(engines):
         for dtype in ("fp8", None)
     )
     assert_equal(runs_of(results["fp8"]), fp8)
+    assert_equal(runs_of(results["skipped"]), plain)
     with pytest.raises(AssertionError):
         assert_equal(results["fp8"]["runs"], plain)
 

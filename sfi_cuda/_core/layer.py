@@ -63,7 +63,9 @@ class Layer:
         used, b = pages[: pages_for(length)].to(self.device), self.buffers
 
         def gather(cache: Tensor) -> Tensor:
-            return cache.permute(2, 0, 1, 3).index_select(1, used).flatten(1, 2)[None, :, :length]
+            # Along any other dimension, torch would first copy all of a strided cache.
+            taken = cache.transpose(1, 2).index_select(0, used)
+            return taken.transpose(0, 1).flatten(1, 2)[None, :, :length]
 
         def tokens(cache: Tensor, dim: int, place: int) -> Tensor:
             x = gather(cache)[..., :dim]

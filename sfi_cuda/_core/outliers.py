@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-_SAMPLE = 256  # tokens of each row, at most twice this
+_SAMPLE = 256  # the most tokens of each row
 # A head's root mean square, over that of its median channel. Rounding to e4m3 is 2.6% of the first,
 # and the second is what tells tokens apart.
 _MOST_SKEW = 5

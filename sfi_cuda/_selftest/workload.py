@@ -57,7 +57,7 @@ class Workload:
         self._random = random = torch.Generator(device).manual_seed(0)
         batch, pages = len(lengths), -(-max(lengths) // page_size)
 
-        require_room(2 * batch * max(lengths) * heads.kv * heads.dim * dtype.itemsize, device)
+        require_room(2 * batch * pages * page_size * heads.kv * heads.dim * dtype.itemsize, device)
 
         def pool() -> Tensor:
             x = noise((batch * pages, page_size, heads.kv, heads.dim), dtype, random)

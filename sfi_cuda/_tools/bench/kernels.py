@@ -9,24 +9,13 @@ import torch
 
 from sfi_cuda import ops
 from sfi_cuda._selftest.workload import Call, Heads, Workload
+from sfi_cuda._tools.bench.names import SHAPES as SIZES
+from sfi_cuda._tools.bench.names import WHOLE
 from sfi_cuda._tools.bench.peers import peers_of
 from sfi_cuda._tools.bench.report import Row
 from sfi_cuda._tools.bench.timing import Machine
 
-SHAPES = {
-    "llama-3-8b": Heads(32, 8, 128),
-    "llama-3-70b": Heads(64, 8, 128),
-    "qwen2.5-7b": Heads(28, 4, 128),
-    "gemma-2-9b": Heads(16, 8, 256),
-    "gpt-oss-20b": Heads(64, 8, 64),
-    "granite-4-350m": Heads(16, 4, 64),
-    "smollm2-135m": Heads(9, 3, 64),
-    "deepseek-v2-lite": Heads(16, 1, 576, 512),
-    "deepseek-v3": Heads(128, 1, 576, 512),
-}
-_WHOLE = ("dense_decode", "scored_decode", "sketch_tokens", "append_tokens", "schedule_step")
-_KEEPING = ("sparse_decode:packed", "sparse_decode:indices", "mixed_decode", "scout_tokens")
-OPS = (*_WHOLE, *_KEEPING, "select_tokens", "topk_blocks", "pack_tokens", "layer_step")
+SHAPES = {name: Heads(*sizes) for name, sizes in SIZES.items()}
 
 COLUMNS = {
     "op": ("Op", "{}"),
@@ -48,7 +37,7 @@ def measure(
     for share in (None, *shares):
         w = workload if share is None else keeping(workload, share)
         for name, call in w.calls(ops).items():
-            if name in (*names, "dense_decode") and (name in _WHOLE) == (share is None):
+            if name in (*names, "dense_decode") and (name in WHOLE) == (share is None):
                 calls[name, share], runs[name, share] = call, call.run
                 if name in names:
                     runs |= {(name, share, peer): run for peer, run in peers_of(name, w).items()}

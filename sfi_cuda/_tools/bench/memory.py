@@ -36,17 +36,20 @@ def _peak(source: Source, config: Config | None, context: int, batch: int) -> in
     stock = source.load()
     model, ids = source.twin(stock, config), torch.arange(1, 17)
     Stepper(model)(ids[None])  # mapped weights become resident
-    loaded = _start_over(source.device)
+    loaded = start_over(source.device)
     stepper = Prompt(stock, ids, context - STEPS, STEPS, synthetic=True).stepper(model, batch)
-    _start_over(source.device)
+    start_over(source.device)
     for token in ids[:STEPS]:
         stepper(token.expand(batch, 1))
-    on_cuda = source.device.type == "cuda"
-    peak = torch.cuda.max_memory_allocated(source.device) if on_cuda else resident("VmHWM")
-    return peak - loaded
+    return peak(source.device) - loaded
 
 
-def _start_over(device: torch.device) -> int:
+def peak(device: torch.device) -> int:
+    """The most bytes in use since `start_over`."""
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else resident("VmHWM")
+
+
+def start_over(device: torch.device) -> int:
     """Forgets the peak so far, and returns the bytes in use."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

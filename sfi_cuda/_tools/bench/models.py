@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, logging
+from transformers import AutoModelForCausalLM
 from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache
 
 import sfi_cuda
+from sfi_cuda._core.free_memory import require_room
 from sfi_cuda._extras import require
 from sfi_cuda._selftest.workload import noise
+from sfi_cuda._tools import loading
 from sfi_cuda.integrations.transformers._adopt import find_adopted
 from sfi_cuda.integrations.transformers._generate import only_decoding, running
 
@@ -32,13 +34,12 @@ class Source(NamedTuple):
     is_int8: bool = False
 
     def load(self) -> Any:
-        logging.disable_progress_bar()
         if self.random_weights:
-            config = AutoConfig.from_pretrained(self.model)
+            config = loading.model_config(self.model)
             with self.device:
                 model = AutoModelForCausalLM.from_config(config, dtype=self.dtype)
         else:
-            model = AutoModelForCausalLM.from_pretrained(self.model, dtype=self.dtype)
+            model = loading.model(self.model, self.dtype)
         model = model.to(self.device).eval()
         if self.is_int8:
             torchao = require("torchao.quantization", "dev")
@@ -49,9 +50,7 @@ class Source(NamedTuple):
         """A model of its own over the same weights. Without `config` it is stock."""
         twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
         if config is not None:
-            sfi_cuda.patch(
-                twin, AutoTokenizer.from_pretrained(self.tokenizer), config, linear=linear
-            )
+            sfi_cuda.patch(twin, loading.tokenizer(self.tokenizer), config, linear=linear)
         return twin
 
 
@@ -85,6 +84,9 @@ class Prompt:
         self._random_tokens = head - 1 if synthetic else 0
 
     def stepper(self, model: Any, batch: int) -> Stepper:
+        held = [x for x in self._cache.layers if type(x) is DynamicLayer and x.keys is not None]
+        token = sum(x.keys[:, :, 0].nbytes + x.values[:, :, 0].nbytes for x in held)
+        require_room(batch * self._context * token, model.device)
         stepper = Stepper(model, copy.deepcopy(self._cache))
         # These are drawn again for each mode, since a stored copy could fill a GPU.
         random = torch.Generator(model.device).manual_seed(0)

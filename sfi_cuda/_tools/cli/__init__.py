@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
-import argparse
+import io
+import os
+import re
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
-import torch
+from sfi_cuda._tools.cli.parser import make_parser
+from sfi_cuda._tools.terminal import one_line
 
-from sfi_cuda._tools.cli import bench, check, evaluate, generate
+# torch raises a plain RuntimeError for most allocations that fail.
+_NO_MEMORY = re.compile("out of memory|can't allocate|size calculation overflowed", re.IGNORECASE)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="sfi-cuda", description="Slow-Fast Inference")
-    commands = parser.add_subparsers(dest="command", required=True)
-    generate.add_parser(commands)
-    check.add_parser(commands)
-    evaluate.add_parser(commands)
-    bench.add_parser(commands)
-    args = parser.parse_args(arguments)
+    args = make_parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    module, function = args.run.split(":")
     try:
-        status: int = args.run(args)
-    except (ImportError, MemoryError, OSError, ValueError, torch.OutOfMemoryError) as error:
-        print(f"sfi-cuda: error: {error}", file=sys.stderr)
+        status: int = getattr(import_module(f"{__name__}.{module}"), function)(args)
+    except BrokenPipeError:  # The reader has left, so Python must not flush to it either.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ImportError, MemoryError, OSError, ValueError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):
+            raise
+        print(f"sfi-cuda: error: {one_line(str(error) or 'out of memory')}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print(file=sys.stderr)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import statistics
-from typing import Any
 
 import torch
 
@@ -13,7 +12,6 @@ from sfi_cuda._native import device as _device
 from sfi_cuda._selftest.check import errors, fp8_error, linear_error
 from sfi_cuda._selftest.workload import Heads, Workload
 from sfi_cuda._tools.bench.timing import timer
-from sfi_cuda._tools.cli import options
 
 _HEADS = {
     64: None,
@@ -25,12 +23,6 @@ _HEADS = {
     576: 512,
 }  # with v_dim, for MLA
 _TOKENS = 16384
-
-
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("check", help="test every kernel against the reference")
-    parser.set_defaults(run=run)
-    options.add_device(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -16,8 +16,11 @@ _MARKS = {
 }
 
 
-def read_document(path: str) -> str:
-    """`-` is standard input. Encoding, line ends and Unicode form do not change the result."""
+def read_document(path: str, keeps_lines: bool = False) -> str:
+    """`-` is standard input. Encoding, line ends and Unicode form do not change the result.
+
+    Blank lines at its ends are dropped, unless it `keeps_lines`.
+    """
     data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     encoding = _encoding(data)
     try:
@@ -32,7 +35,8 @@ def read_document(path: str) -> str:
     text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise ValueError(f"{path} is empty")
-    return unicodedata.normalize("NFC", text).strip("\n")
+    text = unicodedata.normalize("NFC", text)
+    return text if keeps_lines else text.strip("\n")
 
 
 def _encoding(data: bytes) -> str:

@@ -13,24 +13,7 @@ from sfi_cuda._core.defaults import resolve
 from sfi_cuda._native import device as _device
 from sfi_cuda.config import Config
 
-DTYPES = ("float32", "bfloat16", "float16")
-
-
-def add_model(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", help="a name on the Hugging Face hub, or a folder")
-    add("--dtype", choices=DTYPES, help="default: float32 on the CPU, bfloat16 on CUDA")
-    add_device(parser)
-    add_settings(parser)
-
-
-def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
-
-
-def add_settings(parser: argparse.ArgumentParser) -> None:
-    text = "any other field of Config, such as scout=0; may be repeated"
-    parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help=text)
+_MOST = 2**24
 
 
 def placement(args: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
@@ -56,8 +39,8 @@ def settings(args: argparse.Namespace, *own: str) -> dict[str, Any]:
 
 
 def config(args: argparse.Namespace, **own: Any) -> Config:
-    """Of `own`, those that are None were not given."""
-    given = {name: value for name, value in own.items() if value is not None}
+    """Of `own`, those that are None were not given, and "none" stands for None."""
+    given = {name: None if x == "none" else x for name, x in own.items() if x is not None}
     try:
         return resolve(settings(args, *own) | given)
     except TypeError as error:
@@ -68,6 +51,8 @@ def at_least(args: argparse.Namespace, **lowest: int) -> None:
     for name, low in lowest.items():
         given = getattr(args, name)
         for value in given if isinstance(given, list) else [given]:
+            option = "--" + name.replace("_", "-")
             if value is not None and value < low:
-                option = "--" + name.replace("_", "-")
                 raise ValueError(f"{option} is {value}, but must be at least {low}")
+            if value is not None and value > _MOST and name != "seed":
+                raise ValueError(f"{option} is {value}, but must be at most {_MOST}")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from sfi_cuda._files import replacing
 from sfi_cuda._tools.eval.report import Row
 
 _PANELS = {"accuracy": ("Answers right, %", 100), "kl": ("KL from the dense model, on the text", 1)}
@@ -25,4 +26,5 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
                 axes.annotate(row["budget"] or "", point, (4, 4), textcoords="offset points")
         axes.set(xlabel="Cache bytes read, % of dense", ylabel=label, xlim=0)
     figure.axes[0].legend()
-    figure.savefig(path, dpi=110)
+    with replacing(path) as draft:
+        figure.savefig(draft, dpi=110)

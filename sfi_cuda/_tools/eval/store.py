@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from sfi_cuda._files import replacing
 from sfi_cuda.config import Config
 
 _FORMAT = 1
@@ -81,9 +82,8 @@ class Store:
         return data
 
     def _write(self) -> None:
-        draft = self.path.with_name(self.path.name + ".part")
-        draft.write_text(json.dumps(self._data), encoding="utf-8")
-        draft.replace(self.path)
+        with replacing(self.path) as draft:
+            draft.write_text(json.dumps(self._data), encoding="utf-8")
 
 
 def _fields(config: Config) -> dict[str, Any]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
-import tempfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from transformers import DynamicCache, StaticCache
 from transformers.cache_utils import LinearAttentionLayer
 
 from sfi_cuda._core.defaults import dense_limit, resolve
+from sfi_cuda._files import replacing
 from sfi_cuda._local import saved
 from sfi_cuda._local.cache import LocalCache
 from sfi_cuda.config import Config
@@ -26,35 +26,36 @@ from sfi_cuda.integrations.transformers._layer import PagedLayer, Shared
 _KEY = "sfi_cuda"
 
 
-def save(model: Any, cache: Any, path: Path) -> None:
+def save(model: Any, cache: Any, path: Path, prompt: str | None) -> None:
+    """`prompt` is a digest of the tokens, for a reader that wants just these."""
     if type(cache) not in (DynamicCache, StaticCache):
         raise TypeError(
             f"cache is a {type(cache).__name__}, but must be a DynamicCache or a StaticCache"
         )
     if (found := find_adopted(cache)) is None or not found.shared.owner.width:
         raise ValueError("the cache is empty, or a patched model was not the last to use it")
+    if (filled_by := found.shared.filled_by) is not None:
+        decoder, adapters = filled_by[0](), filled_by[1]
+        if not any(module is decoder for module in model.modules()):
+            raise ValueError("the cache was filled by another model")
+        if adapters != (now := _identity.adapters_of(decoder)):
+            raise ValueError(f"the cache was filled with the adapters {adapters}, not {now}")
     stored = found.shared.owner.__getstate__()
     header, tensors = stored["header"] | {"capacity": 0}, stored["tensors"]
     for number, layer in enumerate(cache.layers):
         own = _stock_tensors(layer, found.shared.owner.width)
         tensors |= {f"{number}.{name}": x.detach().clone().contiguous() for name, x in own.items()}
     header |= {"model": _identity.describe(model), "tensors": sorted(tensors)}
-    # The draft lies beside the file, since only a rename within one file system is atomic.
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-        draft = Path(folder, "part")
-        draft.touch()
-        mode = draft.stat().st_mode  # safetensors would ignore the umask
+    header |= {} if prompt is None else {"prompt": prompt}
+    header["checksum"] = _checksum(header, tensors)
+    with replacing(path) as draft:
         try:
             save_file(tensors, draft, {_KEY: json.dumps(header, sort_keys=True)})
         except SafetensorError as error:
             raise OSError(f"{path} cannot be written: {error}") from error
-        draft.chmod(mode)
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
 
 
-def load(model: Any, config: Config, path: Path) -> DynamicCache:
+def load(model: Any, config: Config, path: Path, prompt: str | None) -> DynamicCache:
     path.open("rb").close()  # Its errors name the cause.
     try:
         with safe_open(path, "pt") as file:
@@ -67,16 +68,28 @@ def load(model: Any, config: Config, path: Path) -> DynamicCache:
             _identity.require_same(
                 "other settings", _settings(resolve(header["settings"])), _settings(config)
             )
-            devices = _devices(model)
-            tensors = {
-                name: file.get_tensor(name).to(devices.get(name.partition(".")[0], model.device))
-                for name in header["tensors"]
-            }
+            if prompt is not None and header.get("prompt") != prompt:
+                raise ValueError("it was saved for another document or system prompt")
+            tensors = {name: file.get_tensor(name) for name in header["tensors"]}
+        if "checksum" in header and header.pop("checksum") != _checksum(header, tensors):
+            raise ValueError("it is damaged: its checksum is wrong")
+        devices = _devices(model)
+        for name, x in tensors.items():
+            tensors[name] = x.to(devices.get(name.partition(".")[0], model.device))
         return _build(model, {"header": header, "tensors": tensors})
-    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+    except (SafetensorError, json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is truncated, damaged, or no saved cache ({error})") from error
     except ValueError as error:
         raise ValueError(f"{path} cannot be loaded: {error}") from error
+
+
+def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> int:
+    checksum = zlib.crc32(json.dumps(header, sort_keys=True).encode())
+    for name in header["tensors"]:
+        checksum = zlib.crc32(
+            tensors[name].cpu().flatten().view(torch.uint8).numpy().data, checksum
+        )
+    return checksum
 
 
 def _settings(config: Config) -> dict[str, Any]:

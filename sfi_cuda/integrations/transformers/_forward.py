@@ -6,6 +6,7 @@ import inspect
 import warnings
 from functools import partial
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from sfi_cuda.integrations.transformers._adopt import Adopted, find_adopted
 from sfi_cuda.integrations.transformers._attention import NAMES
 from sfi_cuda.integrations.transformers._generate import generation_of, is_generating, rereads
 from sfi_cuda.integrations.transformers._graph import Replays
+from sfi_cuda.integrations.transformers._identity import adapters_of
 from sfi_cuda.integrations.transformers._layer import Shared
 from sfi_cuda.integrations.transformers._linear import Linears
 from sfi_cuda.integrations.transformers._override import Override
@@ -108,6 +110,7 @@ class Forward(Override):
 
     def _decode(self, shared: Shared, cache: Any, keywords: dict[str, Any]) -> Any:
         shared.attended, shared.readable, layers = set(), {}, shared.owner.layers
+        shared.kept_tokens = 0
         try:
             output = self.stock(**keywords, **{self._cache_name: cache})
         finally:
@@ -117,6 +120,8 @@ class Forward(Override):
                 f"{type(self.owner).__name__} does not call its attention function once for "
                 "each full-attention layer, with the keys that it caches"
             )
+        if shared.kept_tokens:
+            output.last_hidden_state = output.last_hidden_state[:, -shared.kept_tokens :]
         return output
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
@@ -128,6 +133,8 @@ class Forward(Override):
         owner = planned.shared.owner
         snapshot = Snapshot(inputs.cache, planned.stock_layers)
         output = self._run(inputs, planned, snapshot, self._replays_for(inputs, planned))
+        if inputs.tokens.shape[1] > 1:
+            planned.shared.filled_by = ref(self.owner), adapters_of(self.owner)
         if own_cache and self.tally and rereads(self.owner, inputs.tokens.shape[1]):
             owner.count_into(self.tally)
         if generation := generation_of(self.owner, inputs.cache):

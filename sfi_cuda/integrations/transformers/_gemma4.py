@@ -44,7 +44,8 @@ class KeepLastQueries(Override):
         is_lazy = all(type(mask) is LazyMask for mask in masks.values())
         if not (type(step) is Prefill and type(wanted) is int and wanted and is_lazy):
             return hidden, per_layer, rotary, masks
-        kept = step.fewest_queries(wanted)
+        assert found is not None
+        kept, found.shared.kept_tokens = step.fewest_queries(wanted), wanted
         *sliced, _ = self.stock(hidden, per_layer, rotary, {}, kept, cache, **kwargs)
         return *sliced, {kind: mask.for_last(sliced[0].shape[1]) for kind, mask in masks.items()}
 

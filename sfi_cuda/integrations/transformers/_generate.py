@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sfi_cuda import ops
+from sfi_cuda._core.stats import Tally
 from sfi_cuda._native.graphs import may_sample
 from sfi_cuda.integrations.transformers._graph import Replays
 from sfi_cuda.integrations.transformers._layer import PagedLayer
@@ -42,6 +44,7 @@ class Generation:
 
 
 _generation: ContextVar[Generation | None] = ContextVar("sfi_generation", default=None)
+_counting = threading.Lock()
 
 
 def generation_of(decoder: nn.Module, cache: Any) -> Generation | None:
@@ -109,6 +112,16 @@ class Generate(Override):
     def __init__(self, model: nn.Module, decoder: nn.Module) -> None:
         super().__init__(model, "generate")
         self._decoder = decoder
+        self.total: Tally | None = None
+        """Of all calls so far."""
+
+    def _count(self, cache: Any) -> None:
+        layers = (x for x in getattr(cache, "layers", ()) if isinstance(x, PagedLayer))
+        if (layer := next(layers, None)) is not None:
+            with _counting:
+                tally = layer.owner.tally
+                self.total = self.total or Tally(tally.sums.device, tally.layers)
+                self.total.add(tally.sums)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         names = ("inputs", "input_ids", "inputs_embeds", "attention_mask")
@@ -127,6 +140,7 @@ class Generate(Override):
                 output = self.stock(*args, **kwargs)
         finally:
             _mark_reading([*caches, generation.cache], False)
+            self._count(generation.cache)
         ops.check_faults()  # here it delays no step
         return output
 

@@ -20,19 +20,26 @@ _SAMPLES = 1024  # of each weight: hashing them all would take longer than loadi
 def describe(model: Any) -> dict[str, Any]:
     """It is the same on every device."""
     settings = json.loads(json.dumps(model.config.to_dict(), default=str))
-    tuned = next(
-        (m for m in model.modules() if hasattr(m, "disable_adapters") and hasattr(m, "base_layer")),
-        None,
-    )
-    adapters = [] if tuned is None or tuned.disable_adapters else sorted(tuned.active_adapters)
+    adapters = adapters_of(model)
     own = {"model_type": model.config.model_type, "dtype": str(model.dtype).removeprefix("torch.")}
-    return (
-        own | dict(_flattened(settings)) | {"active adapters": adapters, "weights": _digest(model)}
-    )
+    own |= dict(_flattened(settings)) | {"active adapters": sorted(adapters)}
+    return own | {"the adapters' scaling": adapters} | dict(_digests(model))
+
+
+def adapters_of(model: Any) -> dict[str, float]:
+    """Each active PEFT adapter, with the sum of its scales over the layers."""
+    adapters: dict[str, float] = {}
+    for module in model.modules():
+        if hasattr(module, "base_layer") and not getattr(module, "disable_adapters", True):
+            scales = getattr(module, "scaling", None)
+            for name in module.active_adapters:
+                scale = scales.get(name, 0) if isinstance(scales, dict) else 0
+                adapters[name] = adapters.get(name, 0) + float(scale)
+    return adapters
 
 
 def require_same(kind: str, stored: dict[str, Any], own: dict[str, Any]) -> None:
-    """A name that one side lacks comes from another version of transformers, and is passed over."""
+    """A name that one side lacks is passed over: it is offloaded, or new in transformers."""
     for name, value in own.items():
         if stored.get(name, value) != value:
             raise ValueError(
@@ -59,11 +66,13 @@ def _plain(weight: Any) -> Iterator[Tensor]:
         yield from _plain(getattr(weight, name))
 
 
-def _digest(model: Any) -> str:
-    digest = hashlib.sha256()
-    for _, weight in sorted(model.state_dict().items()):
-        for x in _plain(weight) if isinstance(weight, Tensor) else ():
-            if not x.is_meta:  # An odd step meets every column of a matrix.
-                sample = x.flatten()[:: x.numel() // _SAMPLES | 1]
-                digest.update(sample.to("cpu", torch.float32).numpy().tobytes())
-    return digest.hexdigest()[:16]
+def _digests(model: Any) -> Iterator[tuple[str, str]]:
+    """An offloaded weight has none."""
+    for name, weight in model.state_dict().items():
+        parts = list(_plain(weight)) if isinstance(weight, Tensor) else []
+        if parts and not any(x.is_meta for x in parts):
+            # An odd step meets every column of a matrix.
+            samples = (x.flatten()[:: x.numel() // _SAMPLES | 1] for x in parts)
+            data = b"".join(x.to("cpu", torch.float32).numpy().tobytes() for x in samples)
+            key = f"the digest of the weights {name.replace('.base_layer', '')}"
+            yield key, hashlib.sha256(data).hexdigest()[:8]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -36,12 +37,16 @@ class Shared:
         self.owner = owner
         self.edits: list[_Edit] = []
         """Since the last step."""
+        self.filled_by: tuple[ref[Any], object] | None = None
+        """The decoder and the adapters that read its last prompt. A copy does not know them."""
         # These describe the pass that is running.
         self.keywords: list[str] = []
         """The caller's own, which models hand on to every layer."""
         self.attended: set[int] = set()
         self.readable: dict[int, PagedLayer] = {}
         """The layers that have attended, and whose keys a later one may read."""
+        self.kept_tokens = 0
+        """If set, the model's head expects only so many of the decoder's last tokens."""
         self.is_static_step = False
         self.position: Tensor | None = None
         """While a graph is captured, this stands for the width, so that no number is frozen."""
@@ -77,8 +82,8 @@ class PagedLayer(CacheLayerMixin):
     def __init__(self, shared: Shared, number: int) -> None:
         self.shared, self.owner, self.number = shared, shared.owner, number
         self.edit_count = len(shared.edits)
-        self.projection: Tensor | None = None
-        """A computed MLA matrix. It belongs to the adapter that filled this cache."""
+        self.projection: tuple[object, Tensor] | None = None
+        """A computed MLA matrix, after the state of the adapters that gave it."""
         self.is_compileable = self.owner.capacity > 0
         self.max_cache_len = self.owner.capacity or -1
 

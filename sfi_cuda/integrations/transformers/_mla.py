@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sfi_cuda._core.layer import AttentionOptions
 from sfi_cuda._local.steps import Chain, Prefill
+from sfi_cuda.integrations.transformers._identity import adapters_of
 from sfi_cuda.integrations.transformers._layer import PagedLayer
 from sfi_cuda.integrations.transformers._override import Override
 
@@ -68,8 +69,21 @@ class KeepLatent(Override):
         # An adapter or a quantized layer shows its matrix only when it is run: once a prefill.
         step = layer.owner.step
         prefills = isinstance(step.steps[0] if isinstance(step, Chain) else step, Prefill)
-        if prefills or layer.projection is None:
-            with torch.no_grad():
-                identity = torch.eye(like.shape[3], dtype=like.dtype, device=like.device)
-                layer.projection = projection(identity).T.contiguous()
-        return layer.projection.to(like.dtype)
+        state = adapters_of(projection)
+        if prefills or layer.projection is None or layer.projection[0] != state:
+            layer.projection = state, _matrix_of(projection, like, is_checked=prefills)
+        return layer.projection[1].to(like.dtype)
+
+
+@torch.no_grad()
+def _matrix_of(projection: Any, like: Tensor, is_checked: bool) -> Tensor:
+    """Checking it reads the device."""
+    hooks = projection._forward_pre_hooks.values()
+    if any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks):
+        raise ValueError("kv_b_proj cannot be absorbed with adapter_names, an adapter for each row")
+    size = like.shape[3]
+    results = projection(torch.eye(size + 1, size, dtype=like.dtype, device=like.device))
+    if is_checked and results[-1].any():
+        raise ValueError("kv_b_proj has a bias, which cannot be absorbed")
+    matrix: Tensor = results[:-1].T.contiguous()
+    return matrix

@@ -49,7 +49,8 @@ class _Patch:
         planner = Planner(self.decoder, config, boundaries, bool(latent))
         linears = Linears(model, self.decoder) if linear else None
         self.forward = Forward(self.decoder, planner, cuda_graph, linears)
-        self._overrides: list[Override] = [self.forward, Generate(model, self.decoder), *latent]
+        self.generate = Generate(model, self.decoder)
+        self._overrides: list[Override] = [self.forward, self.generate, *latent]
         self._overrides += [CompileOnlyDecoding(model), NoteCopies(model)]
         self._overrides += _gemma4.overrides(model, self.decoder)
         self._overrides += [
@@ -92,7 +93,7 @@ def patch(
     model: Any, tokenizer: Tokenizer | None, config: Config, cuda_graph: bool, linear: bool
 ) -> _Scope:
     inner, boundaries = _unwrapped(model), None
-    _check(inner)
+    check(inner)
     if config.budget is not None:
         tokenizer = _find_tokenizer(inner) if tokenizer is None else tokenizer
         boundaries = boundary_table(tokenizer, inner.get_input_embeddings().weight.shape[0])
@@ -135,19 +136,20 @@ def _installed(model: nn.Module, advice: str) -> _Patch:
     return installed
 
 
-def save_cache(model: nn.Module, cache: Any, path: Path) -> None:
-    _file.save(_installed(model, "save its cache before unpatch").model, cache, path)
+def save_cache(model: nn.Module, cache: Any, path: Path, prompt: str | None = None) -> None:
+    _file.save(_installed(model, "save its cache before unpatch").model, cache, path, prompt)
 
 
-def load_cache(model: nn.Module, path: Path) -> Any:
+def load_cache(model: nn.Module, path: Path, prompt: str | None = None) -> Any:
     installed = _installed(model, "patch it with the settings that the cache was saved with")
-    return _file.load(installed.model, installed.config, path)
+    return _file.load(installed.model, installed.config, path, prompt)
 
 
-def stats(model: nn.Module) -> Stats:
+def stats(model: nn.Module, total: bool) -> Stats:
     installed = _installed(model, "read its stats before unpatch")
     ops.check_faults()
-    return Stats() if installed.forward.tally is None else installed.forward.tally.stats()
+    tally = installed.generate.total if total else installed.forward.tally
+    return Stats() if tally is None else tally.stats()
 
 
 def _unwrapped(model: Any) -> Any:
@@ -169,7 +171,7 @@ def _decoder_of(model: Any) -> Any:
     return decoder
 
 
-def _check(model: Any) -> None:
+def check(model: Any) -> None:
     name = type(model).__name__
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model is a {name}, but must be a transformers PreTrainedModel")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from functools import cache
 
 import torch
@@ -44,5 +45,9 @@ def flash_for(layer: LayerShape, has_sinks: bool, device: torch.device) -> Flash
             fa_version=version,
         )
 
-    check_flash(flash, layer, has_sinks, device)
+    try:
+        check_flash(flash, layer, has_sinks, device)
+    except Exception as error:  # Its three versions each refuse in ways of their own.
+        warnings.warn(f"prompts take torch's slower kernel: {error}", stacklevel=1)
+        return None
     return flash

@@ -15,7 +15,8 @@ NEEDS = {
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "prepare_inputs gather_batch_req_state",
     "vllm.v1.worker.gpu.model_runner:BatchReqState": "has_prefill idx_mapping_np "
     "decode_graph_eligible",
-    "vllm.v1.worker.gpu.cudagraph_utils:BatchExecutionDescriptor": "cg_mode",
+    "vllm.v1.worker.gpu.cudagraph_utils:BatchExecutionDescriptor": "cg_mode num_reqs",
+    "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager": "dispatch",
     "vllm.v1.worker.gpu.input_batch:InputBatch": "req_ids prefill_len_np input_ids "
     "num_reqs_after_padding",
     "vllm.v1.core.sched.output:SchedulerOutput": "finished_req_ids preempted_req_ids "
@@ -37,8 +38,14 @@ NEEDS = {
 
 
 def _attach(worker: Any, listener: Listener) -> None:
-    runner = worker.model_runner
-    sizes = sorted(worker.vllm_config.compilation_config.cudagraph_capture_sizes or ())
+    runner, config = worker.model_runner, worker.vllm_config
+
+    def graph_rows(rows: int) -> int:
+        """Data-parallel ranks all take the graph of the busiest, which may be the largest."""
+        if config.parallel_config.data_parallel_size > 1:
+            most = config.compilation_config.max_cudagraph_capture_size or 0
+            return max(min(most, config.scheduler_config.max_num_seqs), rows)
+        return int(runner.cudagraph_manager.dispatch(rows, rows, 1, 0).num_reqs or rows)
 
     def gather(stock: Any, *args: Any, **kwargs: Any) -> Any:
         """vLLM would replay a graph for a prompt's last token too, and for rows of any length."""
@@ -46,9 +53,8 @@ def _attach(worker: Any, listener: Listener) -> None:
         if batch is None or uniform_tokens is None:
             return batch, uniform_tokens
         rows = batch.idx_mapping_np
-        padded = next((size for size in sizes if size >= len(rows)), len(rows))
         longest = int(runner.req_states.num_computed_tokens_np[rows].max()) + 1
-        if not batch.has_prefill and listener.fits_graph(padded, longest):
+        if not batch.has_prefill and listener.fits_graph(graph_rows(len(rows)), longest):
             return batch, uniform_tokens
         return batch._replace(decode_graph_eligible=False), None
 

@@ -37,6 +37,7 @@ class Attachment:
         self._config = config_of(self._vllm)
         self._scheduled: Scheduled | None = None
         self._step: Step | None = None
+        self._fault: ValueError | None = None
         self._profiled_scratch, self._slots = 0, 0
         self._logged, self._next_log = Stats(), 0.0
         worker.sfi_stats = self._stats
@@ -146,6 +147,8 @@ class Attachment:
         return result
 
     def _execute(self, stock: Any, scheduled: Any) -> Any:
+        if self._fault is not None:
+            raise self._fault
         # A request that is admitted again has lost its blocks, or has a longer prompt.
         state, was_busy = self.state, bool(self.state.running)
         for name in scheduled.preempted_req_ids or ():
@@ -169,7 +172,10 @@ class Attachment:
         return result
 
     def _stats(self) -> dict[str, Any]:
-        ops.check_faults()
+        try:
+            ops.check_faults()
+        except ValueError as fault:  # Raised here, it would end only the server's logging.
+            self._fault = fault
         state = self.state
         *_, bytes_read, dense_bytes = state.tally.sums.tolist()
         return vars(state.tally.stats()) | {

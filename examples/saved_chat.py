@@ -1,0 +1,37 @@
+"""Reads a document once, saves its cache, and holds a chat from the file.
+
+usage: python examples/saved_chat.py MODEL DOCUMENT CACHE QUESTION...
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import sfi_cuda
+
+name, document, file, *questions = sys.argv[1:]
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+sfi_cuda.patch(model)
+
+messages = [{"role": "system", "content": Path(document).read_text(encoding="utf-8-sig")}]
+# The file checks the model and the settings. That it is this document's is up to you.
+if not Path(file).exists():
+    start = tokenizer.apply_chat_template(messages, return_tensors="pt")
+    with torch.no_grad():
+        sfi_cuda.save_cache(model, model(**start, logits_to_keep=1).past_key_values, file)
+
+for question in questions:
+    messages.append({"role": "user", "content": question})
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    # Only the turns after the document are read.
+    cache = sfi_cuda.load_cache(model, file)
+    output = model.generate(**inputs, past_key_values=cache, max_new_tokens=24, do_sample=False)
+    answer = tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+    messages.append({"role": "assistant", "content": answer})
+    print(answer)
+print(sfi_cuda.stats(model, total=True))

@@ -1,0 +1,248 @@
+"""`generate` and `chat`, on small random models."""
+
+import io
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import sfi_cuda
+from sfi_cuda._tools.ask import reader
+from sfi_cuda._tools.ask.template import Template
+from sfi_cuda._tools.cli import main
+from sfi_cuda._tools.terminal import printable
+
+SMALL = ["--budget=32", "--recent=32", "--max-new-tokens=8"]
+
+
+def answers(capsys, *arguments):
+    assert main(["generate", *map(str, arguments), *SMALL, "--json"]) == 0
+    out, err = capsys.readouterr()
+    return json.loads(out)["answers"], err
+
+
+def refusal(capsys, *arguments):
+    assert main(list(map(str, arguments))) == 2
+    *_, line = capsys.readouterr().err.splitlines()
+    assert line.startswith("sfi-cuda: error: ")
+    return line
+
+
+def from_scratch(folder, messages):
+    model, tokenizer = (x.from_pretrained(folder) for x in (AutoModelForCausalLM, AutoTokenizer))
+    sfi_cuda.patch(model, budget=32, recent=32)
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    output = model.generate(**inputs, max_new_tokens=8, do_sample=False)
+    return tokenizer.decode(output[0, -8:], skip_special_tokens=True)
+
+
+def asking(document, question):
+    return {
+        "role": "user",
+        "content": f"{Path(document).read_text().strip()}\n\nQuestion: {question}",
+    }
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "granitemoehybrid with mamba"])
+def test_several_questions_read_the_document_once(capsys, make_talker, document, family):
+    talker, questions = make_talker("talker", family), ["Who sat?", "Who ran?"]
+    results, report = answers(capsys, talker, document, *questions, "--system=Be brief.")
+    system = {"role": "system", "content": "Be brief."}
+    expected = [from_scratch(talker, [system, asking(document, x)]) for x in questions]
+    assert [x["text"] for x in results] == expected
+    assert results[1]["stats"]["fast_steps"] > 0
+    assert len(re.findall(r"Reading \d+ tokens +0%", report)) == 1
+
+
+def test_a_prompt_cache_serves_only_what_it_was_made_for(capsys, make_talker, talker, document):
+    option = f"--prompt-cache={document}.cache"
+    (first,), report = answers(capsys, talker, document, "Who sat?", option)
+    (second,), report = answers(capsys, talker, document, "Who sat?", option)
+    assert second["text"] == first["text"]
+    assert "Reading" not in report
+
+    stored, command = Path(f"{document}.cache").read_bytes(), [document, "Why?", option, *SMALL]
+    assert "another model" in refusal(
+        capsys, "generate", make_talker("other", rms_norm_eps=0.1), *command
+    )
+    assert "budget was 32" in refusal(capsys, "generate", talker, *command, "--budget=none")
+    assert "system prompt" in refusal(capsys, "generate", talker, *command, "--system=Hi")
+    Path(document).write_text(Path(document).read_text().replace("cat", "rat", 1))
+    assert "another document" in refusal(capsys, "generate", talker, *command)
+    assert Path(f"{document}.cache").read_bytes() == stored
+
+
+@pytest.mark.parametrize("settings", [[], ["--set=cache_dtype=fp8"]])
+def test_compare_gives_stock_and_dense_mode_an_exact_cache(capsys, talker, document, settings):
+    (own,), report = answers(capsys, talker, document, "Who?", "--compare", *settings)
+    assert main(["generate", talker, document, "Who?", "--budget=none", "--max-new-tokens=8"]) == 0
+    assert capsys.readouterr().out == printable(own["stock"]["text"]) + "\n"
+    assert own["dense"]["text"] == own["stock"]["text"]
+    assert ("are the same" in report) == (own["text"] == own["stock"]["text"])
+    assert "from reading less" in report
+
+
+def test_sampling_follows_the_seed(capsys, make_talker, document):
+    talker, options = make_talker("base", template=None), ["--temperature=2", "--top-k=0"]
+    texts = [
+        answers(capsys, talker, document, "Who?", *options, f"--seed={n}")[0][0]["text"]
+        for n in (1, 1, 2)
+    ]
+    assert texts[0] == texts[1] != texts[2]
+
+
+def test_a_model_cannot_drive_the_terminal(capsys, talker, document):
+    said = "\x1b]0;title\x07\x9b2J\r\u202e"
+    with mock.patch("transformers.PreTrainedTokenizerBase.decode", return_value=said + "\n"):
+        assert (
+            main(["generate", talker, document, said, "--budget=none", "--max-new-tokens=2"]) == 0
+        )
+        out, err = capsys.readouterr()
+        assert answers(capsys, talker, document, "Who?")[0][0]["text"] == said + "\n"
+    assert r"\x1b]0;title\x07\x9b2J\r\u202e" in out
+    assert not re.search("[\x1b\x07\x9b\u202e]", out + err)
+
+
+def test_a_document_that_spells_a_special_token_stays_text(talker):
+    tokenizer = AutoTokenizer.from_pretrained(talker)
+    template = Template(tokenizer, None, 2048, 1)
+    ids = template.encode([template.question("Why?", "It says <end> here.")])
+    assert ids.count(tokenizer.eos_token_id) == 1
+    assert "It says <end> here." in tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def test_a_chat_goes_on_after_ctrl_c_and_after_a_question_that_is_too_long(
+    capsys, monkeypatch, talker, document
+):
+    put, said = reader._Streamer.put, []
+
+    def interrupted(self, value):
+        if len(self.arrivals) == 3 and not said:
+            said.append(self.tokenizer.decode(self._answer.tokens))
+            raise KeyboardInterrupt
+        put(self, value)
+
+    monkeypatch.setattr(reader._Streamer, "put", interrupted)
+    monkeypatch.setattr(
+        sys, "stdin", io.StringIO(f"Who sat?\r\n\n{'x' * 3000}\nAnd then, who ran?\n")
+    )
+    assert main(["chat", talker, document, *SMALL]) == 0
+    out, err = capsys.readouterr()
+    turns = [
+        {"role": "assistant", "content": said[0]},
+        {"role": "user", "content": "And then, who ran?"},
+    ]
+    expected = from_scratch(talker, [asking(document, "Who sat?"), *turns])
+    assert out == printable(f"{said[0]}\n{expected}\n")
+    assert "Stopped." in err
+    assert "That question is left out" in err
+
+
+def test_totals_add_up_generations(talker):
+    model, ids = AutoModelForCausalLM.from_pretrained(talker), torch.arange(1, 201)[None]
+    sfi_cuda.patch(model, budget=32, recent=32)
+    assert sfi_cuda.stats(model, total=True) == sfi_cuda.Stats()
+    model.generate(ids, max_new_tokens=6, do_sample=False)
+    long = sfi_cuda.stats(model)
+    model.generate(ids[:, :9], max_new_tokens=4, do_sample=False)
+    total = sfi_cuda.stats(model, total=True)
+    assert sfi_cuda.stats(model) == sfi_cuda.Stats(dense_steps=3)
+    assert (total.fast_steps, total.dense_steps) == (long.fast_steps, 3) == (5, 3)
+    weight, short = sum(range(201, 206)), sum(range(10, 13))
+    mean = (long.kv_read_fraction * weight + short) / (weight + short)
+    assert total.kv_read_fraction == pytest.approx(mean)
+
+
+def test_a_huge_document_is_refused_without_tokenizing_it(capsys, talker, document):
+    Path(document).write_text("word " * 2_000_000)
+    kind, lengths = type(AutoTokenizer.from_pretrained(talker)), []
+    encode = kind.encode
+
+    def noted(self, text, **options):
+        lengths.append(len(text))
+        return encode(self, text, **options)
+
+    with mock.patch.object(kind, "encode", noted):
+        assert "context, 2048 tokens" in refusal(capsys, "generate", talker, document, "Why?")
+    assert 0 < sum(lengths) < 50_000
+
+
+@pytest.mark.parametrize("command", ["generate", "compare", "chat", "eval", "bench"])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda x: x.rename(x.with_name("moved")), "there is no folder"),
+        (lambda x: (x / "config.json").unlink(), "has no config.json"),
+        (lambda x: (x / "config.json").write_text("{"), "the config of"),
+        (lambda x: [f.unlink() for f in x.glob("tokenizer*")], "no tokenizer"),
+        (
+            lambda x: (f := x / "model.safetensors").write_bytes(f.read_bytes()[:-99]),
+            "the weights of",
+        ),
+    ],
+)
+def test_a_broken_model(capsys, talker, document, command, damage, message):
+    damage(Path(talker))
+    Path(document).write_text("The cat sat on the mat. " * 70)
+    rest = {
+        "chat": [talker, document, "--max-new-tokens=1"],
+        "eval": [
+            talker,
+            document,
+            "--length=1500",
+            "--questions=1",
+            "--reasoning-tokens=0",
+            f"--out={document}.json",
+        ],
+        "bench": ["decode", talker, "--context=99", "--steps=1"],
+    }.get(command, [talker, document, "Why?", "--max-new-tokens=1"])
+    assert message in refusal(capsys, command, *rest)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("kernels --shape 7,3,64", "Q must be a multiple of KV"),
+        ("kernels --shape 8,2,70", "--shape is 8,2,70"),
+        ("kernels --batch 9000000", "memory"),
+        ("kernels --context 99999999999999999999", "--context is"),
+        ("kernels --page-size 16000000", "memory"),
+        ("decode MODEL --synthetic --context 16000000 --batch 9000 --steps 1", "memory"),
+        ("decode MODEL --budget 0", "budget is 0"),
+        ("decode MODEL --budget 8 --set budget=9", "--set names 'budget'"),
+    ],
+)
+def test_bad_benchmarks(capsys, talker, arguments, message):
+    assert message in refusal(capsys, "bench", *arguments.replace("MODEL", talker).split())
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--temperature=nan", "--temperature is nan"),
+        ("--top-p=0.5", "need a --temperature"),
+        ("--prompt-cache=/no/such/file", "there is no folder /no/such"),
+        ("--system=\udcff", "not valid Unicode"),
+    ],
+)
+def test_bad_options(capsys, talker, document, option, message):
+    assert message in refusal(capsys, "generate", talker, document, "Why?", option)
+
+
+@pytest.mark.parametrize("option", ["--version", "--help"])
+def test_help_does_not_wait_for_torch(option):
+    command = [sys.executable, Path(sys.executable).with_name("sfi-cuda"), option]
+    done = subprocess.run(
+        [command[0], "-Ximporttime", *command[1:]], capture_output=True, text=True
+    )
+    assert "sfi-cuda" in done.stdout
+    assert "argparse" in done.stderr
+    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)

@@ -1,0 +1,1 @@
+"""Answering prompts, for `generate`, `chat` and `compare`."""

@@ -1,0 +1,230 @@
+"""Every command's arguments. Nothing here imports torch, so help is quick.
+
+Each command's `run` is the module and the function that carry it out.
+"""
+
+from __future__ import annotations
+
+import argparse
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, NoReturn
+
+from sfi_cuda._tools.bench.names import MODES, OPS, SHAPE_HELP
+from sfi_cuda._tools.eval.tasks import MAX_QUESTIONS
+from sfi_cuda._tools.terminal import one_line
+from sfi_cuda.config import Config
+
+EVAL_LENGTH = 8192
+_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DOCUMENT = "a text file in UTF-8 or UTF-16"
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {one_line(message)} (see --help)\n")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="sfi-cuda", description="Slow-Fast Inference")
+    parser.add_argument("--version", action="version", version=f"sfi-cuda {_version()}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for add in (_add_generate, _add_chat, _add_compare, _add_check, _add_eval, _add_bench):
+        add(commands)
+    return parser
+
+
+def _version() -> str:
+    try:
+        return version("sfi_cuda")
+    except PackageNotFoundError:
+        return "(not installed)"
+
+
+def _add_generate(commands: Any) -> None:
+    parser = commands.add_parser("generate", help="answer questions about a document")
+    parser.set_defaults(run="generate:run")
+    _add_answering(parser)
+    add = parser.add_argument
+    add("document", help=f"{_DOCUMENT}, or - for standard input")
+    add("questions", nargs="+", metavar="question", help="the document is read once for all")
+    add("--compare", action="store_true", help="also answer in dense mode and with the stock model")
+    add("--json", action="store_true", help="print one JSON document in place of the answers")
+    _add_prompt_cache(parser)
+
+
+def _add_chat(commands: Any) -> None:
+    parser = commands.add_parser("chat", help="hold a conversation over a document")
+    parser.set_defaults(run="chat:run")
+    _add_answering(parser, 512)
+    parser.add_argument("document", help=_DOCUMENT)
+    _add_prompt_cache(parser)
+
+
+def _add_compare(commands: Any) -> None:
+    text = "say whether SFI is faster on your prompts, and its answers as good"
+    parser = commands.add_parser("compare", help=text, description=text)
+    parser.set_defaults(run="compare:run")
+    _add_answering(parser)
+    add = parser.add_argument
+    add("prompts", help=f"JSON Lines of prompts or chat messages; with questions, {_DOCUMENT}")
+    add("questions", nargs="*", metavar="question")
+    text = "what the answer must contain; once for each question"
+    add("--expected", action="append", default=[], metavar="TEXT", help=text)
+    add("--out", type=Path, metavar="FILE", help="also write the results as JSON")
+
+
+def _add_check(commands: Any) -> None:
+    parser = commands.add_parser("check", help="test every kernel against the reference")
+    parser.set_defaults(run="check:run")
+    _add_device(parser)
+
+
+def _add_answering(parser: argparse.ArgumentParser, tokens: int = 128) -> None:
+    _add_model(parser)
+    _add_budget(parser)
+    add = parser.add_argument
+    for name, meaning in {"recent": "last", "sink": "first"}.items():
+        text = f"{meaning} tokens that a fast step reads (default: {getattr(Config, name)})"
+        add(f"--{name}", type=int, metavar="N", help=text)
+    add("--max-new-tokens", type=int, default=tokens, metavar="N", help="default: %(default)s")
+    add("--system", metavar="TEXT", help="a system prompt")
+    add("--temperature", type=float, default=0, metavar="T", help="default: 0, which is greedy")
+    add("--top-p", type=float, metavar="P", help="with a temperature (default: the model's)")
+    add("--top-k", type=int, metavar="K", help="with a temperature (default: the model's)")
+    add("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
+
+
+def _add_prompt_cache(parser: argparse.ArgumentParser) -> None:
+    text = "the document's cache: it is made if it is missing, and saves reading the document"
+    parser.add_argument("--prompt-cache", type=Path, metavar="FILE", help=text)
+
+
+def _add_budget(parser: argparse.ArgumentParser) -> None:
+    def budget(text: str) -> int | str:
+        return "none" if text.lower() == "none" else int(text)
+
+    text = (
+        f"chosen tokens that a fast step reads, or none for dense mode (default: {Config.budget})"
+    )
+    parser.add_argument("--budget", type=budget, metavar="N", help=text)
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a name on the Hugging Face hub, or a folder")
+    add("--dtype", choices=_DTYPES, help="default: float32 on the CPU, bfloat16 on CUDA")
+    _add_device(parser)
+    _add_settings(parser)
+
+
+def _add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    text = "any other field of Config, such as scout=0; may be repeated"
+    parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help=text)
+
+
+def _add_eval(commands: Any) -> None:
+    parser = commands.add_parser("eval", help="measure what settings cost in answer quality")
+    parser.set_defaults(run="evaluate:run")
+    _add_model(parser)
+    add = parser.add_argument
+    add("text", help="a text file in UTF-8 or UTF-16, or - for standard input")
+    add("--budget", type=int, nargs="+", default=[2048, 512], help="default: 2048 512")
+    add("--length", type=int, help=f"tokens of a document (default: {EVAL_LENGTH}, or the context)")
+    add("--documents", type=int, default=1, help="default: %(default)s")
+    add("--questions", type=int, default=MAX_QUESTIONS, help="for each (default: %(default)s)")
+    add("--reasoning-tokens", type=int, default=2000, help="0 skips that task (default: 2000)")
+    add(
+        "--skip",
+        nargs="+",
+        default=[],
+        choices=("paper", "window", "hard"),
+        help="leave out these settings or tasks",
+    )
+    add("--seed", type=int, default=0, help="default: %(default)s")
+    add(
+        "--out", type=Path, help="the JSON file, which a later run resumes; the plot goes beside it"
+    )
+
+
+def _add_bench(commands: Any) -> None:
+    benches = commands.add_parser("bench", help="measure speed and memory").add_subparsers(
+        dest="bench", required=True
+    )
+
+    def bench(name: str, text: str, defaults: dict[str, Any]) -> Any:
+        """A list as a default makes the option a sweep."""
+        parser = benches.add_parser(name, help=text, description=text)
+        parser.set_defaults(run=f"bench:run_{name}")
+        for key, default in defaults.items():
+            sweep = isinstance(default, list)
+            parser.add_argument(
+                f"--{key.replace('_', '-')}",
+                default=default,
+                type=type(default[0] if sweep else default),
+                nargs="+" if sweep else None,
+                choices={"dtype": _DTYPES, "modes": MODES, "ops": OPS}.get(key),
+                help=_HELP.get(key, "") + "(default: %(default)s)",
+            )
+        if name != "profile":
+            parser.add_argument("--json", action="store_true", help="print JSON, not a table")
+        return parser
+
+    one = {"shape": "llama-3-8b", "dtype": "bfloat16", "batch": 8, "context": 16384, "keep": 0.125}
+    sweep = {key: [value] for key, value in one.items()} | {"ops": list(OPS)}
+    pages = {"page_size": 128}
+    _add_cache(bench("kernels", "time every op", sweep | pages | {"rounds": 11}))
+    parser = bench("profile", "run one op once, for a profiler", one | pages)
+    parser.add_argument("op", choices=OPS)
+    _add_cache(parser)
+
+    own = {"shape": one["shape"], "dtype": one["dtype"], "batch": 1, "context": [131072]}
+    own |= {"steps": 256, "tokenizer": _TOKENIZER}
+    parser = bench("layer", "time one layer's attention over a text's schedule", own)
+    _add_device(parser)
+    _add_settings(parser)
+    _add_budget(parser)
+    _add_text(parser)
+
+    sizes: dict[str, Any] = {"batch": [1, 8], "context": [8192], "modes": list(MODES[:3])}
+    parser = bench("decode", "time a model's decode steps", sizes | {"steps": 128})
+    _add_bench_model(parser)
+    _add_text(parser)
+    text = "fill the cache with random numbers instead of reading a prompt"
+    parser.add_argument("--synthetic", action="store_true", help=text)
+    text = "another engine that takes turns, such as benchmarks/vllm_engine.py; may be repeated"
+    parser.add_argument("--engine", action="append", default=[], metavar="NAME=COMMAND", help=text)
+    _add_bench_model(bench("memory", "measure a model's peak memory while decoding", sizes))
+    text = "time a model's linear layers on the CPU"
+    _add_bench_model(bench("linear", text, {"batch": [1, 4, 16], "rounds": 11}))
+
+
+_HELP = {
+    "shape": SHAPE_HELP,
+    "keep": "the share of the tokens that a fast step reads ",
+    "modes": "dense is budget=None, paged is that with linear=False, paper is Config.paper(), "
+    "static is stock with a StaticCache ",
+}
+
+
+def _add_cache(parser: argparse.ArgumentParser) -> None:
+    _add_device(parser)
+    text = "pages of [tokens, heads, dim], not [heads, tokens, dim]"
+    parser.add_argument("--token-major", action="store_true", help=text)
+
+
+def _add_text(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--text", help="a text file (default: Python's reference manual)")
+
+
+def _add_bench_model(parser: argparse.ArgumentParser) -> None:
+    _add_model(parser)
+    _add_budget(parser)
+    parser.add_argument("--tokenizer", help="default: the model's")
+    parser.add_argument("--random-weights", action="store_true", help="read only config.json")
+    parser.add_argument("--int8", action="store_true", help="quantize the weights with torchao")

@@ -1,0 +1,71 @@
+"""Loads a model's parts. What is wrong with a folder or a name becomes one plain error."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sfi_cuda._extras import require_transformers
+
+
+def model_config(name: str) -> Any:
+    with _loading("config", name) as transformers:
+        if Path(name).is_dir() and not Path(name, "config.json").is_file():
+            raise ValueError("the folder has no config.json")
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def context_of(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**24
+
+
+def tokenizer(name: str) -> Any:
+    with _loading("tokenizer", name) as transformers:
+        files = ("tokenizer*", "vocab*", "*.model", "tekken.json")
+        if Path(name).is_dir() and not any(any(Path(name).glob(x)) for x in files):
+            raise ValueError("the folder has no tokenizer's files")
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def model(name: str, dtype: torch.dtype) -> Any:
+    with _loading("weights", name) as transformers:
+        loaded, facts = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+        if missing := sorted(facts["missing_keys"]):  # transformers would make them up.
+            raise ValueError(f"{len(missing)} are missing, such as {missing[0]}")
+        return loaded
+
+
+def encode_start(tokenizer: Any, text: str, count: int) -> list[int]:
+    """All of the text's tokens, or more than `count` of its first, in time that follows `count`."""
+    size = 8 * count + 4096
+    while len(ids := tokenizer.encode(text[:size], verbose=False)) <= count + 16 and size < len(
+        text
+    ):
+        size *= 2
+    return list(ids if size >= len(text) else ids[:-8])  # The cut may have split a word.
+
+
+@contextmanager
+def _loading(part: str, name: str) -> Iterator[Any]:
+    require_transformers()
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    path = Path(name)
+    if path.is_file():
+        raise ValueError(f"{name} is a file, but must be a model's folder or a name on the hub")
+    if not path.is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+        raise ValueError(f"there is no folder {name}")
+    try:
+        yield transformers
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:  # Each file format and each download has errors of its own.
+        where = name if path.is_dir() else f"{name}, which is no folder here,"
+        raise ValueError(f"the {part} of {where} cannot be loaded: {error}") from error
