@@ -8,7 +8,10 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
+
 import sfi_cuda
+from sfi_cuda._core.free_memory import require_room
 from sfi_cuda._files import require_writable
 from sfi_cuda._native import device as _device
 from sfi_cuda._tools import loading
@@ -19,6 +22,8 @@ from sfi_cuda._tools.eval.fingerprint import fingerprint, last_change
 from sfi_cuda._tools.eval.hard import make_hard_documents
 from sfi_cuda._tools.eval.store import Store
 from sfi_cuda._tools.eval.tasks import MAX_QUESTIONS, make_documents
+
+_TOKENIZING = 150  # bytes of memory for each character, roughly
 
 
 def run(args: argparse.Namespace) -> int:
@@ -32,6 +37,10 @@ def run(args: argparse.Namespace) -> int:
         require_writable(args.out)
     device, dtype = options.placement(args)
     text = read_document(args.text)
+    try:
+        require_room(_TOKENIZING * len(text), torch.device("cpu"))
+    except MemoryError as error:
+        raise ValueError(f"{args.text} is too long to tokenize in the free memory") from error
     model_config, tokenizer = loading.model_config(args.model), loading.tokenizer(args.model)
     from sfi_cuda._tools.eval import report, suite
     from sfi_cuda._tools.eval.runner import Runner
