@@ -13,6 +13,8 @@ def require_writable(path: Path) -> None:
     """For a command to call before its work."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder")
+    if path.exists() and not path.is_file():
+        raise OSError(f"{path} is no regular file, so it cannot be replaced")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"{path} cannot be written: there is no folder {path.parent}")
     if not os.access(path.parent, os.W_OK):

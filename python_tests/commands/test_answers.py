@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import sfi_cuda
 from sfi_cuda._tools.ask import reader
@@ -113,7 +113,7 @@ def test_a_model_cannot_drive_the_terminal(capsys, talker, document):
 
 def test_a_document_that_spells_a_special_token_stays_text(talker):
     tokenizer = AutoTokenizer.from_pretrained(talker)
-    template = Template(tokenizer, None, 2048, 1)
+    template = Template(tokenizer, None, AutoConfig.from_pretrained(talker), 1)
     ids = template.encode([template.question("Why?", "It says <end> here.")])
     assert ids.count(tokenizer.eos_token_id) == 1
     assert "It says <end> here." in tokenizer.decode(ids, skip_special_tokens=True)
@@ -144,6 +144,22 @@ def test_a_chat_goes_on_after_ctrl_c_and_after_a_question_that_is_too_long(
     assert out == printable(f"{said[0]}\n{expected}\n")
     assert "Stopped." in err
     assert "That question is left out" in err
+
+
+def test_what_a_model_would_silently_get_wrong_is_refused(capsys, make_talker, document):
+    deaf = make_talker("deaf", template="{{ messages[-1].content }}")
+    assert "system prompt out" in refusal(capsys, "generate", deaf, document, "Why?", "--system=Hi")
+    small = make_talker("small", vocab_size=200)
+    assert "the model has only 200" in refusal(capsys, "generate", small, document, "Why?")
+
+
+def test_a_checkpoints_own_generation_settings_do_not_get_in_the_way(capsys, talker, document):
+    own = {"stop_strings": ["never said"], "num_return_sequences": 2, "num_beams": 2}
+    plain = answers(capsys, talker, document, "Who?")[0][0]["text"]
+    Path(talker, "generation_config.json").write_text(
+        json.dumps(own | {"prompt_lookup_num_tokens": 3})
+    )
+    assert answers(capsys, talker, document, "Who?")[0][0]["text"] == plain
 
 
 def test_totals_add_up_generations(talker):

@@ -52,6 +52,8 @@ def test_a_file_as_people_save_it_gives_the_clean_ones_result(compare):
         ("{'prompt': 1}", "not JSON"),
         ('{"text": "a"}', 'either "prompt" or "messages"'),
         ('""', "not empty"),
+        ('{"prompt": "a", "Expected": "b"}', "would be ignored"),
+        ('[{"role": "assistant", "content": "a"}]', "last message is an answer"),
         ('[{"role": "user"}]', '"messages" must be'),
         ('[{"role": "tool", "content": "a"}]', "refuses the messages: no tools"),
         ('{"prompt": "a", "expected": {}}', '"expected" must be'),
@@ -70,7 +72,15 @@ def test_a_bad_line_is_named_before_any_work(compare, line, message):
 
 
 def test_a_budget_that_loses_is_advised_against(compare):
-    options = ["Who sat?", "Who ran?", "--budget=1", "--recent=1", "--sink=0"]
+    options = [
+        "--budget=1",
+        "Who sat?",
+        "--expected=cat",
+        "Who ran?",
+        "--expected=dog",
+        "--recent=1",
+        "--sink=0",
+    ]
     with mock.patch("sfi_cuda._tools.ask.verdict._MOST_KL", 1e-3):  # Random weights care little.
         (out, _), result = compare(LONG.encode(), *options)
     assert result["verdict"] == "use budget=None"
@@ -83,6 +93,16 @@ def test_sampling_noise_is_shown_and_is_no_loss(compare):
     (own,) = texts(result)
     assert own["stock"] == own["dense"] == own["sfi"] != own["dense again"]
     assert result["kl"] == 0
+
+
+def test_fp8_is_judged_even_in_dense_mode(compare):
+    _, result = compare(LINES[0].encode(), "--budget=none", "--set=cache_dtype=fp8")
+    assert result["kl"] > 0
+
+
+def test_the_results_never_replace_the_prompts(talker, document, capsys):
+    assert main(["compare", talker, document, "Why?", "--out", document]) == 2
+    assert "holds the prompts" in capsys.readouterr().err
 
 
 def test_an_interrupted_run_leaves_the_former_results(compare, tmp_path):
@@ -105,17 +125,44 @@ def test_an_interrupted_run_leaves_the_former_results(compare, tmp_path):
     ],
 )
 def test_verdicts(speed, fast_steps, kl, right, choice):
+    assert verdict([outcomes((5, 10, speed, 10), fast_steps, kl, right)]).choice == choice
+
+
+def outcomes(speeds, fast_steps=9, kl=0, right=(1, 1, 1, 1)):
     def outcome(rate, is_right):
         answer = Answer(tokens=[0] * 10, tokens_per_s=rate, stats=Stats(fast_steps=fast_steps))
         return Outcome(answer, 0, bool(is_right), kl=(kl,))
 
-    own = dict(zip(MODES, map(outcome, (5, 10, speed, 10), right), strict=True))
-    assert verdict([own]).choice == choice
+    return dict(zip(MODES, map(outcome, speeds, right), strict=True))
+
+
+def test_neither_noise_nor_short_prompts_decide():
+    speeds = (5, 10, 20, 10)
+    good, lost = outcomes(speeds), outcomes(speeds, right=(1, 1, 0, 1))
+    unsteady = [outcomes(speeds, right=(1, a, 1, 1 - a)) for a in (0, 1)]
+    assert verdict([good] * 199 + [lost]).choice == "use SFI"
+    assert verdict([good] * 190 + [lost] * 10).choice == "use budget=None"
+    assert verdict(unsteady + [lost] * 2).choice == "use SFI"
+    assert verdict([good] + [outcomes((5, 10, 10, 10), 0)] * 40).choice == "use SFI"
+    assert "the stock model is the fastest" in verdict([outcomes((40, 20, 22, 20))]).reason
 
 
 @pytest.mark.parametrize(
-    ("text", "expected", "found"),
-    [("It is  NEW\nYork.", "new york", True), ("120", "12", False), ("答案是北京。", "北京", True)],
+    ("text", "expected"),
+    [
+        ("It is  NEW\nYork.", "new york"),
+        ("答案是北京。", "北京"),
+        ("是42。", "42"),
+        ("3-5, or 5.0", "5"),
+    ],
 )
-def test_scoring(text, expected, found):
-    assert contains(text, expected) == found
+def test_right_answers(text, expected):
+    assert contains(text, expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("120", "12"), ("3.14", "3"), ("3.14", "14"), ("-5", "5"), ("1,000", "1"), ("тепло", "пл")],
+)
+def test_wrong_answers(text, expected):
+    assert not contains(text, expected)

@@ -12,6 +12,7 @@ from torch import Tensor
 from sfi_cuda import ops
 from sfi_cuda._core.layout import PAGE_SIZE, HeadShape, padded, pages_for
 from sfi_cuda._native import kernels
+from sfi_cuda._native.device import ints
 from sfi_cuda.ops._layer import layer_arguments
 
 # A chunk of a prompt copies this many of the tokens before it at a time.
@@ -80,6 +81,14 @@ class Layer:
         """What `read` gives, a piece at a time."""
         for start in range(0, length, SLAB_TOKENS):
             yield self.read(pages[start // PAGE_SIZE :], min(length - start, SLAB_TOKENS))
+
+    def copy_pages(self, source: Layer, pages: Tensor) -> None:
+        """Stores these pages of a layer of another dtype, under the same numbers."""
+        b, length = self.buffers, len(pages) * PAGE_SIZE
+        k, v = (self.fitted(x).transpose(1, 2) for x in source.read(pages, length))
+        cache = (b.k_cache, b.v_cache, pages[None], ints([length], pages))
+        values = None if self.shape.v_dim else v
+        ops.append_tokens(k, values, *cache, key_norms=b.key_norms, scales=b.scales)
 
     def rebuild_sketch(self, table: Tensor, seq_lens: Tensor, recent: int) -> None:
         """Catches up after steps that did not keep the sketch."""

@@ -5,9 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from sfi_cuda import ops
 from sfi_cuda._core.layer import Layer
-from sfi_cuda._core.layout import PAGE_SIZE, HeadShape, page_items
+from sfi_cuda._core.layout import HeadShape, page_items
 from sfi_cuda._core.memory import Reservation
 from sfi_cuda._local.table import Ints
 from sfi_cuda._native.device import ints, mark_static
@@ -88,14 +87,8 @@ class LayerPages:
         new = LayerPages(shape, self.device, self.capacity)
         new.expect(filled)
         source, target = Layer(0, self.shape, self.buffers()), Layer(0, shape, new.buffers())
-        b = target.buffers
         for piece in self._there(pages).split(_PIECE):
-            length = len(piece) * PAGE_SIZE
-            k, v = (target.fitted(x).transpose(1, 2) for x in source.read(piece, length))
-            cache = (b.k_cache, b.v_cache, piece[None], ints([length], piece))
-            ops.append_tokens(
-                k, None if shape.v_dim else v, *cache, key_norms=b.key_norms, scales=b.scales
-            )
+            target.copy_pages(source, piece)
         return new
 
     def new_sketch(self, is_fine: bool) -> Reservation:

@@ -41,6 +41,12 @@ def model(name: str, dtype: torch.dtype) -> Any:
         return loaded
 
 
+def require_vocabulary(config: Any, ids: list[int]) -> None:
+    size = getattr(config.get_text_config(), "vocab_size", None)
+    if size is not None and max(ids, default=0) >= size:
+        raise ValueError(f"the tokenizer gives token {max(ids)}, but the model has only {size}")
+
+
 def encode_start(tokenizer: Any, text: str, count: int) -> list[int]:
     """All of the text's tokens, or more than `count` of its first, in time that follows `count`."""
     size = 8 * count + 4096

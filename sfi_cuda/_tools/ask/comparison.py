@@ -19,6 +19,7 @@ from sfi_cuda._tools.bench.memory import peak, start_over
 from sfi_cuda.config import Config
 
 MODES = ("stock", "dense", "sfi", "dense again")
+_START, _END = r"(?<![^\W\u0e00-\uffff])", r"(?![^\W\u0e00-\uffff])"
 _JUDGED_STEPS = 256  # whose logits are kept
 
 
@@ -70,12 +71,17 @@ def compare(
 
 
 def contains(text: str, expected: str) -> bool:
-    """Case, spacing and Unicode's forms aside. 12 is not found in 120."""
+    """Case, spacing and Unicode's forms aside. 12 is not found in 120, 3.12 or -12."""
     text, expected = (
         " ".join(unicodedata.normalize("NFKC", x).casefold().split()) for x in (text, expected)
     )
-    before = "(?<![a-z0-9])" * expected[0].isalnum() * expected[0].isascii()
-    after = "(?![a-z0-9])" * expected[-1].isalnum() * expected[-1].isascii()
+    # Scripts from Thai on have no spaces between their words.
+    before, after = (
+        rule * (end.isalnum() and end < "\u0e00")
+        for rule, end in ((_START, expected[0]), (_END, expected[-1]))
+    )
+    before += r"(?<!\d[.,])(?<!(?<!\w)-)" * expected[0].isdigit()
+    after += r"(?![.,]\d*[1-9]|,\d)" * expected[-1].isdigit()
     return re.search(before + re.escape(expected) + after, text) is not None
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from sfi_cuda._tools.ask.template import Message
 
+_KEYS = ("prompt", "messages", "expected")
+
 
 class Prompt(NamedTuple):
     name: str
@@ -29,6 +31,8 @@ def parse_prompts(text: str, path: str) -> list[Prompt]:
             ) from error
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path}, line {number}: {error}") from error
+    if not prompts:
+        raise ValueError(f"{path} holds no prompt")
     return prompts
 
 
@@ -37,6 +41,9 @@ def _prompt(name: str, given: Any) -> Prompt:
         given = {"messages" if isinstance(given, list) else "prompt": given}
     if ("prompt" in given) == ("messages" in given):
         raise ValueError('it must have either "prompt" or "messages"')
+    for key in given:
+        if key.lower() == "system" or (key != key.lower() and key.lower() in _KEYS):
+            raise ValueError(f'"{key}" would be ignored: use {", ".join(_KEYS)}, or --system')
     if "prompt" in given and not _is_text(given["prompt"]):
         raise ValueError("the prompt must be a string that is not empty")
     messages = given.get("messages", [{"role": "user", "content": given.get("prompt")}])
@@ -44,9 +51,11 @@ def _prompt(name: str, given: Any) -> Prompt:
         raise ValueError(
             '"messages" must be a list of objects whose "role" and "content" are strings'
         )
+    if messages[-1]["role"] == "assistant":
+        raise ValueError('its last message is an answer: give that as "expected"')
     expected = [] if given.get("expected") is None else given["expected"]
     expected = expected if isinstance(expected, list) else [expected]
-    expected = [str(x) if type(x) in (int, float) else x for x in expected]
+    expected = [str(x).removesuffix(".0") if type(x) in (int, float) else x for x in expected]
     if not all(map(_is_text, expected)):
         raise ValueError('"expected" must be a string or a number, or a list of them')
     return Prompt(name, [{key: x[key] for key in ("role", "content")} for x in messages], expected)

@@ -118,6 +118,7 @@ class Reader:
         streamer, began = _Streamer(speaker.tokenizer, result, show), time.perf_counter()
         prompt = torch.tensor([ids], device=speaker.model.device)
         options |= {"attention_mask": torch.ones_like(prompt), "streamer": streamer}
+        options["tokenizer"] = speaker.tokenizer  # for a checkpoint's stop strings
         if self._known(ids[:-1]):
             options[speaker.keyword] = copy.deepcopy(self._cache)
         try:

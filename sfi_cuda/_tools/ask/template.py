@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import TemplateError  # torch needs it too
 
-from sfi_cuda._tools.loading import encode_start
+from sfi_cuda._tools.loading import context_of, encode_start, require_vocabulary
 
 Message = dict[str, str]
 
@@ -16,8 +16,9 @@ _MARK = re.compile("\0(\\d+)\0")
 
 
 class Template:
-    def __init__(self, tokenizer: Any, system: str | None, context: int, new_tokens: int) -> None:
-        self._tokenizer, self._context, self._new_tokens = tokenizer, context, new_tokens
+    def __init__(self, tokenizer: Any, system: str | None, config: Any, new_tokens: int) -> None:
+        self._tokenizer, self._config, self._new_tokens = tokenizer, config, new_tokens
+        self._context = context_of(config)
         self._system = [{"role": "system", "content": system}] if system else []
         self._is_chat = tokenizer.chat_template is not None
         added = tokenizer.added_tokens_decoder.values()
@@ -48,6 +49,7 @@ class Template:
                     f"the text is longer than the model's context, {self._context} tokens"
                 )
         ids = self._tokens(messages)
+        require_vocabulary(self._config, ids)
         if not ids:
             raise ValueError("the prompt has no tokens")
         if len(ids) + self._new_tokens > self._context:
@@ -64,7 +66,11 @@ class Template:
         def marked(text: str) -> str:
             return special.sub(lambda found: f"\0{self._special.index(found[0])}\0", text)
 
-        parts = _MARK.split(self._render([x | {"content": marked(x["content"])} for x in messages]))
+        messages = [x | {"content": marked(x["content"])} for x in messages]
+        rendered = self._render(messages)
+        if self._system and messages[0]["content"].strip() not in rendered:
+            raise ValueError("the model's chat template leaves the system prompt out")
+        parts = _MARK.split(rendered)
         ids: list[int] = []
         for number, part in enumerate(parts):
             is_quoted, adds = number % 2 == 1, not (number or self._is_chat)

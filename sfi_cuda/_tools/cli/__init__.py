@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from sfi_cuda._tools.cli.parser import make_parser
+from sfi_cuda._tools.cli.parser import parse
 from sfi_cuda._tools.terminal import one_line
 
 # torch raises a plain RuntimeError for most allocations that fail.
@@ -17,7 +17,7 @@ _NO_MEMORY = re.compile("out of memory|can't allocate|size calculation overflowe
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    args = make_parser().parse_args(arguments)
+    args = parse(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     module, function = args.run.split(":")

@@ -33,9 +33,9 @@ class Setup:
             raise ValueError("a question is empty")
 
     def template(self) -> Template:
-        context = loading.context_of(loading.model_config(self._args.model))
+        config = loading.model_config(self._args.model)
         self._tokenizer = loading.tokenizer(self._args.model)
-        return Template(self._tokenizer, self._args.system, context, self._args.max_new_tokens)
+        return Template(self._tokenizer, self._args.system, config, self._args.max_new_tokens)
 
     def speaker(self) -> Speaker:
         from sfi_cuda._tools.ask.reader import Speaker
@@ -44,6 +44,7 @@ class Setup:
         model = loading.model(self._args.model, self._dtype).to(self._device)
         # A checkpoint's own settings could ask for beams, or for another kind of cache.
         fixed = {"num_beams": 1, "use_cache": True, "cache_implementation": None}
+        fixed |= {"num_return_sequences": 1, "prompt_lookup_num_tokens": None}
         fixed["pad_token_id"] = self._tokenizer.eos_token_id
         speaker = Speaker(model, self._tokenizer, self._sampling | fixed)
         speaker.use(self.config)

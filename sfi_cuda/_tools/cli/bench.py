@@ -98,6 +98,7 @@ def run_decode(args: argparse.Namespace) -> int:
         raise ValueError("--engine needs --synthetic: other engines get no prompt")
     needed = max(args.batch) * steps + (16 if args.synthetic else max(args.context) - steps)
     _, text = _text(args, source.tokenizer, needed)
+    loading.require_vocabulary(loading.model_config(args.model), text.tolist())
     decoding = decode.Decoding(source, modes, engines, _settings(args), args.synthetic)
     rows = (row for n in args.context for row in decoding.measure(text, n, args.batch, args.steps))
     facts = _model_facts(args, source) | {"cache": "synthetic" if args.synthetic else "prefilled"}

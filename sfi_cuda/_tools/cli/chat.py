@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 
 from sfi_cuda._tools.cli.answering import Setup, show, summary
@@ -21,6 +22,8 @@ def run(args: argparse.Namespace) -> int:
     reader = Reader(setup.speaker(), setup.config)
     reader.read(start, args.prompt_cache)
     note("Ask about the document. Ctrl-C stops an answer, and Ctrl-D ends the chat.")
+    if isinstance(sys.stdin, io.TextIOWrapper):  # A bad byte then costs only its question.
+        sys.stdin.reconfigure(errors="surrogateescape")
     messages: list[dict[str, str]] = []
     while (line := _next_question()) is not None:
         turn = [*messages, template.question(line, None if messages else document)]
@@ -44,7 +47,12 @@ def run(args: argparse.Namespace) -> int:
 def _next_question() -> str | None:
     while True:
         print("\n> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        try:
+            line = sys.stdin.readline()
+        except KeyboardInterrupt:  # It may have been meant for an answer that has just ended.
+            note("\nCtrl-D ends the chat.")
+            continue
+        if not line:
             return None
         if line := line.lstrip("\ufeff").strip():
             return line

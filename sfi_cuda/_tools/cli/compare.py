@@ -6,6 +6,7 @@ import argparse
 import json
 import textwrap
 from itertools import zip_longest
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sfi_cuda._files import replacing, require_writable
@@ -29,7 +30,8 @@ _COLUMN, _LINES, _BEFORE = 46, 6, 8
 
 def run(args: argparse.Namespace) -> int:
     setup = Setup(args)
-    if setup.config.budget is None:
+    is_fp8 = setup.config.cache_dtype == "fp8"
+    if setup.config.budget is None and not is_fp8:
         raise ValueError("--budget is none, but compare always runs dense mode: give SFI's budget")
     if args.expected and (
         len(args.expected) != len(args.questions) or not all(map(str.strip, args.expected))
@@ -37,6 +39,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--expected needs a text, once for each question")
     if args.out:
         require_writable(args.out)
+        if args.out.resolve() == Path(args.prompts).resolve():
+            raise ValueError(f"--out is {args.out}, which holds the prompts")
     groups = _groups(args, setup)
     from sfi_cuda._tools.ask.comparison import compare
     from sfi_cuda._tools.ask.verdict import divergence, verdict
@@ -51,10 +55,15 @@ def run(args: argparse.Namespace) -> int:
             results.append(own)
             stored.append({"name": prompt.name, "prompt_tokens": len(ids)})
             stored[-1] |= {"modes": {mode: x.as_json() for mode, x in own.items()}}
-    choice, reason = verdict(results)
+    choice, reason = verdict(results, is_fp8)
     print(f"\nVerdict: {choice}.\n{textwrap.fill(reason, 100)}")
     if args.out:
-        whole = {"prompts": stored, "kl": divergence(results), "verdict": choice, "reason": reason}
+        whole = {
+            "verdict": choice,
+            "reason": reason,
+            "kl": divergence(results, is_fp8),
+            "prompts": stored,
+        }
         with replacing(args.out) as draft:
             draft.write_text(json.dumps(setup.facts() | whole, indent=2), encoding="utf-8")
     return 0

@@ -61,8 +61,10 @@ def _gain(*answers: Answer) -> str:
     ours, dense, stock = (answer.tokens_per_s for answer in answers)
     if not (ours and dense and stock):
         return ""
+    gain = f"\nSlow-Fast Inference decoded at {ours / stock:.2f}x the stock speed"
+    if not (answers[0].stats and answers[0].stats.fast_steps):
+        return f"{gain}, from its cache and kernels alone."
     return (
-        f"\nSlow-Fast Inference decoded at {ours / stock:.2f}x the stock speed:"
-        f"\n  {dense / stock:.2f}x from its cache and kernels, which lose nothing"
+        f"{gain}:\n  {dense / stock:.2f}x from its cache and kernels, which lose nothing"
         f"\n  {ours / dense:.2f}x from reading less of the cache"
     )

@@ -6,6 +6,7 @@ Each command's `run` is the module and the function that carry it out.
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NoReturn
@@ -33,6 +34,17 @@ def make_parser() -> argparse.ArgumentParser:
     for add in (_add_generate, _add_chat, _add_compare, _add_check, _add_eval, _add_bench):
         add(commands)
     return parser
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    """Questions may stand between options."""
+    parser = make_parser()
+    args, rest = parser.parse_known_args(arguments)
+    if rest and (not hasattr(args, "questions") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        args.questions = [*args.questions, *rest]
+    return args
 
 
 def _version() -> str:
@@ -69,7 +81,7 @@ def _add_compare(commands: Any) -> None:
     _add_answering(parser)
     add = parser.add_argument
     add("prompts", help=f"JSON Lines of prompts or chat messages; with questions, {_DOCUMENT}")
-    add("questions", nargs="*", metavar="question")
+    add("questions", nargs="*", default=[], metavar="question")
     text = "what the answer must contain; once for each question"
     add("--expected", action="append", default=[], metavar="TEXT", help=text)
     add("--out", type=Path, metavar="FILE", help="also write the results as JSON")

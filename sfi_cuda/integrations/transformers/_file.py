@@ -69,7 +69,9 @@ def load(model: Any, config: Config, path: Path, prompt: str | None) -> DynamicC
                 "other settings", _settings(resolve(header["settings"])), _settings(config)
             )
             if prompt is not None and header.get("prompt") != prompt:
-                raise ValueError("it was saved for another document or system prompt")
+                raise ValueError(
+                    "it was saved for another document, system prompt, or date in the chat template"
+                )
             tensors = {name: file.get_tensor(name) for name in header["tensors"]}
         if "checksum" in header and header.pop("checksum") != _checksum(header, tensors):
             raise ValueError("it is damaged: its checksum is wrong")
