@@ -12,8 +12,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import sfi_cuda
 from sfi_cuda import _native
-from sfi_cuda._tools.bench import kernels, peers
+from sfi_cuda._tools.bench import peers
 from sfi_cuda._tools.bench.models import Prompt
+from sfi_cuda._tools.bench.names import OPS
 from sfi_cuda._tools.bench.static import time_backends
 from sfi_cuda._tools.cli import main
 
@@ -67,7 +68,7 @@ def test_a_peer_with_another_result_is_left_out(capsys, monkeypatch):
     assert "its result differs" in errors
 
 
-@pytest.mark.parametrize("op", kernels.OPS)
+@pytest.mark.parametrize("op", OPS)
 def test_profile_records_one_op(capsys, op):
     assert main(["bench", "profile", op, *SMALL]) == 0
     (line,) = [x.split() for x in capsys.readouterr().out.splitlines() if "sfi_cuda::" in x]

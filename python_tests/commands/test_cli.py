@@ -84,7 +84,7 @@ def test_generate_and_compare(tmp_path, capsys):
 def test_check_passes_and_can_fail(capsys, monkeypatch):
     monkeypatch.setattr(check, "_TOKENS", 1024)
     assert main(["check", "--device", "cpu"]) == 0
-    assert capsys.readouterr().out.count(" ok ") == 42
+    assert capsys.readouterr().out.count(" ok ") == 43
 
     right = ops.topk_blocks
     monkeypatch.setattr(ops, "topk_blocks", lambda *args: right(*args).flip(2))

@@ -52,6 +52,7 @@ def test_a_file_as_people_save_it_gives_the_clean_ones_result(compare):
         ("{'prompt': 1}", "not JSON"),
         ('{"text": "a"}', 'either "prompt" or "messages"'),
         ('""', "not empty"),
+        ('[{"role": "User", "content": "a"}]', "a role is 'User'"),
         ('{"prompt": "a", "Expected": "b"}', "would be ignored"),
         ('[{"role": "assistant", "content": "a"}]', "last message is an answer"),
         ('[{"role": "user"}]', '"messages" must be'),

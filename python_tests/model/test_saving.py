@@ -25,14 +25,14 @@ FAMILIES = ["llama", "gemma3_text", "deepseek_v2", "granitemoehybrid with mamba"
 FAMILIES += ["gemma4_text that shares keys", "mimo_v2_flash"]
 
 
-def pickled(model, cache, folder):
+def pickled(model, cache, folder, reader=None):
     torch.save(cache, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-def through_a_file(model, cache, folder):
+def through_a_file(model, cache, folder, reader=None):
     sfi_cuda.save_cache(model, cache, folder / "cache")
-    return sfi_cuda.load_cache(model, str(folder / "cache"))
+    return sfi_cuda.load_cache(reader or model, str(folder / "cache"))
 
 
 both_forms = pytest.mark.parametrize("reloaded", [pickled, through_a_file])
@@ -96,7 +96,7 @@ def test_from_the_cpu_to_cuda(reloaded, cuda, tmp_path, monkeypatch):
     cpu, cache = started(length=60, scout=0)
     model = copy.deepcopy(cpu).to(cuda.device)
     with mock.patch("torch.load", partial(torch.load, map_location=cuda.device)):
-        loaded = reloaded(model, cache, tmp_path)
+        loaded = reloaded(cpu, cache, tmp_path, model)
     with torch.no_grad():
         logits = model(
             torch.ones(2, 1, dtype=torch.long, device=cuda.device), **{cache_name(): loaded}

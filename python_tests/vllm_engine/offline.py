@@ -14,7 +14,8 @@ def replay_captures(worker, replayed):
     from vllm.v1.worker.gpu.cudagraph_utils import prepare_inputs_to_capture
 
     r = worker.model_runner
-    parts = (r.model_state, r.input_buffers, r.block_tables, r.attn_groups, r.kv_cache_config)
+    ours = [[x for x in groups if x.backend.get_name() == "CUSTOM"] for groups in r.attn_groups]
+    parts = (r.model_state, r.input_buffers, r.block_tables, ours, r.kv_cache_config)
     with torch.inference_mode():
         captured = {n: prepare_inputs_to_capture(n, n, *parts, True)[0] for n in (1, 2)}
     gather, prepare, is_graph = r.gather_batch_req_state, r.model_state.prepare_attn, []
@@ -29,7 +30,7 @@ def replay_captures(worker, replayed):
         if not is_graph[0]:
             return fresh
         replayed.append(batch.num_reqs)
-        return fresh | {n: x for n, x in captured[batch.num_reqs].items() if hasattr(x, "batch")}
+        return fresh | captured[batch.num_reqs]
 
     r.gather_batch_req_state, r.model_state.prepare_attn = note, swap
 

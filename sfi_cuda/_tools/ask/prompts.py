@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sfi_cuda._tools.ask.template import Message
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _KEYS = ("prompt", "messages", "expected")
 
 
@@ -51,6 +52,8 @@ def _prompt(name: str, given: Any) -> Prompt:
         raise ValueError(
             '"messages" must be a list of objects whose "role" and "content" are strings'
         )
+    for role in (x["role"] for x in messages if x["role"] not in _ROLES):
+        raise ValueError(f"a role is {role!r}, but must be one of: {', '.join(_ROLES)}")
     if messages[-1]["role"] == "assistant":
         raise ValueError('its last message is an answer: give that as "expected"')
     expected = [] if given.get("expected") is None else given["expected"]

@@ -13,7 +13,7 @@ from sfi_cuda._core.defaults import resolve
 from sfi_cuda._native import device as _device
 from sfi_cuda.config import Config
 
-_MOST = 2**24
+_MOST = 2**31 - 1
 
 
 def placement(args: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
