@@ -5,6 +5,7 @@ from functools import wraps
 
 import pytest
 import torch
+import transformers
 from oracle import cache_name
 from peft import LoraConfig, get_peft_model
 from tiny import (
@@ -101,7 +102,11 @@ def test_a_compiled_step_with_shared_keys_or_padded_heads():
                 _compiled if x["input_ids"].shape[1] == 1 else _stock
             )(**x)
         )
-        assert_logits(generate(model, prompts, 4, **options)[1], expected)
+        if "shares" in kind and transformers.__version__.startswith("5.17."):
+            with pytest.raises(Exception, match="reads a copy of another layer's keys"):
+                generate(model, prompts, 4, **options)
+        else:
+            assert_logits(generate(model, prompts, 4, **options)[1], expected)
 
 
 def quantized(model):

@@ -141,6 +141,10 @@ def _stock(
                 module, "reads a copy of another layer's keys, as it does on another device"
             )
         mask = mask.tensor if eager else mask.tensor_if_needed
+    elif mask is not None and k.shape[2] == 1 < mask.shape[-1]:
+        raise _refusal(
+            module, "reads a copy of another layer's keys, as it does if transformers 5.17 compiles"
+        )
     if not eager:
         return sdpa_attention_forward(module, q, k, v, mask, **options)[0]
     if mask is not None and mask.dtype == torch.bool:
