@@ -20,9 +20,7 @@ def flash_for(layer: LayerShape, has_sinks: bool, device: torch.device) -> Flash
     h = layer.heads
     if h.is_fp8 or h.v_dim or h.v_head_dim or h.dtype.itemsize != 2 or h.dim > 256 or h.dim % 16:
         return None
-    version = fa_utils.get_flash_attn_version(
-        head_size=h.dim, has_sinks=has_sinks, requires_softcap=layer.has_softcap
-    )
+    version = fa_utils.get_flash_attn_version(head_size=h.dim, has_sinks=has_sinks)
     if version is None or (has_sinks and version == 2):
         return None
 

@@ -24,6 +24,7 @@ NEEDS = {
     "vllm.v1.attention.selector": "_cached_get_attn_backend",
     "vllm.v1.attention.selector:AttentionSelectorConfig": "use_mla use_sparse use_mm_prefix "
     "attn_type has_sliding_window",
+    "vllm.v1.attention.backends.fa_utils": "get_flash_attn_version",
     "vllm.platforms.interface:Platform": "get_attn_backend_cls",
     "vllm.v1.attention.backend:AttentionBackend": "customize_spec supported_kv_cache_layouts "
     "get_supported_kernel_block_sizes forward_includes_kv_cache_update",
