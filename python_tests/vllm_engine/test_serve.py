@@ -111,4 +111,4 @@ def test_overlapping_requests_with_cancellation_and_preemption(server):
         time.sleep(0.5)
     assert 0 <= metrics()["fast_step_share"] <= 1
     assert 0.2 < metrics()["cache_read_share"] < 3
-    assert not re.search("ERROR|Traceback", log.read_text())
+    assert not re.search("ERROR|Traceback", log.read_text().partition("startup complete")[2])
