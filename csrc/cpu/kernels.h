@@ -120,7 +120,7 @@ struct Estimate {
   float *logits, *values;  // out: [queries] and [queries, v_dim]
 };
 
-// out = x weight' * scale + bias, for a few rows of x. Every array is contiguous. With a scale the
+// out = x weight' * scale + bias, where every array is contiguous. With a scale the
 // weights are int8; otherwise they have `dtype`, as x, the bias and out do.
 struct Linear {
   int32_t dtype, rows;
@@ -129,6 +129,33 @@ struct Linear {
   const float* scale;  // optional: one for each output
   const char* bias;    // optional
   char* out;
+};
+
+// A panel of rows has this many with the widest vectors, and a divisor of it with others.
+constexpr int kWidestPanel = 48;
+// A linear layer for many rows works on blocks of at most this size.
+constexpr int kGemmRows = 8 * kWidestPanel, kGemmOutputs = 64;
+constexpr int kGemmScratch = kGemmOutputs * (kGemmRows + 512);  // floats
+
+constexpr int kPrefillTokens = 64;      // of a tile of K and V
+constexpr int kPrefillStateFloats = 8;  // for each query, beside its channels and its sums
+
+// Queries [begin, end) of one KV head of one row, numbered token * group + head in the group. Each
+// sees the `cached` tokens in the pages, and the first `seen[token]` new ones.
+struct PrefillBlock {
+  int32_t dtype, head_dim, v_dim, group, begin, end;
+  const char* q;
+  int64_t q_token_stride, q_head_stride;
+  Rows k, v;
+  const int32_t* seen;
+  Rows old_k, old_v, old_scales;  // the last only for fp8
+  bool is_mla;
+  const int32_t* pages;
+  int32_t page_size, cached;
+  float scale, softcap;
+  const float* sink_logits;  // optional: [group]
+  char* out;
+  int64_t out_token_stride, out_head_stride;
 };
 
 // Arrays in the Selector's steps start at the first position of J and have `n` entries.
@@ -171,6 +198,12 @@ struct Kernels {
   void (*linear_operands)(const Linear&, float* operands);
   // Computes outputs [begin, end) of every row.
   void (*linear)(const Linear&, const float* operands, int64_t begin, int64_t end);
+  // Packs rows [begin, end) of x. `panels` is as `operands`, with whole panels of kWidestPanel.
+  void (*gemm_pack)(const Linear&, int32_t begin, int32_t end, float* panels);
+  // As `linear`, for at most kGemmRows rows.
+  void (*gemm)(const Linear&, const float* panels, int64_t begin, int64_t end, float* scratch);
+  // cpu/prefill.cpp sizes `scratch`.
+  void (*prefill)(const PrefillBlock&, float* scratch);
 };
 
 }  // namespace sfi::cpu

@@ -1,32 +1,66 @@
 #include "cpu/linear.h"
 
-#include <memory>
-
+#include "common/tensor.h"
 #include "cpu/isa.h"
 #include "cpu/threads.h"
 
 namespace sfi::cpu {
+namespace {
 
-void linear(const sfi_context& context, const Linear& layer) {
-  struct alignas(64) Step {
-    float channels[32];
-  };
+int64_t item_bytes(const Linear& layer) { return layer.dtype == SFI_FLOAT32 ? 4 : 2; }
+
+int64_t weight_bytes(const Linear& layer) {
+  return layer.out_features * layer.in_features * (layer.scale ? 1 : item_bytes(layer));
+}
+
+void stream_weights(const sfi_context& context, const Linear& layer) {
   const Kernels& simd = kernels();
-  const std::unique_ptr<Step[]> operands(new Step[layer.rows * (layer.in_features / 32 + 1)]);
-  simd.linear_operands(layer, operands[0].channels);
+  const Scratch operands(layer.rows * round_up(layer.in_features, 32));
+  simd.linear_operands(layer, operands.of());
 
   // Each task starts new streams from memory, so there are few. A large layer has several for each
   // thread, so that a thread that is held up does not hold up the rest.
   constexpr int64_t kTaskBytes = 1 << 20;
   const int64_t outputs = layer.out_features, threads = thread_count(context);
-  const int64_t bytes = outputs * layer.in_features *
-                        (layer.scale                  ? 1
-                         : layer.dtype == SFI_FLOAT32 ? 4
-                                                      : 2);
+  const int64_t bytes = weight_bytes(layer);
   const int64_t tasks = threads * std::max<int64_t>(bytes / kTaskBytes / threads, 1);
   for_each(context, tasks, bytes, [&](int64_t task, int32_t) {
-    simd.linear(layer, operands[0].channels, outputs * task / tasks, outputs * (task + 1) / tasks);
+    simd.linear(layer, operands.of(), outputs * task / tasks, outputs * (task + 1) / tasks);
   });
+}
+
+// Takes the rows a slab at a time, so that their packed copy stays small.
+void multiply_panels(const sfi_context& context, const Linear& layer) {
+  const Kernels& simd = kernels();
+  const int64_t threads = thread_count(context), channels = round_up(layer.in_features, 32);
+  const int64_t slabs = ceil_div(layer.rows, kGemmRows);
+  const int64_t slab_rows = round_up(ceil_div(layer.rows, slabs), kWidestPanel);
+  const Scratch panels(slab_rows * channels), scratch(kGemmScratch, threads);
+  const int64_t blocks = ceil_div(layer.out_features, kGemmOutputs);
+  const int64_t tasks = std::min(blocks, threads * (slab_rows > 2 * kWidestPanel ? 8 : 2));
+
+  for (int64_t first = 0; first < layer.rows; first += slab_rows) {
+    Linear slab = layer;
+    slab.rows = static_cast<int32_t>(std::min(layer.rows - first, slab_rows));
+    slab.x += first * layer.in_features * item_bytes(layer);
+    slab.out += first * layer.out_features * item_bytes(layer);
+    for_each(context, ceil_div(slab.rows, kWidestPanel), slab.rows * channels,
+             [&](int64_t panel, int32_t) {
+               const auto begin = static_cast<int32_t>(panel * kWidestPanel);
+               simd.gemm_pack(slab, begin, std::min(begin + kWidestPanel, slab.rows), panels.of());
+             });
+    for_each(context, tasks, weight_bytes(layer), [&](int64_t task, int32_t thread) {
+      const int64_t begin = blocks * task / tasks * kGemmOutputs;
+      const int64_t end = std::min(blocks * (task + 1) / tasks * kGemmOutputs, layer.out_features);
+      simd.gemm(slab, panels.of(), begin, end, scratch.of(thread));
+    });
+  }
+}
+
+}  // namespace
+
+void linear(const sfi_context& context, const Linear& layer) {
+  (layer.rows <= kStreamedRows ? stream_weights : multiply_panels)(context, layer);
 }
 
 }  // namespace sfi::cpu

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <memory>
 
 #include "sfi/sfi.h"
 
@@ -11,6 +12,21 @@ namespace sfi::cpu {
 inline int32_t thread_count(const sfi_context& context) {
   return context.parallel_for ? std::max(context.threads, 1) : 1;
 }
+
+// Aligned floats for each of some threads. Only the ops outside the C API allocate.
+class Scratch {
+ public:
+  explicit Scratch(int64_t floats, int64_t threads = 1)
+      : each_(floats / 16 + 1), lines_(new Line[each_ * threads]) {}
+  float* of(int64_t thread = 0) const { return lines_[thread * each_].floats; }
+
+ private:
+  struct alignas(64) Line {
+    float floats[16];
+  };
+  int64_t each_;
+  std::unique_ptr<Line[]> lines_;
+};
 
 // How many rows go through the scoring steps together. Few rows keep their temporaries in the
 // processor's cache and the workspace small; enough of them keep every thread busy.

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "cpu/linear.h"
 #include "torch/call.h"
 
 namespace {
@@ -57,6 +58,13 @@ PYBIND11_MODULE(_C, m) {
   m.def("op_names", sfi::binding::op_names);
   m.def("layer_layout", layer_layout);
   m.def("has_cuda", [] { return sfi_has_backend(SFI_CUDA) != 0; });
+#if defined(__x86_64__)
+  m.attr("HAS_AMX") = __builtin_cpu_supports("amx-bf16") != 0;
+  m.attr("IS_AMD_AVX512") = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
+#else
+  m.attr("HAS_AMX") = false, m.attr("IS_AMD_AVX512") = false;
+#endif
+  m.attr("STREAMED_ROWS") = sfi::cpu::kStreamedRows;
   m.def("is_boundary",
         [](const std::string& utf8) { return sfi_is_boundary(utf8.data(), utf8.size()) != 0; });
   m.def("kernel_seconds", [] { return sfi::binding::kernel_time.count(); });

@@ -42,21 +42,27 @@ def check(rows, inputs, outputs, dtype, has_bias, is_int8):
 
 @pytest.mark.parametrize("is_int8", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 7, 16])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 7, 16, 17, 70])
 def test_layers_of_a_real_size(rows, dtype, is_int8):
     check(rows, 2051, 1203, dtype, True, is_int8)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@given(st.integers(1, 17), st.integers(1, 200), st.integers(1, 40), st.booleans(), st.booleans())
+@given(st.integers(1, 60), st.integers(1, 200), st.integers(1, 140), st.booleans(), st.booleans())
 def test_odd_sizes(dtype, rows, inputs, outputs, has_bias, is_int8):
     torch.manual_seed(inputs)
     check(rows, inputs, outputs, dtype, has_bias, is_int8)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_a_row_depends_neither_on_threads_nor_on_other_rows(dtype):
-    x, weight = torch.randn(7, 1, 1000).to(dtype), torch.randn(1501, 1000).to(dtype)
+def test_several_slabs_of_rows(dtype):
+    check(801, 530, 150, dtype, True, False)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rows", [1, 17])
+def test_a_row_depends_neither_on_threads_nor_on_other_rows(dtype, rows):
+    x, weight = torch.randn(7, rows, 1000).to(dtype), torch.randn(1501, 1000).to(dtype)
     x[2, 0, 5] = torch.nan
     threads = torch.get_num_threads()
     together = kernels._linear(x, weight, None, None)

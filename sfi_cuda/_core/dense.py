@@ -1,7 +1,8 @@
 """Dense attention over a chunk of a prompt, in memory that follows the chunk, not the context.
 
-Flash kernels take no mask. So the work is cut into parts that need none, which are merged by their
-log-sum-exp. Tensors are [batch, heads, n, dim].
+On the CPU one kernel does it all, and reads the pages in place. Elsewhere, and for a gradient, it
+takes torch's flash kernels, which have no mask. So the work is cut into parts that need none, which
+are merged by their log-sum-exp. Tensors are [batch, heads, n, dim].
 """
 
 from __future__ import annotations
@@ -14,8 +15,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from sfi_cuda._core.layer import AttentionOptions
+from sfi_cuda._core.layer import AttentionOptions, CachedTokens
+from sfi_cuda._native import extension, kernels
 
 # Where no fused kernel serves, logits are made for this many queries and keys at a time.
 TILE_QUERIES, TILE_KEYS = 512, 2048
@@ -47,10 +50,18 @@ def causal_attention(
     It also sees all of `earlier`, which gives K and V in slabs and allows no gradient. A query that
     sees nothing gives zeros.
     """
-    sinks, is_padded = options.sink_logits, k.shape[2] < q.shape[2]
     # Autocast does not know all of the kernels below.
     if not q.is_meta and torch.is_autocast_enabled(q.device.type):
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    if _suits_the_cpu_kernel(q, k, v, options):
+        if earlier is None or (
+            isinstance(earlier, CachedTokens) and earlier.layer.dtype == q.dtype
+        ):
+            return _on_the_cpu_kernel(q, k, v, seen, options, earlier)
+    if (skipped := seen[0] - 1) > 0:
+        earlier = chain(earlier or (), [(k[:, :, :skipped], v[:, :, :skipped])])
+        k, v, seen = k[:, :, skipped:], v[:, :, skipped:], [n - skipped for n in seen]
+    sinks, is_padded = options.sink_logits, k.shape[2] < q.shape[2]
     is_plain = not (is_padded or options.softcap) and sinks is None and earlier is None
     if is_plain and (q.is_cpu or _is_tracked(q, k, v)):
         return _sdpa(q, k, v, options.scale)
@@ -60,6 +71,35 @@ def causal_attention(
     if sinks is not None:
         out = out * torch.sigmoid(lse - sinks[:, None])[..., None]
     return out.to(q.dtype)
+
+
+def _suits_the_cpu_kernel(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> bool:
+    """With AMX, torch's flash kernel has matrix instructions for bf16, which ours does not use."""
+    sinks = () if options.sink_logits is None else (options.sink_logits,)
+    is_differentiated = _is_tracked(q, k, v, *sinks) or forward_ad._current_level >= 0
+    torch_is_faster = q.dtype is torch.bfloat16 and extension.HAS_AMX and not options.softcap
+    return q.is_cpu and not (is_differentiated or torch_is_faster)
+
+
+def _on_the_cpu_kernel(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seen: list[int],
+    options: AttentionOptions,
+    earlier: CachedTokens | None,
+) -> Tensor:
+    """The result lies in memory as [batch, n, heads, dim], which is how a model goes on."""
+    cache: tuple[object, ...] = (None, None, None, None, 0)
+    if earlier is not None:
+        b = earlier.layer.buffers
+        values = b.v_cache if isinstance(b.v_cache, Tensor) else None
+        cache = (b.k_cache, values, b.scales, earlier.pages[None].cpu(), earlier.length)
+    q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
+    out = q.new_empty(len(q), q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
+    counts = torch.tensor(seen, dtype=torch.int32, device="cpu")
+    kernels._prefill_attention(q, k, v, counts, *cache, *options[:3], out)
+    return out
 
 
 def _padded(q: Tensor, k: Tensor, v: Tensor, seen: list[int], options: AttentionOptions) -> _Part:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -77,11 +78,6 @@ class Layer:
         k = tokens(b.k_cache, self.shape.dim, 0)
         return k, tokens(b.v_cache, self.shape.out_dim, 1) if isinstance(b.v_cache, Tensor) else k
 
-    def slabs(self, pages: Tensor, length: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """What `read` gives, a piece at a time."""
-        for start in range(0, length, SLAB_TOKENS):
-            yield self.read(pages[start // PAGE_SIZE :], min(length - start, SLAB_TOKENS))
-
     def copy_pages(self, source: Layer, pages: Tensor) -> None:
         """Stores these pages of a layer of another dtype, under the same numbers."""
         b, length = self.buffers, len(pages) * PAGE_SIZE
@@ -146,3 +142,18 @@ class Layer:
             scales: dict[str, Any] = {"scales": b.scales, "packed_scales": b.packed_scales}
             cache = (b.k_cache, b.v_cache, table, seq_lens)
             ops.pack_tokens(*cache, b.selection, rows=wanted, out=packed, **scales)
+
+
+@dataclass(frozen=True)
+class CachedTokens:
+    """The first tokens of one row."""
+
+    layer: Layer
+    pages: Tensor
+    length: int
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Copies of their K and V, a slab at a time."""
+        for start in range(0, self.length, SLAB_TOKENS):
+            count = min(self.length - start, SLAB_TOKENS)
+            yield self.layer.read(self.pages[start // PAGE_SIZE :], count)

@@ -6,8 +6,7 @@ New tokens are [batch, heads, n, dim], and results are [batch, n, heads, dim].
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
-from itertools import chain
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from sfi_cuda._core.dense import causal_attention
 from sfi_cuda._core.gradients import without_gradient
-from sfi_cuda._core.layer import AttentionOptions, Layer, SavedSelection
+from sfi_cuda._core.layer import AttentionOptions, CachedTokens, Layer, SavedSelection
 from sfi_cuda._core.layout import PAGE_SIZE, HeadShape
 from sfi_cuda._core.outliers import has_huge_channels
 from sfi_cuda._core.plan import DecodePlan, DecodeTokens, Rows, StepPlan
@@ -168,12 +167,11 @@ class Prefill(Step):
             self.plan.select(layer, layer.fitted(q), _for_kernels(options))
         else:
             layer = self.store_and_select(number, q, k, v, options)
+        values = k[..., : options.v_dim] if v is None else v
         if self.is_first and q.shape[2] == self.tokens:
-            values = k[..., : options.v_dim] if v is None else v
             return self.attend_to_new(q, k, values, options).contiguous()
         with torch.no_grad():
-            out = self._by_rows(q, k, k if v is None else v, options, layer)
-            out = out[..., : options.v_dim].contiguous()
+            out = self._by_rows(q, k, values, options, layer)
         return without_gradient(out, q, k, v) if torch.is_grad_enabled() else out
 
     def attend_to_new(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
@@ -189,13 +187,10 @@ class Prefill(Step):
         for b, seen in enumerate(self._seen):
             real = self._real[b].to(q.device) if seen[-1] < self.tokens else slice(None)
             keys, values = (x[b, None][:, :, real] for x in (k, v))
-            earlier: Iterable[tuple[Tensor, Tensor]] | None
-            earlier = layer.slabs(self._layers.table[b], self._cached[b]) if layer else None
-            if q.shape[2] < self.tokens and (skipped := keys.shape[2] - q.shape[2]):
-                earlier = chain(earlier or (), [(keys[:, :, :skipped], values[:, :, :skipped])])
-                keys, values = keys[:, :, skipped:], values[:, :, skipped:]
-            rows.append(causal_attention(q[b, None], keys, values, seen, options, earlier))
-        return torch.cat(rows).transpose(1, 2)
+            earlier = layer and CachedTokens(layer, self._layers.table[b], self._cached[b])
+            own = seen[-q.shape[2] :]
+            rows.append(causal_attention(q[b, None], keys, values, own, options, earlier))
+        return torch.cat([row.transpose(1, 2) for row in rows])
 
     def store_and_select(
         self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions

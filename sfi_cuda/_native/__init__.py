@@ -24,7 +24,7 @@ kernels = SimpleNamespace(**{name: getattr(torch.ops.sfi_cuda, name).default for
 # fallback.
 BOUND_OP_NAMES = ("_bind_layer", "_bind_plan", "_bound_layer_step")
 _library = torch.library.Library("sfi_cuda", "IMPL")
-for _name in (*BOUND_OP_NAMES, "_linear"):
+for _name in (*BOUND_OP_NAMES, "_linear", "_prefill_attention"):
     for _key in ("Autograd", "ADInplaceOrView"):
         _library.impl(_name, torch.library.fallthrough_kernel, _key)
     setattr(kernels, _name, getattr(torch.ops.sfi_cuda, _name).default)

@@ -9,7 +9,7 @@ from itertools import accumulate, groupby
 from torch import Tensor
 
 from sfi_cuda._core.dense import causal_attention
-from sfi_cuda._core.layer import Layer
+from sfi_cuda._core.layer import CachedTokens, Layer
 from sfi_cuda._core.layout import PAGE_SIZE
 from sfi_cuda._core.outliers import has_huge_channels
 from sfi_cuda._core.plan import Rows
@@ -115,7 +115,7 @@ class Chunks:
     def _attend_to_one(self, entry: Entry, layer: Layer, tokens: Tokens) -> None:
         own, pages = slice(entry.first, entry.first + entry.size), self._table[entry.row]
         cached = entry.seq_len - entry.size
-        earlier: Iterable[tuple[Tensor, Tensor]] = layer.slabs(pages, cached)
+        earlier: Iterable[tuple[Tensor, Tensor]] = CachedTokens(layer, pages, cached)
         if tokens.k is None:
             page, skipped = divmod(cached, PAGE_SIZE)
             k, v = (x[:, :, skipped:] for x in layer.read(pages[page:], skipped + entry.size))

@@ -1,6 +1,6 @@
 // The number formats. A row is read in steps of two vectors, in whatever channel order is
 // cheapest to decode: queries are read the same way, so dot products do not notice. `widen` reads
-// one vector in the channels' own order.
+// one vector in the channels' own order, and `narrow` is its inverse.
 #pragma once
 
 #include <type_traits>
@@ -40,6 +40,7 @@ struct Float32 {
   }
   static int place(int channel) { return channel; }
   static Scalar round(float x) { return x; }
+  SFI_INLINE static Vec narrow(Vec x) { return x; }
 };
 
 struct BFloat16 {
@@ -65,6 +66,10 @@ struct BFloat16 {
   static Scalar round(float x) {
     const auto bits = load<uint32_t>(&x);
     return static_cast<Scalar>(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  }
+  SFI_INLINE static Halves narrow(Vec x) {
+    const Bits rounded = ((Bits)x + 0x7fff + ((Bits)x >> 16 & 1)) >> 16;
+    return __builtin_convertvector(x != x ? Bits{} + 0x7fc0 : rounded, Halves);
   }
 };
 
@@ -97,6 +102,37 @@ struct Float16 {
     const uint32_t normal = (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
     const uint32_t size = x != x ? 0x7e00 : rest < 113u << 23 ? tiny : min(normal, 0x7c00u);
     return static_cast<Scalar>(sign | size);
+  }
+  SFI_INLINE static Halves narrow(Vec x) {
+#if defined(__AVX512F__)
+    return (Halves)_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__F16C__)
+    return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+    Halves halves;
+    for (int lane = 0; lane < kLanes; ++lane) halves[lane] = round(x[lane]);
+    return halves;
+#endif
+  }
+};
+
+// Quantized weights.
+struct Int8 {
+  using Scalar = int8_t;
+  SFI_INLINE static Vec widen(const char* from) {
+#if defined(__AVX512F__)
+    const Ints wide = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
+#elif defined(__AVX2__)
+    const Ints wide = (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
+#else
+    using Bytes = int8_t __attribute__((vector_size(kLanes)));
+    const Ints wide = __builtin_convertvector(load<Bytes>(from), Ints);
+#endif
+    return __builtin_convertvector(wide, Vec);
+  }
+  template <bool Half>
+  SFI_INLINE static Step read(const char* from) {
+    return {widen(from), widen(from + kLanes)};
   }
 };
 

@@ -3,8 +3,10 @@
 
 #include "cpu/simd/attend.h"
 #include "cpu/simd/evidence.h"
+#include "cpu/simd/gemm.h"
 #include "cpu/simd/linear.h"
 #include "cpu/simd/merge.h"
+#include "cpu/simd/prefill.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/scan.h"
 #include "cpu/simd/selector.h"
@@ -14,9 +16,11 @@
 
 namespace sfi::cpu {
 
-extern const Kernels SFI_ISA_TABLE = {
-    SFI_ISA_NAME, attend,     merge,    evidence,        position_prior, fuse, exclude,      topk,
-    gather,       norm,       quantize, correct,         widen,          lse,  build_record, scan,
-    centre,       covariance, estimate, linear_operands, linear};
+extern const Kernels SFI_ISA_TABLE = {SFI_ISA_NAME,   attend,     merge,        evidence,
+                                      position_prior, fuse,       exclude,      topk,
+                                      gather,         norm,       quantize,     correct,
+                                      widen,          lse,        build_record, scan,
+                                      centre,         covariance, estimate,     linear_operands,
+                                      linear,         gemm_pack,  gemm,         prefill};
 
 }  // namespace sfi::cpu

@@ -8,25 +8,6 @@
 namespace sfi::cpu {
 namespace {
 
-struct Int8 {
-  using Scalar = int8_t;
-  SFI_INLINE static Vec widen(const char* from) {
-#if defined(__AVX512F__)
-    const Ints wide = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
-#elif defined(__AVX2__)
-    const Ints wide = (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
-#else
-    using Bytes = int8_t __attribute__((vector_size(kLanes)));
-    const Ints wide = __builtin_convertvector(load<Bytes>(from), Ints);
-#endif
-    return __builtin_convertvector(wide, Vec);
-  }
-  template <bool Half>
-  SFI_INLINE static Step read(const char* from) {
-    return {widen(from), widen(from + kLanes)};
-  }
-};
-
 // Reads `count` numbers, at most a step, as a whole step that ends in zeros.
 template <class Format>
 SFI_INLINE typename Dot<Format>::Operand read_at_most(const char* from, int64_t count) {

@@ -1,0 +1,141 @@
+// A linear layer for many rows, where arithmetic is the limit. Each strip of weights is widened
+// into the L1 cache, and used for all rows from there.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/panel.h"
+
+namespace sfi::cpu {
+namespace {
+
+constexpr int kDepthWords = 256;  // of a block of weights
+// Strips are not a power of two apart, so that their rows fall into different sets of the cache.
+constexpr int kWeightStride = kDepthWords + 16;
+
+template <class Format>
+SFI_INLINE int64_t panel_size(const Linear& p) {
+  return (words_in<WordsFor<Format>>(p.in_features) + kLanes - 1) / kLanes * kLanes * kPanelVectors;
+}
+
+void gemm_pack(const Linear& p, int32_t begin, int32_t end, float* panels) {
+  with_format(p.dtype, [&](auto format) {
+    using Format = decltype(format);
+    const int64_t row_bytes = p.in_features * sizeof(typename Format::Scalar);
+    for (int32_t first = begin; first < end; first += kPanelRows) {
+      pack_panel<WordsFor<Format>, Format>(
+          min(end - first, kPanelRows), p.in_features,
+          [&](int i) { return p.x + (first + i) * row_bytes; },
+          reinterpret_cast<Vec*>(panels) + first / kPanelRows * panel_size<Format>(p));
+    }
+  });
+}
+
+// The lines of the next block of weights, which the tiles of this one prefetch in turn.
+struct NextWeights {
+  const char* row;
+  int64_t row_bytes, piece_bytes, offset;
+  int rows, lines_per_call;
+
+  SFI_INLINE void prefetch_some() {
+    for (int i = 0; i < lines_per_call && rows > 0; ++i) {
+      __builtin_prefetch(row + offset, 0, 2);
+      if ((offset += kLine) >= piece_bytes) offset = 0, row += row_bytes, --rows;
+    }
+  }
+};
+
+constexpr int kWordsBetweenPrefetches = kLanes < 8 ? kLanes : 8;
+
+template <class Words, int Vectors>
+[[gnu::noinline]] void multiply_strip(const Vec* panel, const float* weights, int words,
+                                      bool is_first, NextWeights& next, Vec* sums) {
+  PanelTile<Vectors> tile;
+  NextWeights own = next;
+  for (int word = 0; word < words; word += kWordsBetweenPrefetches) {
+    own.prefetch_some();
+    _Pragma("GCC unroll 2") for (int i = word; i < word + kWordsBetweenPrefetches; ++i) {
+      tile.template add<Words>(panel + i * kPanelVectors, weights + i, kWeightStride);
+    }
+  }
+  next = own;
+  tile.for_each(sums, [&](Vec& sum, int, Vec more) { sum = is_first ? more : sum + more; });
+}
+
+template <class Format, class Weights>
+void gemm_as(const Linear& p, const float* panels, int64_t begin, int64_t end, float* scratch) {
+  using Words = WordsFor<Format>;
+  constexpr int64_t kBytes = sizeof(typename Weights::Scalar);
+  constexpr int64_t kPieceBytes = kDepthWords * Words::kChannels * kBytes;
+  const int64_t row_bytes = p.in_features * kBytes, depth = panel_size<Format>(p) / kPanelVectors;
+  const int count = (p.rows + kPanelRows - 1) / kPanelRows;
+  const Vec* x = reinterpret_cast<const Vec*>(panels);
+  float* strips = scratch;
+  Vec* sums = reinterpret_cast<Vec*>(scratch + kGemmOutputs * kWeightStride);
+  const auto sums_of = [&](int panel) { return sums + panel * kGemmOutputs * kPanelVectors; };
+
+  for (int64_t first = begin; first < end; first += kGemmOutputs) {
+    const int outputs = static_cast<int>(min<int64_t>(end - first, kGemmOutputs));
+    const char* weights = p.weight + first * row_bytes;
+    for (int64_t word = 0; word < depth; word += kDepthWords) {
+      const int words = static_cast<int>(min<int64_t>(depth - word, kDepthWords));
+      const bool is_last = word + words == depth;
+      const int64_t skipped = is_last ? 0 : (word + words) * Words::kChannels * kBytes;
+      const int64_t later = is_last ? min<int64_t>(end - first - outputs, outputs) : outputs;
+      const int calls = count * (words / kWordsBetweenPrefetches);
+      NextWeights next{weights + is_last * outputs * row_bytes + skipped,
+                       row_bytes,
+                       min(row_bytes - skipped, kPieceBytes),
+                       0,
+                       static_cast<int>(later),
+                       static_cast<int>((kTileColumns * kPieceBytes / kLine + calls - 1) / calls)};
+      for (int panel = 0; panel < count; ++panel) {
+        for (int column = 0; column < outputs; column += kTileColumns) {
+          float* strip = strips + column * kWeightStride;
+          for (int o = 0; panel == 0 && o < kTileColumns; ++o) {
+            const char* row = weights + min(column + o, outputs - 1) * row_bytes;
+            for (int i = 0; i < words; i += kLanes) {
+              store(strip + o * kWeightStride + i,
+                    read_words<Words, Weights>(row, word + i, p.in_features));
+            }
+          }
+          with_vectors(p.rows - panel * kPanelRows, [&](auto vectors) {
+            multiply_strip<Words, vectors.value>(x + (panel * depth + word) * kPanelVectors, strip,
+                                                 words, word == 0, next,
+                                                 sums_of(panel) + column * kPanelVectors);
+          });
+        }
+      }
+    }
+
+    constexpr int64_t kOutBytes = sizeof(typename Format::Scalar);
+    Vec scales[kGemmOutputs / kLanes], biases[kGemmOutputs / kLanes];
+    for (int column = 0; column < outputs; column += kLanes) {
+      const auto read = [&](auto format, const void* array) {
+        return read_words<Singles, decltype(format)>(static_cast<const char*>(array),
+                                                     first + column, first + outputs);
+      };
+      scales[column / kLanes] = p.scale ? read(Float32{}, p.scale) : splat(1);
+      biases[column / kLanes] = p.bias ? read(Format{}, p.bias) : Vec{};
+    }
+    for (int panel = 0; panel < count; ++panel) {
+      const int64_t first_row = panel * kPanelRows;
+      unpack_panel(min(p.rows - panel * kPanelRows, kPanelRows), outputs, sums_of(panel),
+                   [&](int row, int column, Vec sum) {
+                     write_at_most<Format>(
+                         p.out + ((first_row + row) * p.out_features + first + column) * kOutBytes,
+                         sum * scales[column / kLanes] + biases[column / kLanes], outputs - column);
+                   });
+    }
+  }
+}
+
+void gemm(const Linear& p, const float* panels, int64_t begin, int64_t end, float* scratch) {
+  static_assert(kGemmOutputs * (kWeightStride + kGemmRows) <= kGemmScratch);
+  with_format(p.dtype, [&](auto format) {
+    using Format = decltype(format);
+    (p.scale ? gemm_as<Format, Int8> : gemm_as<Format, Format>)(p, panels, begin, end, scratch);
+  });
+}
+
+}  // namespace
+}  // namespace sfi::cpu
