@@ -13,7 +13,7 @@ foreach(target sfi sfi_static)
 endforeach()
 
 # The version script also hides the standard library's templates and the CUDA runtime.
-set_target_properties(sfi PROPERTIES SOVERSION 1 LINK_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/sfi.map")
+set_target_properties(sfi PROPERTIES SOVERSION 2 LINK_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/sfi.map")
 target_link_options(sfi PRIVATE
   "$<$<PLATFORM_ID:Linux>:LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/sfi.map,-z,defs>")
 

@@ -37,7 +37,7 @@ int sfi_has_backend(int32_t backend) {
 
 sfi_status sfi_schedule_defaults(sfi_schedule_params* p) {
   return sfi::guarded([&] {
-    sfi::current("params", p);
+    sfi::checked("params", p);
     p->sink = sfi::kSink, p->recent = sfi::kRecent, p->budget = sfi::kBudget;
     p->min_fast_steps = 32, p->max_fast_steps = 64;
   });
@@ -45,7 +45,7 @@ sfi_status sfi_schedule_defaults(sfi_schedule_params* p) {
 
 sfi_status sfi_select_defaults(sfi_select_params* p) {
   return sfi::guarded([&] {
-    sfi::current("params", p);
+    sfi::checked("params", p);
     sfi::set_selector_defaults(p);
     p->budget = sfi::kBudget - sfi::kScouted;
   });
@@ -53,7 +53,7 @@ sfi_status sfi_select_defaults(sfi_select_params* p) {
 
 sfi_status sfi_config_defaults(sfi_config* p) {
   return sfi::guarded([&] {
-    sfi::current("config", p);
+    sfi::checked("config", p);
     sfi::set_selector_defaults(p);
     p->budget = sfi::kBudget, p->scouted = sfi::kScouted, p->pack = 1, p->alpha = SFI_DEFAULT_ALPHA;
     p->fine_sketch = p->estimate_unread = 1;

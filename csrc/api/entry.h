@@ -1,9 +1,6 @@
 // What every entry point does: take the caller's structs, choose a back end, let no exception out.
 #pragma once
 
-#include <algorithm>
-#include <cstring>
-
 #include "common/backend.h"
 
 namespace sfi {
@@ -25,43 +22,13 @@ sfi_status guarded(Body body) noexcept {
   }
 }
 
-// A struct's size when it was first released, which never changes. Before a struct gains its first
-// new field, name its last released one here.
+// Catches a caller that forgot `struct_size`, or was built with another release's header.
 template <class Struct>
-constexpr size_t kFirstSize = sizeof(Struct);
-#define SFI_FIRST_ENDS_WITH(Struct, field) \
-  template <>                              \
-  inline constexpr size_t kFirstSize<Struct> = offsetof(Struct, field) + sizeof(Struct::field)
-SFI_FIRST_ENDS_WITH(sfi_context, fault);
-SFI_FIRST_ENDS_WITH(sfi_schedule_params, max_fast_steps);
-SFI_FIRST_ENDS_WITH(sfi_decode_params, alpha);
-SFI_FIRST_ENDS_WITH(sfi_select_params, eps);
-SFI_FIRST_ENDS_WITH(sfi_topk_params, block_size);
-SFI_FIRST_ENDS_WITH(sfi_pack_params, packed_lens);
-SFI_FIRST_ENDS_WITH(sfi_append_params, key_norms);
-SFI_FIRST_ENDS_WITH(sfi_sketch_params, recent);
-SFI_FIRST_ENDS_WITH(sfi_scout_params, indices);
-SFI_FIRST_ENDS_WITH(sfi_config, eps);
-SFI_FIRST_ENDS_WITH(sfi_layer, value_fit);
-SFI_FIRST_ENDS_WITH(sfi_layer_shape, slots);
-SFI_FIRST_ENDS_WITH(sfi_plan, counters);
-SFI_FIRST_ENDS_WITH(sfi_layer_step_params, picks);
-
-// Converts a caller's struct of any release to this release's.
-template <class Struct>
-Struct current(const char* name, const Struct* given) {
-  constexpr size_t kLargest = 1 << 16;
+const Struct& checked(const char* name, const Struct* given) {
   require(given != nullptr, name, " is NULL");
-  const size_t size = given->struct_size;
-  require(size >= kFirstSize<Struct> && size <= kLargest, name, "->struct_size is ", size,
-          ", but must be its sizeof, ", sizeof(Struct));
-  for (size_t i = sizeof(Struct); i < size; ++i) {
-    if (reinterpret_cast<const char*>(given)[i] == 0) continue;
-    fail(SFI_UNSUPPORTED, name, " sets a field that sfi ", SFI_VERSION, " lacks, at byte ", i);
-  }
-  Struct value{};
-  std::memcpy(&value, given, std::min(size, sizeof value));
-  return value;
+  require(given->struct_size == sizeof(Struct), name, "->struct_size is ", given->struct_size,
+          ", but must be its sizeof, ", sizeof(Struct), ": build with this library's sfi.h");
+  return *given;
 }
 
 // The kernels of a context's device.
@@ -69,7 +36,7 @@ class Backend {
  public:
   sfi_context context;
 
-  explicit Backend(const sfi_context* given) : context(current("context", given)) {
+  explicit Backend(const sfi_context* given) : context(checked("context", given)) {
     if (sfi_has_backend(context.backend)) return;
     fail(SFI_UNSUPPORTED,
          "this build has no kernels for the tensors' device: it is CPU-only unless nvcc is present "

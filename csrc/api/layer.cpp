@@ -97,14 +97,14 @@ void validate(const sfi_config& c) {
 }
 
 LayerStep validated(const sfi_layer_step_params* given) {
-  const sfi_layer_step_params p = current("params", given);
+  const sfi_layer_step_params p = checked("params", given);
   require(p.phases > 0 && p.phases <= SFI_ALL_PHASES, "phases is ", p.phases,
           ", but must be a union of SFI_STORE, SFI_ATTEND and SFI_REFRESH");
   const auto has = [&](sfi_phase phase) { return (p.phases & phase) != 0; };
   LayerStep s{p,
-              current("config", p.config),
-              current("plan", p.plan),
-              current("layer", p.layer),
+              checked("config", p.config),
+              checked("plan", p.plan),
+              checked("layer", p.layer),
               has(SFI_STORE),
               has(SFI_ATTEND),
               has(SFI_REFRESH)};

@@ -94,17 +94,16 @@ sfi_status sfi_layer_layout(const sfi_config* given_config, const sfi_layer_shap
                             void* memory, sfi_layer* layer, size_t* bytes) {
   using namespace sfi;
   return guarded([&] {
-    const sfi_config config = current("config", given_config);
-    const sfi_layer_shape shape = current("shape", given_shape);
-    const size_t layer_size = current("layer", layer).struct_size;
+    const sfi_config config = checked("config", given_config);
+    const sfi_layer_shape shape = checked("shape", given_shape);
+    checked("layer", layer);
     require(bytes != nullptr, "bytes is NULL");
     require(reinterpret_cast<intptr_t>(memory) % 16 == 0, "memory is not aligned to 16 bytes");
     validate(config);
     validate(shape);
     Layout layout(memory);
-    sfi_layer result = lay_out(config, shape, layout);
-    result.struct_size = layer_size;
-    std::memcpy(layer, &result, std::min(layer_size, sizeof result));
+    *layer = lay_out(config, shape, layout);
+    layer->struct_size = sizeof *layer;
     *bytes = layout.bytes();
   });
 }

@@ -120,7 +120,7 @@ void validate(const sfi_scout_params& p) {
 
 template <class Params>
 Args<Params> validated(const Params* given) {
-  const Args<Params> args{current("params", given), {}};
+  const Args<Params> args{checked("params", given), {}};
   validate(args);
   return args;
 }

@@ -29,14 +29,6 @@ class Arguments {
   void output(const char* name, sfi_tensor& to) { tensor(name, to, alias_++, false); }
   void optional_output(const char* name, sfi_tensor& to) { tensor(name, to, alias_++, true); }
 
-  // For arguments that an op has gained since it was released. They come last, and may be left out.
-  void added_input(const char* name, sfi_tensor& to) {
-    optional_input(name, to), default_to_none();
-  }
-  void added_output(const char* name, sfi_tensor& to) {
-    optional_output(name, to), default_to_none();
-  }
-
   void integer(const char* name, int32_t& to) {
     if (!next_) return describe("int", name);
     const auto value = take<int64_t>();
@@ -91,10 +83,6 @@ class Arguments {
 
   void describe(const std::string& type, const char* name) {
     schema_ += (schema_.empty() ? "" : ", ") + type + " " + name;
-  }
-
-  void default_to_none() {
-    if (!next_) schema_ += "=None";
   }
 
   [[gnu::cold]] void refuse(const char* name, const std::string& cause) {

@@ -44,8 +44,8 @@ void decode(Arguments& a, sfi_decode_params& p) {
     a.real("alpha", p.alpha);
   }
   a.fault();
-  a.added_input("scales", p.scales);
-  if (Sparse) a.added_input("packed_scales", p.packed_scales);
+  a.optional_input("scales", p.scales);
+  if (Sparse) a.optional_input("packed_scales", p.packed_scales);
 }
 
 void schedule(Arguments& a, sfi_schedule_params& p) {
@@ -95,8 +95,8 @@ void pack(Arguments& a, sfi_pack_params& p) {
   a.optional_output("v_packed", p.v_packed);
   a.output("packed_lens", p.packed_lens);
   a.fault();
-  a.added_input("scales", p.scales);
-  a.added_output("packed_scales", p.packed_scales);
+  a.optional_input("scales", p.scales);
+  a.optional_output("packed_scales", p.packed_scales);
 }
 
 void append(Arguments& a, sfi_append_params& p) {
@@ -108,7 +108,7 @@ void append(Arguments& a, sfi_append_params& p) {
   a.optional_input("counts", p.counts);
   a.optional_output("key_norms", p.key_norms);
   a.fault();
-  a.added_output("scales", p.scales);
+  a.optional_output("scales", p.scales);
 }
 
 void sketch(Arguments& a, sfi_sketch_params& p) {
@@ -118,7 +118,7 @@ void sketch(Arguments& a, sfi_sketch_params& p) {
   a.integer("last", p.last);
   a.integer("recent", p.recent);
   a.fault();
-  a.added_input("scales", p.scales);
+  a.optional_input("scales", p.scales);
 }
 
 void scout(Arguments& a, sfi_scout_params& p) {
@@ -134,7 +134,7 @@ void scout(Arguments& a, sfi_scout_params& p) {
   a.flag("keep_selected", p.keep_selected);
   a.output("indices", p.indices);
   a.fault();
-  a.added_input("scales", p.scales);
+  a.optional_input("scales", p.scales);
 }
 
 template <bool Scored, bool Sparse>

@@ -1,10 +1,8 @@
 """How the ops behave inside torch: its checker, its compiler and its threads."""
 
 import os
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +12,7 @@ from test_layer_step import everything, prefilled
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sfi_cuda import _C, Config, ops
-from sfi_cuda._native import OP_NAMES, kernels
+from sfi_cuda._native import OP_NAMES
 
 
 class Record(TorchDispatchMode):
@@ -33,14 +31,6 @@ def test_opcheck(name):
     assert op.name() == f"sfi_cuda::{name}"
     args = [x.nan_to_num(0) if torch.is_tensor(x) else x for x in args]
     assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
-
-
-def test_the_released_schemas_stay():
-    released = Path(__file__).with_name("schemas.txt").read_text().splitlines()
-    schemas = [str(getattr(kernels, name)._schema) for name in OP_NAMES]
-    # A call that was valid stays valid if new arguments come last and have defaults.
-    added = r"(, Tensor\S* \w+=None)+(?=\) ->)"
-    assert set(released) == {re.sub(added, "", schema) for schema in schemas}
 
 
 def slow_then_fast(q, k, v, table, lens, norms):

@@ -42,9 +42,9 @@ static void* work(void* arg) {
 /* A step refuses what a forgetful caller would otherwise get wrong results from. */
 static void check_layer_step(void) {
   static float q[16], new_k[16] = {1}, new_v[16] = {2};
-  sfi_config config = {.struct_size = 88};
-  sfi_layer layer = {.struct_size = 728};
-  const sfi_layer_shape shape = {.struct_size = 40,
+  sfi_config config = {.struct_size = sizeof config};
+  sfi_layer layer = {.struct_size = sizeof layer};
+  const sfi_layer_shape shape = {.struct_size = sizeof shape,
                                  .dtype = SFI_FLOAT32,
                                  .kv_heads = 1,
                                  .head_dim = 16,
@@ -56,10 +56,10 @@ static void check_layer_step(void) {
   assert(sfi_layer_layout(&config, &shape, NULL, &layer, &bytes) == SFI_OK && !layer.k.data);
   void* memory = calloc(bytes, 1);
   assert(sfi_layer_layout(&config, &shape, memory, &layer, &bytes) == SFI_OK);
-  assert(layer.selection.shape[2] == 4 + 512 && layer.struct_size == 728);
+  assert(layer.selection.shape[2] == 4 + 512 && layer.struct_size == sizeof layer);
 
   int32_t page = 0, length = 1;
-  const sfi_plan plan = {.struct_size = 728,
+  const sfi_plan plan = {.struct_size = sizeof plan,
                          .block_table = view(&page, SFI_INT32, 2, 1),
                          .seq_lens = view(&length, SFI_INT32, 1, 1)};
   sfi_layer_step_params step = {.struct_size = sizeof step,
@@ -96,36 +96,24 @@ static void check_layer_step(void) {
 int main(void) {
   assert(sfi_version() == SFI_VERSION);
 
-  /* Sizes as first released, on 64 bits. Callers that were built then still pass these. */
-  assert(sizeof(sfi_tensor) == 80 && sizeof(sfi_cache) == 320 && sizeof(sfi_sketch) == 160);
-  const sfi_context first = {.struct_size = 72};
-  size_t bytes;
-#define ACCEPTS(op, type, size)                                                 \
-  assert(op(&first, &(type){.struct_size = size}) == SFI_INVALID_ARGUMENT);     \
-  assert(!strstr(sfi_last_error(), "struct_size"));                             \
-  assert(op(&first, &(type){.struct_size = size - 8}) == SFI_INVALID_ARGUMENT); \
-  assert(strstr(sfi_last_error(), "struct_size"))
-  ACCEPTS(sfi_decode, sfi_decode_params, 1232);
-  ACCEPTS(sfi_select, sfi_select_params, 624);
-  ACCEPTS(sfi_topk, sfi_topk_params, 256);
-  ACCEPTS(sfi_pack, sfi_pack_params, 728);
-  ACCEPTS(sfi_append, sfi_append_params, 648);
-  ACCEPTS(sfi_sketch_keys, sfi_sketch_params, 496);
-  ACCEPTS(sfi_scout, sfi_scout_params, 984);
-  ACCEPTS(sfi_schedule, sfi_schedule_params, 752);
-  ACCEPTS(sfi_layer_step, sfi_layer_step_params, 688);
+  /* A struct of another size comes from another header. */
+  const sfi_context context = {.struct_size = sizeof context};
+#define CHECKS_SIZE(op, type)                                                                 \
+  for (int off = -8; off <= 8; off += 8) {                                                    \
+    assert(op(&context, &(type){.struct_size = sizeof(type) + off}) == SFI_INVALID_ARGUMENT); \
+    assert(!strstr(sfi_last_error(), "struct_size") == !off);                                 \
+  }
+  CHECKS_SIZE(sfi_decode, sfi_decode_params);
+  CHECKS_SIZE(sfi_select, sfi_select_params);
+  CHECKS_SIZE(sfi_topk, sfi_topk_params);
+  CHECKS_SIZE(sfi_pack, sfi_pack_params);
+  CHECKS_SIZE(sfi_append, sfi_append_params);
+  CHECKS_SIZE(sfi_scout, sfi_scout_params);
+  CHECKS_SIZE(sfi_schedule, sfi_schedule_params);
+  CHECKS_SIZE(sfi_layer_step, sfi_layer_step_params);
+  CHECKS_SIZE(sfi_sketch_keys, sfi_sketch_params);
   check_layer_step();
 
-  /* A caller from the future is served until it uses a field that this library lacks. */
-  struct {
-    sfi_select_params known;
-    int64_t unknown;
-  } later = {.known.struct_size = sizeof later};
-  assert(sfi_select_defaults(&later.known) == SFI_OK && later.known.struct_size == sizeof later);
-  assert(sfi_select_workspace(&first, &later.known, &bytes) == SFI_INVALID_ARGUMENT);
-  assert(strstr(sfi_last_error(), "key_norms is missing"));
-  later.unknown = 1;
-  assert(sfi_select_workspace(&first, &later.known, &bytes) == SFI_UNSUPPORTED);
   assert(sfi_decode(NULL, NULL) == SFI_INVALID_ARGUMENT &&
          sfi_select_defaults(NULL) == SFI_INVALID_ARGUMENT);
 
@@ -137,7 +125,8 @@ int main(void) {
 
   sfi_schedule_params schedule = {.struct_size = sizeof schedule};
   assert(sfi_schedule_defaults(&schedule) == SFI_OK);
-  const sfi_select_params select = later.known;
+  sfi_select_params select = {.struct_size = sizeof select};
+  assert(sfi_select_defaults(&select) == SFI_OK);
 #define SHOW(of, field) printf(#field " %g\n", (double)of.field)
   SHOW(schedule, sink), SHOW(schedule, recent), SHOW(schedule, budget);
   SHOW(schedule, min_fast_steps), SHOW(schedule, max_fast_steps);

@@ -39,7 +39,7 @@ def test_the_example_with_cmake(prefix, tmp_path, static):
     assert run(tmp_path / "decode", "fp8") == run(tmp_path / "decode")
     assert int(run(tmp_path / "decode", "no scout", status=1).split()[-2]) > 150
     needed = run("ldd", tmp_path / "decode")
-    assert ("libsfi.so.1" in needed) != static
+    assert ("libsfi.so.2" in needed) != static
     assert not re.search("torch|python|cuda", needed)
 
 
@@ -76,7 +76,7 @@ def test_it_exports_the_header_and_nothing_else(prefix):
         r"^SFI_API .*?(sfi_\w+)\(", (prefix / "include/sfi/sfi.h").read_text(), re.M
     )
     exported = run(
-        "nm", "-D", "--defined-only", "--format=just-symbols", prefix / "lib/libsfi.so.1"
+        "nm", "-D", "--defined-only", "--format=just-symbols", prefix / "lib/libsfi.so.2"
     )
     assert sorted(exported.split()) == sorted(declared)
 

@@ -8,9 +8,9 @@
  * A decode step is sfi_schedule once, then sfi_layer_step for each layer. The single ops that a
  * layer's step is made of come first in this file, and can be called alone.
  *
- * A struct that has a `struct_size` may gain fields at its end, where zero keeps the old behaviour;
- * the others never change. So a program runs with every later library, and with an earlier one as
- * long as it leaves at zero the fields which that one lacks.
+ * Source that uses this header keeps working with later releases: a struct may gain fields at its
+ * end, where zero keeps the old behaviour. A program must then be built again. The library's
+ * SOVERSION changes with such a release, and a struct of another size is refused.
  *
  * On CUDA a call only enqueues kernels: it never synchronises, and can be captured in a graph that
  * stays valid as lengths, tables and flags change. Rows of q, out, K and V must be aligned to 16
