@@ -17,17 +17,17 @@ from typing import Any
 
 import torch
 
-from sfi_cuda._core.defaults import resolve
 from sfi_cuda._core.layout import HeadShape
 from sfi_cuda._serving.requests import Requests
 from sfi_cuda._serving.sizes import LayerShape, Sizes
+from sfi_cuda.config import Config
 
 
 def qwen3_4b(device: str, is_fp8: bool = False) -> Sizes:
     """With vLLM's default limits on an H100."""
     heads = HeadShape(8, 128, torch.bfloat16, is_fp8=is_fp8)
     layers = (LayerShape(32, heads, has_flash=not is_fp8),) * 36
-    return Sizes(resolve({"pack": False}), layers, torch.device(device), 1024, 262144, 16384)
+    return Sizes(Config(pack=False), layers, torch.device(device), 1024, 262144, 16384)
 
 
 def reserve(args: argparse.Namespace) -> None:

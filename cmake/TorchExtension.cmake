@@ -18,5 +18,6 @@ function(sfi_add_extension target ops_namespace)
   set_target_properties(${target} PROPERTIES SKIP_BUILD_RPATH ON)
 endfunction()
 
-sfi_add_extension(_C sfi_cuda csrc/torch/module.cpp csrc/torch/linear.cpp csrc/torch/prefill.cpp)
+sfi_add_extension(_C sfi_cuda csrc/torch/module.cpp csrc/torch/linear.cpp csrc/torch/prefill.cpp
+                  csrc/torch/tape.cpp)
 target_link_libraries(_C PRIVATE sfi_static)

@@ -15,6 +15,7 @@ def test_paper_is_the_published_method():
         "block_size": 1,
         "min_fast_steps": 0,
         "max_fast_steps": 64,
+        "dense_until": 0,
         "prefill_queries": 16,
         "pack": True,
         "fine_sketch": False,

@@ -1,3 +1,8 @@
+from collections.abc import Callable, Sequence
+
+_Described = tuple[int, int, Sequence[int], Sequence[int]]
+
+DTYPES: dict[str, int]
 HAS_AMX: bool
 IS_AMD_AVX512: bool
 STREAMED_ROWS: int
@@ -27,3 +32,18 @@ def layer_layout(
     slots: int,
     /,
 ) -> dict[str, tuple[str, list[int], list[int]]]: ...
+
+class Tape:
+    def add_elementwise(self, op: str, tensors: list[_Described], number: float, /) -> None: ...
+    def add_linear(self, x: _Described, weight: _Described, /, *addresses: int) -> None: ...
+    def add_dispatch(
+        self,
+        name: str,
+        overload: str,
+        arguments: Sequence[tuple[object, bool]],
+        results: list[_Described],
+        /,
+    ) -> None: ...
+    def add_call(self, call: Callable[[], None], /) -> None: ...
+    def run(self) -> None: ...
+    def counts(self) -> dict[str, int]: ...

@@ -2,40 +2,25 @@
 
 from __future__ import annotations
 
-import sys
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sfi_cuda._core import defaults as _defaults
 from sfi_cuda.config import Config
 
-# Importing the package registers its ops with torch. Our own command alone puts that off, so that
-# its help does not wait for torch.
-if TYPE_CHECKING or not (
-    sys.orig_argv[1:3] == ["-m", "sfi_cuda"]
-    or any(Path(x).name == "sfi-cuda" for x in sys.argv[:1])
-):
-    from sfi_cuda import ops
-    from sfi_cuda._core.stats import Stats
-else:
-
-    def __getattr__(name: str) -> Any:
-        if name == "ops":
-            return import_module("sfi_cuda.ops")
-        if name == "Stats":
-            return import_module("sfi_cuda._core.stats").Stats
-        raise AttributeError(f"module 'sfi_cuda' has no attribute {name!r}")
-
-
 if TYPE_CHECKING:
+    from collections.abc import Collection
     from contextlib import AbstractContextManager
     from os import PathLike
     from types import ModuleType
 
     from torch import nn
 
+    from sfi_cuda import ops
     from sfi_cuda._core.boundaries import Tokenizer
+    from sfi_cuda._core.stats import Stats
+    from sfi_cuda._core.trace import TracedStep
 
 __all__ = [
     "Config",
@@ -46,6 +31,7 @@ __all__ = [
     "patch",
     "save_cache",
     "stats",
+    "trace",
     "unpatch",
 ]
 
@@ -58,6 +44,7 @@ def patch(
     tokenizer: Tokenizer | None = None,
     config: Config | None = None,
     *,
+    replay: bool = True,
     cuda_graph: bool = True,
     linear: bool = True,
     **settings: Any,
@@ -65,19 +52,19 @@ def patch(
     """Makes a transformers model decode with Slow-Fast Inference, from now on.
 
     `tokenizer` tells which tokens end a sentence; by default it is loaded from the model's name or
-    folder. On a GPU, `generate` replays its decode steps as a CUDA graph unless `cuda_graph` is
-    False. On the CPU, decode steps run plain linear layers on a faster kernel unless `linear` is
-    False. Other keywords replace fields of `config`. With neither `config` nor `budget`, rows stay
-    dense up to 6,144 tokens, where that is faster. Patching again replaces the settings. In a
+    folder. Decode steps are recorded once and replayed, unless `replay` is False; `cuda_graph`
+    turns that off on CUDA alone. On the CPU, linear layers run on faster kernels unless `linear` is
+    False. Other keywords replace fields of `config`. Patching again replaces the settings. In a
     `with` statement, the patch ends with the block.
     """
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"config is a {type(config).__name__}, but must be an sfi_cuda.Config")
-    for name, switch in (("cuda_graph", cuda_graph), ("linear", linear)):
+    switches = _host().Switches(replay, cuda_graph, linear)
+    for name, switch in switches._asdict().items():
         if not isinstance(switch, bool):
             raise TypeError(f"{name} is {switch!r}, but must be True or False")
     scope: AbstractContextManager[Any] = _host().patch(
-        model, tokenizer, _defaults.resolve(settings, config), cuda_graph, linear
+        model, tokenizer, replace(config or Config(), **settings), switches
     )
     return scope
 
@@ -93,6 +80,18 @@ def stats(model: nn.Module, *, total: bool = False) -> Stats:
     return result
 
 
+def trace(
+    model: nn.Module, layers: Collection[int] = ()
+) -> AbstractContextManager[list[TracedStep]]:
+    """Records the patched model's decode steps, in the list that the `with` statement gives.
+
+    Each step has its rows' `kinds`, and for each of these `layers` the positions that were read.
+    Traced steps give the same results, but are slower.
+    """
+    scope: AbstractContextManager[list[TracedStep]] = _host().trace(model, layers)
+    return scope
+
+
 def save_cache(model: nn.Module, cache: Any, path: str | PathLike[str]) -> None:
     """Writes a patched model's cache as a safetensors file, which appears whole or not at all."""
     _host().save_cache(model, cache, Path(path))
@@ -104,6 +103,15 @@ def load_cache(model: nn.Module, path: str | PathLike[str]) -> Any:
     It refuses the file of another model, or of other settings than the model is patched with.
     """
     return _host().load_cache(model, Path(path))
+
+
+def __getattr__(name: str) -> Any:
+    """These two need torch, which takes a second or more to import."""
+    if name == "ops":
+        return import_module("sfi_cuda.ops")
+    if name == "Stats":
+        return import_module("sfi_cuda._core.stats").Stats
+    raise AttributeError(f"module 'sfi_cuda' has no attribute {name!r}")
 
 
 def _host() -> ModuleType:

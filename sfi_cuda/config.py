@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
+from typing import Any
 
 _MAX_TOKENS = 2**28
+# Below this, the default budget leaves out too few tokens to pay for the scan and the gathers.
+_DEFAULT_DENSE_UNTIL = 6144
 
 _INTEGERS = {
     "sink": (0, _MAX_TOKENS),
@@ -15,7 +18,8 @@ _INTEGERS = {
     "min_fast_steps": (0, _MAX_TOKENS),
     "block_size": (1, _MAX_TOKENS),
     "max_fast_steps": (0, _MAX_TOKENS),
-    "prefill_queries": (1, 16),
+    "prefill_queries": (0, 16),
+    "dense_until": (0, _MAX_TOKENS),
     "radius": (0, _MAX_TOKENS),
 }
 
@@ -53,8 +57,12 @@ class Config:
     """A sentence boundary makes a step slow only after this many fast steps."""
     max_fast_steps: int = 64
     """After this many fast steps the next is slow, even in mid-sentence."""
-    prefill_queries: int = 16
-    """The prompt's last queries that make the first selection; at most `recent` are used."""
+    dense_until: int | None = None
+    """Rows of up to this many tokens stay dense, as do those that `budget` covers anyway. `None` is
+    6,144 with the default `budget`, and otherwise 0."""
+    prefill_queries: int | None = None
+    """The prompt's last queries that make the first selection; at most `recent` are used. With 0,
+    the first decode step is slow and makes it. `None` is 0 with a scout, and otherwise 16."""
     pack: bool = True
     """Copy the selected tokens into a compact buffer: faster steps for more memory."""
     fine_sketch: bool = True
@@ -77,10 +85,16 @@ class Config:
     temperature: float = 2.0
     eps: float = 1e-8
 
+    def __new__(cls, **settings: Any) -> Config:
+        known = [field.name for field in fields(cls)]
+        for name in settings.keys() - known:
+            raise TypeError(f"there is no setting {name!r}, only: {', '.join(known)}")
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         for name, (low, high) in (_INTEGERS | _REALS).items():
             value = getattr(self, name)
-            if name in ("budget", "scout") and value is None:
+            if name in ("budget", "scout", "dense_until", "prefill_queries") and value is None:
                 continue
             whole = name in _INTEGERS
             if isinstance(value, bool) or not isinstance(value, Integral if whole else Real):
@@ -119,7 +133,35 @@ class Config:
         """The tokens of `budget` that a slow step chooses."""
         return (self.budget or 0) - self.scouted
 
+    @property
+    def dense_limit(self) -> int | None:
+        """The longest row that needs no selection. Dense mode has no limit."""
+        if self.budget is None:
+            return None
+        usual = _DEFAULT_DENSE_UNTIL if self.budget == Config.budget else 0
+        wanted = usual if self.dense_until is None else self.dense_until
+        return max(self.sink + self.budget + self.recent, wanted)
+
+    @property
+    def observed_queries(self) -> int:
+        """How many of a prompt's last queries make a selection."""
+        if self.budget is None:
+            return 0
+        usual = 0 if self.scouted else 16
+        return min(usual if self.prefill_queries is None else self.prefill_queries, self.recent)
+
+    def selects_at(self, tokens: int) -> bool:
+        """Whether a row of this length is too long to stay dense."""
+        return (limit := self.dense_limit) is not None and tokens > limit
+
     @classmethod
     def paper(cls) -> Config:
         """The published method, whatever the defaults become. A test pins every value."""
-        return cls(scout=0, min_fast_steps=0, fine_sketch=False, estimate_unread=False)
+        return cls(
+            scout=0,
+            min_fast_steps=0,
+            dense_until=0,
+            prefill_queries=16,
+            fine_sketch=False,
+            estimate_unread=False,
+        )

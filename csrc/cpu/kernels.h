@@ -158,6 +158,25 @@ struct PrefillBlock {
   int64_t out_token_stride, out_head_stride;
 };
 
+constexpr int kStridedDims = 6;
+
+// Dimension 0 is the innermost, where a stride is one item or 0. Strides count bytes.
+struct Strided {
+  char* data;
+  int32_t dtype;
+  int64_t strides[kStridedDims];
+};
+
+enum class Arithmetic { kCopy, kAdd, kSubtract, kMultiply, kDivide };
+
+// out = a op b, or without b, a op number. A copy within one dtype takes any; all else floats.
+struct Elementwise {
+  Arithmetic op;
+  int64_t shape[kStridedDims];
+  Strided out, a, b;
+  float number;
+};
+
 // Arrays in the Selector's steps start at the first position of J and have `n` entries.
 struct Kernels {
   const char* name;
@@ -204,6 +223,7 @@ struct Kernels {
   void (*gemm)(const Linear&, const float* panels, int64_t begin, int64_t end, float* scratch);
   // cpu/prefill.cpp sizes `scratch`.
   void (*prefill)(const PrefillBlock&, float* scratch);
+  void (*elementwise)(const Elementwise&);
 };
 
 }  // namespace sfi::cpu

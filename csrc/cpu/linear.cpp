@@ -13,19 +13,27 @@ int64_t weight_bytes(const Linear& layer) {
   return layer.out_features * layer.in_features * (layer.scale ? 1 : item_bytes(layer));
 }
 
-void stream_weights(const sfi_context& context, const Linear& layer) {
+void stream_weights(const sfi_context& context, const Linear* layers, size_t count) {
   const Kernels& simd = kernels();
-  const Scratch operands(layer.rows * round_up(layer.in_features, 32));
-  simd.linear_operands(layer, operands.of());
+  const Scratch operands(layers->rows * round_up(layers->in_features, 32));
+  simd.linear_operands(*layers, operands.of());
+  int64_t outputs = 0, bytes = 0;
+  for (size_t i = 0; i < count; ++i)
+    outputs += layers[i].out_features, bytes += weight_bytes(layers[i]);
 
   // Each task starts new streams from memory, so there are few. A large layer has several for each
   // thread, so that a thread that is held up does not hold up the rest.
   constexpr int64_t kTaskBytes = 1 << 20;
-  const int64_t outputs = layer.out_features, threads = thread_count(context);
-  const int64_t bytes = weight_bytes(layer);
+  const int64_t threads = thread_count(context);
   const int64_t tasks = threads * std::max<int64_t>(bytes / kTaskBytes / threads, 1);
   for_each(context, tasks, bytes, [&](int64_t task, int32_t) {
-    simd.linear(layer, operands.of(), outputs * task / tasks, outputs * (task + 1) / tasks);
+    int64_t begin = outputs * task / tasks, end = outputs * (task + 1) / tasks;
+    for (const Linear* layer = layers; end > 0; ++layer) {
+      const int64_t own = layer->out_features;
+      if (begin < own)
+        simd.linear(*layer, operands.of(), std::max<int64_t>(begin, 0), std::min(end, own));
+      begin -= own, end -= own;
+    }
   });
 }
 
@@ -59,8 +67,9 @@ void multiply_panels(const sfi_context& context, const Linear& layer) {
 
 }  // namespace
 
-void linear(const sfi_context& context, const Linear& layer) {
-  (layer.rows <= kStreamedRows ? stream_weights : multiply_panels)(context, layer);
+void linear(const sfi_context& context, const Linear* layers, size_t count) {
+  if (layers->rows <= kStreamedRows) return stream_weights(context, layers, count);
+  for (size_t i = 0; i < count; ++i) multiply_panels(context, layers[i]);
 }
 
 }  // namespace sfi::cpu

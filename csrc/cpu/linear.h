@@ -11,6 +11,12 @@ constexpr int32_t kStreamedRows = 16;
 
 // A row's result depends on neither the number of threads nor the other rows, except that its
 // rounding differs on the two sides of kStreamedRows.
-void linear(const sfi_context& context, const Linear& layer);
+// All the layers must `share_input`.
+void linear(const sfi_context& context, const Linear* layers, size_t count);
+
+inline bool share_input(const Linear& a, const Linear& b) {
+  return a.x == b.x && a.dtype == b.dtype && a.rows == b.rows && a.in_features == b.in_features &&
+         !a.scale == !b.scale;
+}
 
 }  // namespace sfi::cpu

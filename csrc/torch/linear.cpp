@@ -56,7 +56,7 @@ Tensor linear(Tensor x, Tensor weight, std::optional<Tensor> bias, std::optional
   for (size_t i = shape.size() - 1; i > 0; --i) strides[i - 1] = strides[i] * shape[i];
   Tensor out = empty_like(x, shape.size(), shape.data(), strides.data());
   p.out = static_cast<char*>(out.data_ptr());
-  cpu::linear(torch_threads(), p);
+  cpu::linear(torch_threads(), &p, 1);
   return out;
 }
 

@@ -4,6 +4,7 @@
 
 #include "cpu/linear.h"
 #include "torch/call.h"
+#include "torch/tape.h"
 
 namespace {
 
@@ -55,6 +56,7 @@ py::dict layer_layout(int32_t sink, int32_t budget, int32_t scouted, bool pack, 
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
+  sfi::binding::define_tape(m);
   m.def("op_names", sfi::binding::op_names);
   m.def("layer_layout", layer_layout);
   m.def("has_cuda", [] { return sfi_has_backend(SFI_CUDA) != 0; });

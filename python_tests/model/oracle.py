@@ -102,8 +102,6 @@ def unread_key(c, q, keys, values, fitted, in_view, cap):
 
 
 class Oracle:
-    dense_tokens = 0  # Rows of up to this many are dense, whatever the budget.
-
     def __init__(self, model, config, boundaries):
         self.model, self.c, self.boundaries = copy.deepcopy(model), config, boundaries
         AttentionInterface.register("oracle", lambda *a, oracle, **k: oracle.attention(*a, **k))
@@ -116,7 +114,7 @@ class Oracle:
     def feed(self, tokens, prefill=False, **inputs):
         """Returns the logits after `tokens`, a list."""
         c = self.c
-        limit = max(c.sink + c.budget + c.recent, self.dense_tokens)
+        limit = max(c.sink + c.budget + c.recent, c.dense_until or 0)
         if self.cache.get_seq_length() + len(tokens) <= limit:
             self.kind = "dense"
         elif (
@@ -130,7 +128,9 @@ class Oracle:
         self.fast_run = self.fast_run + 1 if self.kind == "fast" else 0
         if not prefill:
             self.kinds.append(self.kind)
-        self.too_few = prefill and len(tokens) < min(c.prefill_queries, c.recent)
+        wanted = (0 if c.scouted else 16) if c.prefill_queries is None else c.prefill_queries
+        self.observed = min(wanted, c.recent)
+        self.too_few = prefill and not 0 < self.observed <= len(tokens)
         output = self.model(
             torch.tensor([tokens]), **{cache_name(): self.cache}, oracle=self, **inputs
         )
@@ -158,7 +158,7 @@ class Oracle:
             columns = torch.arange(n) if self.columns is None else self.columns[-n:]
             visible &= columns > columns[-q_len:, None] - sliding_window
         elif self.kind == "slow":
-            observed, keys = logits[:, :, -min(c.prefill_queries, c.recent) :], k[0]
+            observed, keys = logits[:, :, -max(self.observed, 1) :], k[0]
             if hasattr(module, "kv_b_proj"):  # MLA: all heads form one group, over the latent
                 layer = self.cache.layers[module.layer_idx]
                 observed, keys = (

@@ -60,7 +60,7 @@ def test_the_sketch_follows_growth(options):
 
 def test_the_sketch_follows_beams():
     model, ids = build(), torch.tensor([prompt(245), prompt(245)])
-    with patch(model, SCOUTING), watching() as picks:
+    with patch(model, SCOUTING), watching(model) as picks:
         model.generate(ids, max_new_tokens=20, num_beams=3)
     assert picks
 
@@ -69,7 +69,7 @@ def test_the_sketch_follows_beams():
 @pytest.mark.parametrize("kept", [300, 256, 200, 30])
 def test_the_sketch_follows_a_crop_and_a_copy(recent, kept):
     model, cache, old, new = build(), DynamicCache(), prompt(400), prompt(300)
-    with patch(model, SCOUTING, recent=recent), watching() as picks:
+    with patch(model, SCOUTING, recent=recent), watching(model) as picks:
         feed(model, cache, [old])
         twin, fresh = copy.deepcopy(cache), DynamicCache()
         expected = feed(model, copy.deepcopy(cache), [[1]])
@@ -83,18 +83,18 @@ def test_the_sketch_follows_a_crop_and_a_copy(recent, kept):
 
 def test_the_sketch_catches_up_after_other_settings():
     model, cache = build(), DynamicCache()
-    with watching() as picks:
-        others = ({"scout": 0}, {"recent": 200}, {"fine_sketch": False}, {"recent": 3})
-        for settings in ({}, *others, {"budget": None}, {}):
-            patch(model, SCOUTING, **settings)
+    others, seen = ({"scout": 0}, {"recent": 200}, {"fine_sketch": False}, {"recent": 3}), []
+    for settings in ({}, *others, {"budget": None}, {}):
+        with patch(model, SCOUTING, **settings), watching(model) as picks:
             feed(model, cache, [prompt(131)])
             feed(model, cache, [[1]])
-    assert len(picks) == 5 * 2 * 2
+        seen += picks
+    assert len(seen) == 5 * 2 * 2
 
 
 def test_drafts_that_are_taken_back_leave_no_trace():
     model, ids = build(), torch.tensor([prompt(40) * 6])
-    with patch(model, SCOUTING), watching():
+    with patch(model, SCOUTING), watching(model):
         plain = model.generate(ids, max_new_tokens=40)
         assert torch.equal(model.generate(ids, max_new_tokens=40, assistant_model=build()), plain)
 

@@ -211,7 +211,7 @@ class Machine(RuleBasedStateMachine):
 
     def run_pass(self, counts, width, words, cropped=0, when=None):
         ids, mask = self.inputs(counts, width, words)
-        with watching() as picks:
+        with watching(self.model) as picks:
             logits = (
                 forward(self.model, self.cache, ids, mask)
                 if when is None

@@ -4,6 +4,7 @@ import contextlib
 import linecache
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -12,13 +13,15 @@ from tolerances import assert_logits
 
 import sfi_cuda
 from sfi_cuda import ops
-from sfi_cuda._core.plan import observe_scout
+from sfi_cuda._core.plan import DecodePlan
 
 LIBRARY = str(Path(sfi_cuda.__file__).parent)
 VOCABULARY = 128
 BOUNDARIES = set(range(5, VOCABULARY, 10))
 SMALL = sfi_cuda.Config(sink=2, recent=20, budget=24, max_fast_steps=6, min_fast_steps=0, scout=0)
-SCOUTING = sfi_cuda.Config(sink=2, recent=20, budget=24, max_fast_steps=6, min_fast_steps=2)
+SCOUTING = sfi_cuda.Config(
+    sink=2, recent=20, budget=24, max_fast_steps=6, min_fast_steps=2, prefill_queries=16
+)
 LIMIT = 2 + 20 + 24
 
 MIXED = {
@@ -154,22 +157,29 @@ def feed(model, cache, rows, **options):
 
 
 @contextlib.contextmanager
-def watching():
+def watching(model):
     """Checks that each scout reads a sketch of the cache as it is. Collects (queries, picks)."""
-    picks = []
+    picks, attend = [], DecodePlan._attend_traced
 
-    def observe(scouting):
-        buffers, (table, lens, *_) = scouting.layer.buffers, scouting.rows
-        fresh = ops.Sketch(torch.empty_like(buffers.sketch), table)
-        ops.sketch_tokens(buffers.k_cache, table, lens, fresh, scales=buffers.scales)
-        for b in scouting.schedule.fast.nonzero().flatten().tolist():
-            used = table[b, : -(-int(scouting.schedule.recent_start[b]) // 128)]
-            assert torch.equal(buffers.sketch[used], fresh.records[used])
-            heads = scouting.picks[b].cpu()
-            q, shape = scouting.q[b, :, 0].cpu(), scouting.layer.shape
-            picks.extend(zip(q[:, : shape.dim].chunk(len(heads)), heads, strict=True))
+    def checked(plan, reads, layer, *arguments):
+        out, buffers, (table, lens, *_) = (
+            attend(plan, reads, layer, *arguments),
+            layer.buffers,
+            plan.rows,
+        )
+        if reads[layer.number].picks is not None:
+            fresh = ops.Sketch(torch.empty_like(buffers.sketch), table)
+            ops.sketch_tokens(buffers.k_cache, table, lens, fresh, scales=buffers.scales)
+            for b in plan.schedule.fast.nonzero().flatten().tolist():
+                used = table[b, : -(-int(plan.schedule.recent_start[b]) // 128)]
+                assert torch.equal(buffers.sketch[used], fresh.records[used])
+                q, heads = (
+                    x[b].cpu() for x in (reads[layer.number].queries, reads[layer.number].picks)
+                )
+                picks.extend(zip(q.chunk(len(heads)), heads, strict=True))
+        return out
 
-    with observe_scout(observe):
+    with mock.patch.object(DecodePlan, "_attend_traced", checked), sfi_cuda.trace(model):
         yield picks
 
 
@@ -201,7 +211,7 @@ def assert_follows_the_method(model, prompts, count, config=SMALL, device="cpu",
     oracles = [Oracle(model, config, BOUNDARIES) for _ in prompts]
     with (
         patch(model.to(device), config),
-        watching() if config.scouted else contextlib.nullcontext() as picks,
+        watching(model) if config.scouted else contextlib.nullcontext() as picks,
     ):
         tokens, logits = generate(model, prompts, count, **options)
         stats = sfi_cuda.stats(model)

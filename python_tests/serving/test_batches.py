@@ -13,7 +13,7 @@ from serving.engine import BOUNDARIES, OPTIONS, PAGES, PLAIN, ROWS, SMALL, Engin
 from tolerances import assert_logits
 
 from sfi_cuda import Config, ops
-from sfi_cuda._core.defaults import resolve
+from sfi_cuda._core.latent import Projection
 from sfi_cuda._core.layer import AttentionOptions
 from sfi_cuda._core.layout import HeadShape
 from sfi_cuda._core.plan import DecodeTokens
@@ -21,7 +21,6 @@ from sfi_cuda._local.cache import LocalCache
 from sfi_cuda._serving import sizes
 from sfi_cuda._serving.batch import Batch, Step
 from sfi_cuda._serving.flash import check_flash
-from sfi_cuda._serving.latent import Projection
 from sfi_cuda._serving.pages import bytes_per_token
 from sfi_cuda._serving.requests import Entry, Requests
 from sfi_cuda._serving.schedule import Schedule
@@ -216,14 +215,14 @@ def test_a_step_that_fails_halfway_leaves_no_selection_behind():
 def test_the_reserve_is_what_the_slots_take(settings):
     heads = HeadShape(2, 64, torch.bfloat16, is_fp8="cache_dtype" in settings)
     layers = LayerShape(4, heads), LayerShape(4, heads, source=0)
-    shape = Sizes(resolve({"pack": False} | settings), layers, CPU, 9, 8192, 512)
+    shape = Sizes(Config(pack=False, **settings), layers, CPU, 9, 8192, 512)
     held = sum(x.nbytes for own in Requests(shape, 5, BOUNDARIES)._buffers for x in own.values())
     assert shape.held_bytes(5) == held > 0
 
 
 def test_slots_follow_the_long_requests_that_the_cache_can_hold():
     qwen3_4b = (LayerShape(32, HeadShape(8, 128, torch.bfloat16)),) * 36
-    shape = Sizes(resolve({"pack": False}), qwen3_4b, torch.device("cuda"), 1024, 262144, 16384)
+    shape = Sizes(Config(pack=False), qwen3_4b, torch.device("cuda"), 1024, 262144, 16384)
     slots, request = shape.slots_for(60 << 30), 6144 * 36 * 8 * 2 * 128 * 2
     assert 0.9 * (60 << 30) < slots * request < 60 << 30
     assert shape.held_bytes(slots) < 0.7 * 2**30

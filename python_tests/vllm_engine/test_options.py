@@ -6,7 +6,6 @@ from common import SMOL
 from engines import ENGINE
 from vllm.engine.arg_utils import EngineArgs
 
-from sfi_cuda._core.defaults import dense_limit
 from sfi_cuda.integrations.vllm._support import config_of
 
 
@@ -46,7 +45,7 @@ def test_refusals(settings, options, message):
 
 @pytest.mark.parametrize(("settings", "limit"), [({}, 6144), ({"budget": 2048}, 2308)])
 def test_without_a_budget_rows_stay_dense_as_long_as_under_patch(settings, limit):
-    assert dense_limit(config_of(configure(settings))) == limit
+    assert config_of(configure(settings)).dense_limit == limit
 
 
 def test_an_older_version_is_refused_only_when_asked_for(monkeypatch):

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import reduce
 from itertools import chain, groupby, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -53,11 +53,9 @@ def causal_attention(
     # Autocast does not know all of the kernels below.
     if not q.is_meta and torch.is_autocast_enabled(q.device.type):
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
-    if _suits_the_cpu_kernel(q, k, v, options):
-        if earlier is None or (
-            isinstance(earlier, CachedTokens) and earlier.layer.dtype == q.dtype
-        ):
-            return _on_the_cpu_kernel(q, k, v, seen, options, earlier)
+    is_paged = isinstance(earlier, CachedTokens) and earlier.layer.dtype == q.dtype
+    if (earlier is None or is_paged) and _suits_the_cpu_kernel(q, k, v, options):
+        return _on_the_cpu_kernel(q, k, v, seen, options, cast("CachedTokens | None", earlier))
     if (skipped := seen[0] - 1) > 0:
         earlier = chain(earlier or (), [(k[:, :, :skipped], v[:, :, :skipped])])
         k, v, seen = k[:, :, skipped:], v[:, :, skipped:], [n - skipped for n in seen]

@@ -22,6 +22,8 @@ class _NoGradient(torch.autograd.Function):
 
 
 def without_gradient(out: Tensor, *inputs: Tensor | None) -> Tensor:
-    """Makes a backward pass fail, where it would otherwise be silently incomplete."""
+    """Makes a backward pass from `out` to these inputs fail, which would be silently incomplete."""
+    if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)):
+        return out
     result: Tensor = _NoGradient.apply(out.detach(), *inputs)  # type: ignore[no-untyped-call]
     return result

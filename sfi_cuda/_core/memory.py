@@ -33,7 +33,8 @@ class Reservation:
         self._start = -raw.data_ptr() % _HUGE_PAGE
         self.array = raw[self._start : self._start + size].view(dtype).view(capacity, *item)
         self._huge_bytes = 0
-        self._advise("MADV_NOHUGEPAGE", size)
+        # Neighbouring maps with the same advice merge, and a process may have only 65,530.
+        self._advise("MADV_NOHUGEPAGE", 0, len(self._map))
 
     def expect(self, count: int) -> None:
         """Says that the caller fills the first items.
@@ -42,10 +43,18 @@ class Reservation:
         """
         whole = count * self._item_bytes // _HUGE_PAGE * _HUGE_PAGE
         if self._map is not None and whole > self._huge_bytes:
-            self._advise("MADV_HUGEPAGE", whole)
+            self._advise("MADV_HUGEPAGE", self._start, self._start + whole)
             self._huge_bytes = whole
 
-    def _advise(self, advice: str, size: int) -> None:
-        if self._map is not None and hasattr(mmap, advice):
+    def release(self, first: int, end: int) -> None:
+        """On the CPU, gives the memory of these items back. Their contents are lost."""
+        if self._map is not None:
+            start, stop = (self._start + i * self._item_bytes for i in (first, end))
+            self._advise(
+                "MADV_DONTNEED", start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+            )
+
+    def _advise(self, advice: str, start: int, stop: int) -> None:
+        if self._map is not None and hasattr(mmap, advice) and start < stop:
             with contextlib.suppress(OSError):
-                self._map.madvise(getattr(mmap, advice), self._start, size)
+                self._map.madvise(getattr(mmap, advice), start, stop - start)

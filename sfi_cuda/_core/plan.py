@@ -6,23 +6,20 @@ New tokens come as models hold them, [batch, heads, n, dim]. Results are [batch,
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from sfi_cuda import ops
-from sfi_cuda._core.defaults import dense_limit
 from sfi_cuda._core.layer import AttentionOptions, Layer, can_bind
 from sfi_cuda._core.stats import new_counters
 from sfi_cuda._native import kernels
 from sfi_cuda._native.faults import fault_flag
 from sfi_cuda.config import Config
 from sfi_cuda.ops._layer import plan_arguments
-from sfi_cuda.ops._selection import empty_plan, fill_plan
+from sfi_cuda.ops._selection import empty_plan as empty_plan
+from sfi_cuda.ops._selection import fill_plan
 
 _Plan = TypeVar("_Plan", bound="StepPlan")
 
@@ -48,36 +45,14 @@ class DecodeTokens(NamedTuple):
     """[vocabulary] bool"""
 
 
-class Scouting(NamedTuple):
-    """What one layer's scout saw and chose."""
+class LayerRead(NamedTuple):
+    """What one layer of a traced step saw and chose. Its tensors are its own."""
 
-    layer: Layer
-    rows: Rows
-    schedule: ops.Plan
-    q: Tensor
-    picks: Tensor
-
-
-_observer: ContextVar[Callable[[Scouting], None] | None] = ContextVar("observer", default=None)
-
-
-@contextmanager
-def observe_scout(observer: Callable[[Scouting], None]) -> Iterator[None]:
-    """For tests and plots: each uncompiled decode step inside reports its layers' picks."""
-    token = _observer.set(observer)
-    try:
-        yield
-    finally:
-        _observer.reset(token)
-
-
-def is_scout_observed() -> bool:
-    return _observer.get() is not None
-
-
-def empty_schedule(seq_lens: Tensor) -> ops.Plan:
-    """For an owner that fills the same one in every step."""
-    return empty_plan(seq_lens)
+    queries: Tensor
+    kv_heads: int
+    selection: Tensor | None
+    """[batch, kv_heads, n], with -1 past each list's end."""
+    picks: Tensor | None
 
 
 def fill_schedule(
@@ -89,7 +64,7 @@ def fill_schedule(
     counts: Tensor,
 ) -> None:
     """Without `tokens`, every long row is slow."""
-    limit = dense_limit(config)
+    limit = config.dense_limit
     assert limit is not None
     ids, boundaries = (None, None) if tokens is None else tokens
     fill_plan(plan, limit, seq_lens, fast_left, config, ids, boundaries, counts)
@@ -112,22 +87,11 @@ class _OnDevice:
     ) -> None:
         """Only a decode step has `counters`."""
         self.config, self.rows, self.schedule = config, rows, schedule
-        self.counters, decodes = counters, counters is not None
-        self.binding: Tensor | None = None
-        self.observer: Callable[[Scouting], None] | None = None
-        if torch.compiler.is_compiling():
-            return
-        if decodes and schedule is not None and config.scouted:
-            self.observer = _observer.get()
+        self.counters, self.binding = counters, None
         table, seq_lens, counts, slots = rows
-        if decodes and binds and self.observer is None and can_bind(table):
-            own = plan_arguments(table, seq_lens, schedule, config, counts, slots, self.counters)
+        if counters is not None and binds and can_bind(table):
+            own = plan_arguments(table, seq_lens, schedule, config, counts, slots, counters)
             self.binding = kernels._bind_plan(*own, fault_flag(table))
-
-    def store(self, layer: Layer, k: Tensor, v: Tensor | None, counts: Tensor | None) -> None:
-        """`counts` replace the plan's own."""
-        own = {} if counts is None else {"counts": counts.to(layer.device)}
-        self._step(layer, None, k, v, attend=False, refresh=False, **own)
 
     def run(
         self,
@@ -136,21 +100,13 @@ class _OnDevice:
         k: Tensor | None,
         v: Tensor | None,
         options: AttentionOptions,
-        attend: bool,
-        out: Tensor | None = None,
+        **others: Any,
     ) -> Tensor | None:
-        c, heads = self.config, (q.shape[0], layer.buffers.k_cache.shape[2])
-        own: dict[str, Any] = {"scale": options.scale, "softcap": options.softcap}
-        own["sink_logits"], own["attend"], own["out"] = options.sink_logits, attend, out
-        if self.observer is not None:
-            length = c.scouted + (0 if c.pack else c.sink + c.selected)
-            own["picks"] = q.new_empty((*heads, length), dtype=torch.int32)
-        out = self._step(layer, q, k, v, **own)
-        if self.observer is not None and self.schedule is not None:
-            self.observer(Scouting(layer, self.rows, self.schedule, q, own["picks"]))
-        return out
+        """`others` are keywords of `ops.layer_step`."""
+        own = {"scale": options.scale, "softcap": options.softcap}
+        return self.step(layer, q, k, v, **own, sink_logits=options.sink_logits, **others)
 
-    def _step(
+    def step(
         self, layer: Layer, q: Tensor | None, k: Tensor | None, v: Tensor | None, **options: Any
     ) -> Tensor | None:
         q, k, v = (x if x is None else _tokens_first(x) for x in (q, k, v))
@@ -176,7 +132,7 @@ class StepPlan:
         """None if every row is short enough to stay dense."""
         self.fast_left = fast_left
         """After this step."""
-        if (limit := dense_limit(config)) is not None and width > limit:
+        if config.selects_at(width):
             self.schedule = empty_plan(rows.seq_lens)
             fill_schedule(self.schedule, config, rows.seq_lens, fast_left, tokens, rows.counts)
             self.fast_left = self.schedule.fast_left
@@ -214,6 +170,8 @@ class DecodePlan(StepPlan):
     """At most one new token in each row."""
 
     decodes = True
+    reads: dict[int, LayerRead] | None = None
+    """In a traced step, by layer."""
 
     @classmethod
     def scheduled(
@@ -250,8 +208,10 @@ class DecodePlan(StepPlan):
     ) -> Tensor:
         """Stores the tokens, returns their attention, and selects anew for the slow rows."""
         part = self._devices.get(layer.device) or self._on(layer.device)
-        if part.binding is None:
-            out = part.run(layer, q, k, v, options, attend=True)
+        if self.reads is not None:
+            out = self._attend_traced(self.reads, layer, q, k, v, options)
+        elif part.binding is None:
+            out = part.run(layer, q, k, v, options)
         else:
             scale, softcap, sink_logits, _ = options
             out = kernels._bound_layer_step(
@@ -259,6 +219,28 @@ class DecodePlan(StepPlan):
             )
         assert out is not None
         return out
+
+    def _attend_traced(
+        self,
+        reads: dict[int, LayerRead],
+        layer: Layer,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        options: AttentionOptions,
+    ) -> Tensor | None:
+        c, b, part = self.config, layer.buffers, self._on(layer.device)
+        selection = picks = None
+        if self.schedule is not None and b.selection is not None:
+            slots = part.rows.slots
+            selection = b.selection[: len(q)].clone() if slots is None else b.selection[slots]
+            if c.scouted:
+                length = c.scouted + (0 if c.pack else c.sink + c.selected)
+                picks = selection.new_empty((*selection.shape[:2], length))
+        reads[layer.number] = LayerRead(
+            q[:, :, 0, : layer.shape.dim].clone(), layer.shape.kv_heads, selection, picks
+        )
+        return part.run(layer, q, k, v, options, picks=picks)
 
     def attend_into(
         self,
@@ -270,6 +252,6 @@ class DecodePlan(StepPlan):
         options: AttentionOptions,
     ) -> Tensor:
         """`attend`, but without `k` it stores nothing. It costs the host more."""
-        result = self._on(layer.device).run(layer, q, k, v, options, attend=True, out=out)
+        result = self._on(layer.device).run(layer, q, k, v, options, out=out)
         assert result is not None
         return result

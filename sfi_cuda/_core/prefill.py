@@ -24,9 +24,6 @@ class QueryWindow(NamedTuple):
 class PrefillPlan(StepPlan):
     """Any number of new tokens in each row. The host computes their attention, which is dense."""
 
-    unshared: Tensor | None = None
-    """If rows share new pages: how many of its last tokens each row stores itself."""
-
     def __init__(
         self,
         config: Config,
@@ -38,9 +35,9 @@ class PrefillPlan(StepPlan):
         selects: bool = True,
     ) -> None:
         """`real` is [batch, n], and False at padding. A prompt that goes on need not select."""
+        self._before, self._real, self._size = before, real, config.observed_queries
+        selects = selects and self._size > 0
         super().__init__(config, rows, width if selects else 0, fast_left, None)
-        self._before, self._real = before, real
-        self._size = min(config.prefill_queries, config.recent)
         self.window = QueryWindow(before.prompt_tokens + rows.counts, {})
         """After this step."""
         # A row with too few queries of its own would be judged by padding: its next step is slow.
@@ -52,13 +49,12 @@ class PrefillPlan(StepPlan):
             real = self._real
             return x.detach() if real is None else _right_aligned(x.detach(), real.to(x.device))
 
-        self._on(layer.device).store(
-            layer, without_padding(k), v if v is None else without_padding(v), self.unshared
-        )
+        k, v = without_padding(k), v if v is None else without_padding(v)
+        self._on(layer.device).step(layer, None, k, v, attend=False, refresh=False)
 
     def select(self, layer: Layer, q: Tensor, options: AttentionOptions) -> None:
         """Takes the chunk's queries or its last ones, once its tokens are stored."""
-        if self.config.budget is None:
+        if not self._size:
             return
         q = q.detach()
         real = (

@@ -87,16 +87,14 @@ class SlotState:
         else:
             self._fast_left.index_put_((slots,), values)
 
-    def forget(self, slot: int | None = None) -> None:
-        """Makes the next step of one slot, or of all, slow if it is long enough to need it."""
-        (self._fast_left if slot is None else self._fast_left[slot]).zero_()
+    def forget(self) -> None:
+        """Makes each slot's next step slow, if it is long enough to need it."""
+        self._fast_left.zero_()
 
-    def configure(self, config: Config) -> None:
-        """Other settings forget every selection, and need new buffers."""
-        if config != self.config:
-            self.forget()
-            self._selections = {}
-        self.config = config
+    def drop_selections(self) -> None:
+        """Other settings need other buffers."""
+        self.forget()
+        self._selections = {}
 
     def take_slots(self, slots: Tensor, tally: Tally) -> SlotState:
         """A copy of these slots, which may repeat."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -20,6 +21,10 @@ class Stats:
     """Steps of rows that are too short to select from, and all steps of dense mode."""
     kv_read_fraction: float = 1.0
     """Cache bytes read, packing, Selector and scout included, over what dense decoding reads."""
+    replayed_steps: int = field(default=0, compare=False)
+    """Steps of any kind that replayed a recording, and so ran none of the decoder's Python."""
+    eager_steps: dict[str, int] = field(default_factory=dict, compare=False)
+    """The others, by the reason why. Compiled steps are in neither count."""
 
 
 def new_counters(like: Tensor) -> Tensor:
@@ -32,16 +37,25 @@ class Tally:
 
     def __init__(self, device: torch.device, layers: int) -> None:
         self.layers = layers
+        self.runs: Counter[str | None] = Counter()
+        """Steps by the reason why they were eager. Replayed ones have none."""
         with torch.inference_mode(False):
             self.sums = mark_static(new_counters(torch.empty(0, device=device)))
 
     def add(self, counters: Tensor) -> None:
         self.sums.add_(counters if counters.device == self.sums.device else counters.to(self.sums))
 
+    def merge(self, other: Tally) -> None:
+        self.add(other.sums)
+        self.runs += other.runs
+
     def reset(self) -> None:
+        self.runs.clear()
         self.sums.zero_()
 
     def stats(self) -> Stats:
         *rows, bytes_read, dense_bytes = self.sums.tolist()
         slow, fast, dense = (count // self.layers for count in rows)  # each layer counts its rows
-        return Stats(slow, fast, dense, bytes_read / dense_bytes if dense_bytes else 1.0)
+        eager = {reason: count for reason, count in self.runs.items() if reason is not None}
+        share = bytes_read / dense_bytes if dense_bytes else 1.0
+        return Stats(slow, fast, dense, share, self.runs[None], eager)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -16,10 +18,11 @@ from sfi_cuda._core.state import SlotState
 from sfi_cuda._core.stats import Tally
 from sfi_cuda._local import saved as _saved
 from sfi_cuda._local.layers import Layers
-from sfi_cuda._local.steps import Chain, Decode, Prefill, Sequences, Step
+from sfi_cuda._local.steps import Chain, Decode, Prefill, Sequences, Step, steps_of
 from sfi_cuda._local.table import Ints
+from sfi_cuda._lock import LOCK
 from sfi_cuda._native.device import ints, mark_static
-from sfi_cuda._native.faults import CHANGED_MASK, FULL_CACHE
+from sfi_cuda._native.faults import CHANGED_MASK, FULL_CACHE, mark_invalid
 from sfi_cuda.config import Config
 
 
@@ -42,6 +45,9 @@ class LocalCache:
 
     position: Tensor
     """Only in a static cache: the width."""
+    given: Config | None = None
+    """What `configure` was last called with."""
+    _is_loaded = False
 
     def __init__(
         self,
@@ -93,12 +99,19 @@ class LocalCache:
                 "or static sliding-window layers cannot take back: reset the cache"
             )
 
-    def configure(self, config: Config) -> None:
-        if config is not self.config:
-            if config != self.config:
-                self.layers.invalidate()
-                self._forget()
-            self._state.configure(config)
+    def configure(self, config: Config, too_wide: set[int]) -> None:
+        """`too_wide` are the layers that fp8 cannot hold. A loaded cache keeps its threshold."""
+        if config is self.given:
+            return
+        old, new = self.config, config
+        if _saved.selecting_alike(old, new) and self._is_loaded:
+            new = replace(new, dense_until=old.dense_until)
+        if not (_saved.selecting_alike(old, new) and old.dense_limit == new.dense_limit):
+            self._forget()
+            self._state.drop_selections()
+        self.layers.too_wide |= too_wide
+        self.layers.invalidate()
+        self._state.config, self.given = new, config
 
     def count_into(self, tally: Tally) -> None:
         """Makes later steps add to another cache's statistics."""
@@ -115,22 +128,20 @@ class LocalCache:
         prompt_end: int,
         tokens: list[DecodeTokens | None],
         faults: Tensor | None = None,
-        copies: int = 1,
+        selects: bool = True,
     ) -> Step | Chain:
-        """New columns below `prompt_end` are a prefill. Each later one is a decode step.
-
-        In a prefill alone, each run of `copies` rows has had the same inputs from the start.
-        """
+        """New columns below `prompt_end` are a prefill. Each later one is a decode step."""
         config, end = self.config, mask.shape[1]
-        copies = copies if prompt_end == end else 1
-        before = self._prepare(mask, prompt_end > self.width, copies)
+        before = self._prepare(mask, prompt_end > self.width)
+        if faults is not None:
+            before = before._replace(seq_lens=mark_invalid(before.seq_lens, faults))
         steps: list[Step] = []
         if prompt_end > before.mask.shape[1]:
-            steps.append(Prefill(config, self.layers, before, mask[:, :prompt_end], copies))
+            steps.append(Prefill(config, self.layers, before, mask[:, :prompt_end], selects))
         for column, ids in enumerate(tokens, prompt_end):
             so_far = mask if column + 1 == end else mask[:, : column + 1]
             before = steps[-1].after if steps else before
-            steps.append(Decode(config, self.layers, before, so_far, mask[:, column], ids, faults))
+            steps.append(Decode(config, self.layers, before, so_far, mask[:, column], ids))
         return steps[0] if len(steps) == 1 else Chain(self.layers, steps)
 
     def plan_static(self, mask: Tensor, tokens: DecodeTokens | None) -> Decode:
@@ -139,8 +150,11 @@ class LocalCache:
         new = mask.index_select(1, column)
         changed = (mask != self._mask.index_copy(1, column, new)).any(1)
         faults = torch.where(self.position >= self.capacity, FULL_CACHE, changed * CHANGED_MASK)
-        before = Sequences(self._mask, self._seq_lens, self._fast_left(), self._window)
-        return Decode(self.config, self.layers, before, mask, new[:, 0], tokens, faults.int())
+        seq_lens = mark_invalid(self._seq_lens, faults.int())
+        if torch.compiler.is_compiling():
+            seq_lens = _begin_step(seq_lens, self.position)
+        before = Sequences(self._mask, seq_lens, self._fast_left(), self._window)
+        return Decode(self.config, self.layers, before, mask, new[:, 0], tokens)
 
     def begin(self, step: Step | Chain) -> None:
         self.is_whole, self.step, self._undo = False, step, []
@@ -149,17 +163,25 @@ class LocalCache:
         """The one point at which a step's tokens become part of the sequences."""
         running, self.step = self.step, None
         assert running is not None
-        undo = []
-        for step in _steps_of(running):
+        undo, lengths = [], self._seq_lens
+        for step in steps_of(running):
             if isinstance(step, Prefill):
                 self.tally.reset()
             elif isinstance(running, Chain):
-                fast_left = self._fast_left().clone()
-                before = Sequences(self._mask, self._seq_lens, fast_left, self._window)
+                # A static cache changes these in place.
+                window = QueryWindow(self._window.prompt_tokens.clone(), self._window.queries)
+                held = (self.mask, self._seq_lens, self._fast_left())
+                before = Sequences(*(x.clone() for x in held), window)  # type: ignore[call-arg]
                 undo.append(_Undo(before, running.replaced.get(step, {})))
             self._state.commit(step.plan)
+            if isinstance(step, Decode) and not torch.compiler.is_compiling():
+                self.tally.runs[step.eager_reason] += self.batch
             self._advance(step.after.mask, step.after.seq_lens, step.after.window, step.tokens)
-        self._undo = [] if self.capacity else undo
+        self._undo = undo
+        if isinstance(running, Prefill):
+            self.layers.share_equal_pages(lengths, self._seq_lens)
+        if not (torch.is_grad_enabled() or self.capacity):
+            self.layers.history = None  # A stock cache loses its gradient here too.
         self.layers.end_step(is_committed=True)
         self.is_whole = True
 
@@ -167,7 +189,7 @@ class LocalCache:
         """Ends a failed step. The cache stays refused unless the host has undone its own part."""
         running, self.step = self.step, None
         assert running is not None
-        for step in _steps_of(running):
+        for step in steps_of(running):
             self._state.abort(step.plan)
         self.layers.end_step(is_committed=False)
         self.is_whole = host_is_whole
@@ -178,7 +200,7 @@ class LocalCache:
             return
         undone = [undo for undo in self._undo if undo.sequences.mask.shape[1] >= width]
         self.is_whole = False
-        with self.layers.locked():
+        with LOCK:
             if undone and undone[0].sequences.mask.shape[1] == width:
                 self._take_back(undone)
             else:
@@ -190,6 +212,7 @@ class LocalCache:
     def reset(self) -> None:
         """Empties a static cache in place, so that a compiled step goes on using its tensors."""
         self.is_whole, self.step = False, None
+        self.layers.history = None
         self._shorten(0)
         self.layers.cropped()
         self.is_whole = True
@@ -202,7 +225,7 @@ class LocalCache:
             raise ValueError("the indices select no row of the cache")
         self._require_room_for(len(taken) - self.batch)
         self.is_whole = False
-        with self.layers.locked():
+        with LOCK:
             if len(taken) == self.batch:
                 self.layers.move_rows(taken)
                 self._copy_sequences(self, taken)
@@ -223,7 +246,8 @@ class LocalCache:
         """A copy of a layer's K and V, shaped as a stock cache's, with zeros at padding."""
         if self.step is None:
             self.require_whole()
-        return self.layers.read(number, self._mask, self._seq_lens)
+        with LOCK:
+            return self.layers.read(number, self._mask, self._seq_lens)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> LocalCache:
         """During a forward pass, it copies the cache as it was before that pass."""
@@ -232,9 +256,10 @@ class LocalCache:
         self._require_room_for(self.batch)
         new, device = object.__new__(LocalCache), self._mask.device
         new.capacity, new.is_whole, new.step = self.capacity, True, None
-        with self.layers.locked():
+        new.given, new._is_loaded = self.given, self._is_loaded
+        with LOCK:
             new._copy_rows(self, np.arange(self.batch), Tally(device, self.tally.layers))
-        for step in [] if self.step is None else _steps_of(self.step):
+        for step in [] if self.step is None else steps_of(self.step):
             if (schedule := step.plan.schedule) is not None:  # Its selections may be half new.
                 new._state.set_fast_left(new._fast_left().masked_fill(schedule.slow, 0))
         new._settle_static()
@@ -244,7 +269,7 @@ class LocalCache:
         """Pickles hold this class's path, so it must stay importable from here."""
         self.require_whole()
         sequences = Sequences(self.mask, self._seq_lens, self._fast_left(), self._window)
-        with self.layers.locked():
+        with LOCK:
             return _saved.store(self.config, self.capacity, sequences, self.layers)
 
     def __setstate__(self, stored: _saved.Stored) -> None:
@@ -256,13 +281,14 @@ class LocalCache:
             stored, self.layers, self.capacity or self.width, mask, self._seq_lens, fast_left
         )
         self._state.set_fast_left(fast_left)
+        self._is_loaded = True
 
     def _fast_left(self) -> Tensor:
         return self._state.fast_left(self.layers.slots)
 
-    def _prepare(self, mask: Tensor, is_prompt: bool, copies: int = 1) -> Sequences:
+    def _prepare(self, mask: Tensor, is_prompt: bool) -> Sequences:
         self.require_whole()
-        self.layers.reserve(self.capacity or mask.shape[1], self._seq_lens, mask, is_prompt, copies)
+        self.layers.reserve(self.capacity or mask.shape[1], self._seq_lens, mask, is_prompt)
         return Sequences(self.mask, self._seq_lens, self._fast_left(), self._window)
 
     def _settle_static(self) -> None:
@@ -282,6 +308,7 @@ class LocalCache:
             self.position = torch.tensor(width, device=mask.device)
             for tensor in (mask, seq_lens, window.prompt_tokens, self.position):
                 mark_static(tensor)
+            _static_caches[self.position.device, self.position.data_ptr()] = self
 
     def _advance(self, mask: Tensor, seq_lens: Tensor, window: QueryWindow, tokens: int) -> None:
         if not self.capacity:
@@ -314,7 +341,7 @@ class LocalCache:
         for number, saved in earliest.items():
             self.layers.restore_selection(number, saved, seq_lens, fast_left > 0)
         self._state.set_fast_left(fast_left, self.layers.slots)
-        self._advance(mask, seq_lens, window, 0)
+        self._advance(mask, seq_lens, window, mask.shape[1] - self.width)
         self._undo = self._undo[: -len(undone)]
 
     def _copy_rows(self, source: LocalCache, rows: Ints, tally: Tally) -> None:
@@ -331,5 +358,18 @@ class LocalCache:
             self._hold(source._mask[rows], source._seq_lens[rows], window, width)
 
 
-def _steps_of(running: Step | Chain) -> list[Step]:
-    return running.steps if isinstance(running, Chain) else [running]
+_static_caches: WeakValueDictionary[object, LocalCache] = WeakValueDictionary()
+
+
+@torch.library.custom_op("sfi_cuda::_begin_step", mutates_args=())
+def _begin_step(seq_lens: Tensor, position: Tensor) -> Tensor:
+    """Clears `is_whole` while a compiled step runs. Only a step that ends sets it again.
+
+    The lengths pass through it, so that it runs before anything is stored.
+    """
+    if (cache := _static_caches.get((position.device, position.data_ptr()))) is not None:
+        cache.is_whole = False
+    return seq_lens.clone()
+
+
+_begin_step.register_fake(lambda seq_lens, position: torch.empty_like(seq_lens))

@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sfi_cuda._core.defaults import needs_selection
-from sfi_cuda._core.layer import Layer, SavedSelection
+from sfi_cuda._core.gradients import without_gradient
+from sfi_cuda._core.layer import CachedTokens, Layer, SavedSelection
 from sfi_cuda._core.layout import PAGE_SIZE, HeadShape, pages_for
 from sfi_cuda._core.outliers import has_huge_channels
 from sfi_cuda._core.state import SlotState
 from sfi_cuda._local.pool import Lease
-from sfi_cuda._local.table import Ints, Twins, assign, first_occurrences, moved_slots
+from sfi_cuda._local.table import Ints, assign, first_occurrences, moved_slots
+from sfi_cuda._lock import LOCK
 from sfi_cuda._native import device as _device
 
 _SPARE_PAGES = 1024 // PAGE_SIZE
-_JUDGED_TOKENS = 2048
 
 
 def require_valid(seq_lens: Tensor) -> None:
     """On CUDA a step cannot raise, and gives the rows that it refuses a negative length."""
     if (seq_lens < 0).any():
         raise ValueError("an earlier step refused a row of this cache: reset the cache")
+
+
+def _too_wide(number: int) -> str:
+    return f"cache_dtype='fp8' cannot hold the keys of layer {number}, which have huge channels"
 
 
 class Layers:
@@ -36,7 +39,7 @@ class Layers:
         self, state: SlotState, depth: int, is_static: bool, like: Layers | None = None
     ) -> None:
         """`depth` is the number of layers that it will hold. It shares the pages of `like`."""
-        self.depth, self._state, self._is_static = depth, state, is_static
+        self.depth, self._state, self.is_static = depth, state, is_static
         batch, self._device = len(state.fast_left()), state.fast_left().device
         self.lease: Lease = Lease(batch, is_static, self._bind, like.lease if like else None)
         self.table = self._on_device(self.lease.table)
@@ -47,6 +50,8 @@ class Layers:
         """For each layer that reads another's keys, that other. It has a selection of its own."""
         self.too_wide: set[int] = set() if like is None else set(like.too_wide)
         """The layers whose keys fp8 cannot hold."""
+        self.history: Tensor | None = None if like is None else like.history
+        """Stands for the cached tokens in autograd's graph. A gradient that reaches it raises."""
         self.version = object()
         """Replaced whenever a buffer may have moved."""
         self._slots: Ints = np.arange(batch)
@@ -61,10 +66,6 @@ class Layers:
     def is_ready(self) -> bool:
         return self._sized_for is not None and not (self._is_unsettled or self._is_reading)
 
-    def locked(self) -> AbstractContextManager[object]:
-        """For whatever changes the pages or copies them, outside of a step."""
-        return self.lease.lock
-
     def invalidate(self) -> None:
         """Makes the next `reserve` look up every buffer again."""
         self._sized_for = None
@@ -75,37 +76,31 @@ class Layers:
         seq_lens: Tensor,
         mask: Tensor,
         is_prompt: bool = False,
-        copies: int = 1,
         shares: bool = True,
     ) -> None:
         """Prepares for rows of up to `width` tokens, which have `seq_lens` so far.
 
-        `mask` has the new tokens too. Each run of `copies` rows is one prompt, repeated. It reads
-        the device only for a prompt, and after an edit.
+        `mask` has the new tokens too. It reads the device only for a prompt, and after an edit.
         """
         size = columns, selects = (
-            self._columns_for(width),
-            needs_selection(self._state.config, width),
+            self._pages_for(width),
+            self._state.config.selects_at(width),
         )
         self.lease.is_stepping = True
         if size == self._sized_for and self.is_ready and not (is_prompt or self.lease.may_move):
             return
-        with self.locked():
+        with LOCK:
             is_new = self._sized_for is None or selects != self._selects or self.lease.may_move
             settles = is_prompt or self._is_unsettled or self._is_reading
             self._sized_for, self._is_unsettled, self._is_reading = None, settles, is_prompt
-            lengths, twins = None, None
+            lengths = None
             if settles:
                 lengths = np.array(seq_lens.tolist()).clip(0)
                 after = np.array(mask.sum(1).tolist())
-                self._padding = (mask.shape[1] - after) * (not self._is_static)
-                if copies > 1:
-                    twins = Twins(np.arange(len(after)) // copies * copies, after // PAGE_SIZE)
+                self._padding = (mask.shape[1] - after) * (not self.is_static)
             counts, lease = columns - self._padding // PAGE_SIZE, self.lease
             while True:
-                new = assign(
-                    lease.table, lease.other_tables(), counts, columns, lengths, twins, shares
-                )
+                new = assign(lease.table, lease.other_tables(), counts, self._room, lengths, shares)
                 if lease.apply(new, width):
                     break
             self._send_table()
@@ -120,6 +115,18 @@ class Layers:
         if is_committed:
             self._is_reading = False
         self.lease.is_stepping = False
+
+    def share_equal_pages(self, before: Tensor, after: Tensor) -> None:
+        """After a prompt, which has taken the rows from the first lengths to the second."""
+        if len(after) > 1 and not self.is_static:
+            with LOCK:
+                self.lease.share_equal_pages(*(np.array(x.tolist()) for x in (before, after)))
+                self._send_table()
+
+    def note_gradient(self, *tokens: Tensor | None) -> None:
+        """For a pass that stores these tokens with gradients enabled."""
+        empty = self.table.new_empty(0, dtype=torch.float32)
+        self.history = without_gradient(empty, self.history, *tokens)
 
     def cropped(self) -> None:
         self._is_unsettled |= bool(self._padding.any()) or self.lease.shares_pages()
@@ -141,17 +148,19 @@ class Layers:
             return self.by_number[number]
         pages = self.lease.layers.get(number)
         if self._wants_fp8(number) and is_too_wide is not None and is_too_wide():
-            stays = pages is not None and self._is_static and not is_empty
-            self._warn(number, stays)
-            if not stays:
-                self.too_wide.add(number)
+            if pages is not None and self.is_static and not is_empty:
+                raise ValueError(
+                    f"{_too_wide(number)}, and a StaticCache that is filled cannot widen that "
+                    "layer: reset the cache, use a DynamicCache, or leave fp8 off"
+                )
+            self._keep_out_of_fp8(number)
         shape = shape._replace(is_fp8=self._wants_fp8(number))
         if pages is not None and not is_empty:
             # As in a stock cache, the wider dtype wins. A static cache must stay where it is.
             dtype = torch.promote_types(pages.shape.dtype, shape.dtype)
-            shape = pages.shape if self._is_static else shape._replace(dtype=dtype)
+            shape = pages.shape if self.is_static else shape._replace(dtype=dtype)
         if pages is None or pages.shape != shape:
-            with self.locked():
+            with LOCK:
                 size, self._sized_for = self._sized_for, None
                 self.lease.make_private()
                 if pages is None:
@@ -181,7 +190,7 @@ class Layers:
             for part, tokens in zip(parts, layer.read(table[row], length), strict=False):
                 part[row, :, mask[row].to(layer.device)] = tokens[0]
         k, v = parts[0].tensor_split([shape.v_dim], 3) if shape.v_dim else parts
-        return k, v
+        return without_gradient(k, self.history), without_gradient(v, self.history)
 
     def restore_selection(
         self, number: int, saved: SavedSelection, seq_lens: Tensor, wanted: Tensor
@@ -205,12 +214,12 @@ class Layers:
 
     def take_rows(self, state: SlotState, rows: Ints) -> Layers:
         """These rows over `state`, which share their pages with this object's."""
-        new = Layers(state, self.depth, self._is_static, self)
+        new = Layers(state, self.depth, self.is_static, self)
         new.lease.table, self._is_unsettled = (
             self.lease.table[rows],
-            self._is_unsettled or not self._is_static,
+            self._is_unsettled or not self.is_static,
         )
-        if self._is_static:  # Its pages must stay where they are, so they cannot grow for a copy.
+        if self.is_static:  # Its pages must stay where they are, so they cannot grow for a copy.
             new.lease.move_out()
         new._bind()
         return new
@@ -218,25 +227,18 @@ class Layers:
     def _wants_fp8(self, number: int) -> bool:
         return self._state.config.cache_dtype == "fp8" and number not in self.too_wide
 
-    @staticmethod
-    def _warn(number: int, stays_fp8: bool) -> None:
+    def _keep_out_of_fp8(self, number: int) -> None:
         outcome = "that layer stays in the model's dtype, and saves no memory"
-        if stays_fp8:
-            outcome = "a filled static cache cannot widen that layer, so its attention is inexact"
-        warnings.warn(
-            f"cache_dtype='fp8' cannot hold the keys of layer {number}, which have a few huge "
-            f"channels: {outcome}",
-            stacklevel=2,
-        )
+        warnings.warn(f"{_too_wide(number)}: {outcome}", stacklevel=2)
+        self.too_wide.add(number)
 
-    def _columns_for(self, width: int) -> int:
-        """On CUDA, growing copies the cache and ends a graph, so it takes an eighth to spare."""
+    def _pages_for(self, width: int) -> int:
+        """A wider table ends a recording, so it has an eighth to spare. On CUDA, where growing also
+        copies the cache, those columns get their pages at once."""
         pages = pages_for(width)
-        if self._is_static or not _device.is_async_device(self.table):
-            return pages
         if pages > self._room:
-            self._room = pages + max(pages // 8, _SPARE_PAGES)
-        return self._room
+            self._room = pages if self.is_static else pages + max(pages // 8, _SPARE_PAGES)
+        return self._room if _device.is_async_device(self.table) else pages
 
     def _on_device(self, numbers: Ints) -> Tensor:
         with torch.inference_mode(False):
@@ -262,8 +264,7 @@ class Layers:
                 and not pages.shape.is_fp8
                 and self._holds_huge_keys(number, seq_lens)
             ):
-                self._warn(number, False)
-                self.too_wide.add(number)
+                self._keep_out_of_fp8(number)
             shape = pages.shape._replace(is_fp8=self._wants_fp8(number))
         # Short rows never scout, so their sketch waits until one is long.
         sketch_is_fine = config.fine_sketch if self._selects and config.scouted else None
@@ -275,11 +276,14 @@ class Layers:
         self._bind(number)
 
     def _holds_huge_keys(self, number: int, seq_lens: Tensor) -> bool:
-        """It judges by the first tokens of the longest row."""
-        pages, row = self.lease.layers[number], int(seq_lens.argmax())
-        length = min(max(int(seq_lens[row]), 0), _JUDGED_TOKENS)
-        k, _ = Layer(number, pages.shape, pages.buffers()).read(self.table[row], length)
-        return has_huge_channels(k, torch.arange(length)[None] > 0, pages.shape.v_dim)
+        """It judges each slab of each row, without the row's first token."""
+        pages = self.lease.layers[number]
+        layer = Layer(number, pages.shape, pages.buffers())
+        return any(
+            has_huge_channels(k, torch.arange(k.shape[2])[None] > 0, pages.shape.v_dim)
+            for row, length in zip(self.table, seq_lens.tolist(), strict=True)
+            for k, _ in CachedTokens(layer, row, length)
+        )
 
     def _convert(self, number: int, shape: HeadShape, seq_lens: Tensor) -> None:
         """Until the selections are packed in the new dtype, the rows have none."""
@@ -325,7 +329,7 @@ class Layers:
         for number in self.lease.layers if only is None else [only]:
             pages = self.lease.layers[number]
             for own in self._with_readers(number):
-                buffers = pages.buffers(self._is_static)
+                buffers = pages.buffers(self.is_static)
                 buffers |= self._state.exact_keys(own, pages.shape, pages.device)
                 if self._selects:
                     buffers |= self._state.selection_buffers(own, pages.shape, pages.device)

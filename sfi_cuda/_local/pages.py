@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -70,6 +71,22 @@ class LayerPages:
             for first in range(0, len(sources), _PIECE):
                 piece = slice(first, first + _PIECE)
                 array[self._there(targets[piece])] = array[self._there(sources[piece])]
+
+    def are_equal(self, pages: Ints, others: Ints) -> Tensor:
+        """For each pair, whether all that its tokens have stored is the same, bit for bit."""
+        is_equal = torch.ones(len(pages), dtype=torch.bool, device=self.device)
+        for name, array in self.arrays().items():
+            for first in range(0, len(pages) if name != "sketch" else 0, _PIECE):
+                piece, raw = slice(first, first + _PIECE), array.view(torch.int32)
+                a, b = (raw[self._there(x[piece])] for x in (pages, others))
+                is_equal[piece] &= (a == b).all(1)
+        return is_equal
+
+    def release(self, pages: Ints) -> None:
+        """`pages` ascend, and no table names them."""
+        for run in np.split(pages, np.flatnonzero(np.diff(pages) > 1) + 1) if len(pages) else ():
+            for room in self._rooms.values():
+                room.release(int(run[0]), int(run[-1]) + 1)
 
     def take(self, pages: Ints, capacity: int, filled: int) -> LayerPages:
         """A copy of these pages, numbered from 0."""

@@ -1,14 +1,13 @@
 """The pages of all layers, which a cache shares with its copies.
 
 Copies may run on different threads. Their steps write only to pages of their own and take no lock.
-All else takes the pool's. Growing moves the pages of every user, so it waits for none: a cache that
+All else holds `LOCK`. Growing moves the pages of every user, so it waits for none: a cache that
 finds another in mid-step moves out to a pool of its own instead. So does one that needs the pages
 in another form.
 """
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from weakref import WeakMethod, WeakSet
 
@@ -19,6 +18,7 @@ from sfi_cuda._core.free_memory import require_room
 from sfi_cuda._core.layout import PAGE_SIZE, HeadShape
 from sfi_cuda._local.pages import LayerPages
 from sfi_cuda._local.table import Assignment, Ints, compacted, named_pages
+from sfi_cuda._lock import LOCK
 
 # Rows of fewer tokens leave much of their pages unwritten, which huge pages would make resident.
 _LONG_ROW = 4 * PAGE_SIZE
@@ -31,11 +31,10 @@ class _Pool:
         self.extent = extent
         """No page from here on has been used."""
         self.users: WeakSet[Lease] = WeakSet()
-        self.lock = threading.RLock()
 
 
 class Lease:
-    """One cache's pages. Its methods need its `lock`, and can be repeated if they fail."""
+    """One cache's pages. Its methods need `LOCK`, and can be repeated if they fail."""
 
     def __init__(
         self, batch: int, is_static: bool, on_move: Callable[..., None], like: Lease | None = None
@@ -51,9 +50,11 @@ class Lease:
         """Whether the arrays may have moved since the owner last cleared this."""
         self._pool.users.add(self)
 
-    @property
-    def lock(self) -> threading.RLock:
-        return self._pool.lock
+    def __del__(self) -> None:
+        """Its copies may live on for long."""
+        with LOCK:
+            if self._others():
+                self._release(self.table, [])
 
     @property
     def layers(self) -> dict[int, LayerPages]:
@@ -88,6 +89,28 @@ class Lease:
             pages.copy(new.sources, new.targets)
         self.table = new.table
         return True
+
+    def share_equal_pages(self, before: Ints, after: Ints) -> None:
+        """Rows of one length share the pages that a prompt has filled alike. These are lengths."""
+        column = np.arange(self.table.shape[1])
+        rows, columns = np.nonzero(
+            (before[:, None] // PAGE_SIZE <= column) & (column < after[:, None] // PAGE_SIZE)
+        )
+        if len(set(after)) == len(after) or not len(rows):
+            return
+        # The last layer's key norms find the candidates, and all layers then decide.
+        pages, last = self.table[rows, columns], self.layers[max(self.layers)]
+        norms = last.arrays()["key_norms"][pages.tolist()].view(torch.int32).cpu().numpy()
+        marks = np.column_stack([columns, after[rows], norms])
+        _, firsts, kinds = np.unique(marks, axis=0, return_index=True, return_inverse=True)
+        leaders = pages[firsts[kinds.ravel()]]
+        later = np.flatnonzero(leaders != pages)
+        for layer in self.layers.values():
+            later = later[layer.are_equal(pages[later], leaders[later]).cpu().numpy()]
+        old, table = self.table, self.table.copy()
+        table[rows[later], columns[later]] = leaders[later]
+        self.table = table
+        self._release(old, [table])
 
     def move_out(self) -> None:
         """Copies its pages to a pool of its own."""
@@ -125,6 +148,13 @@ class Lease:
 
     def _others(self) -> list[Lease]:
         return [user for user in self._pool.users if user is not self and user._pool is self._pool]
+
+    def _release(self, table: Ints, kept: list[Ints]) -> None:
+        unused = np.setdiff1d(
+            named_pages(table), named_pages(table[:0], *kept, *self.other_tables())
+        )
+        for pages in self.layers.values():
+            pages.release(unused)
 
     def _grow(self, extent: int) -> bool:
         """It goes layer by layer, so that the cache is never there twice."""

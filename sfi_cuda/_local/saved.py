@@ -6,13 +6,13 @@ so their layouts are free to change.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sfi_cuda._core.defaults import is_budget_given, resolve
 from sfi_cuda._core.layout import PAGE_SIZE, HeadShape, pages_for
 from sfi_cuda._core.prefill import QueryWindow
 from sfi_cuda._local.layers import Layers, require_valid
@@ -34,9 +34,16 @@ def require_format(version: object) -> None:
         raise ValueError(f"the saved cache has format {version}, but this release reads {FORMAT}")
 
 
-def settings_of(config: Config) -> dict[str, Any]:
-    """`resolve` makes the same settings from these."""
-    return {k: x for k, x in vars(config).items() if k != "budget" or is_budget_given(config)}
+def config_of(settings: dict[str, Any]) -> Config:
+    """A file without `dense_until` has a `budget` only if it selected as soon as it could."""
+    return Config(**({"dense_until": 0} if "budget" in settings else {}) | settings)
+
+
+def selecting_alike(one: Config, other: Config) -> bool:
+    """Whether a selection that was made under one serves under the other."""
+    return replace(one, dense_until=None, prefill_queries=None) == replace(
+        other, dense_until=None, prefill_queries=None
+    )
 
 
 def store(config: Config, capacity: int, sequences: Sequences, layers: Layers) -> Stored:
@@ -70,7 +77,7 @@ def store(config: Config, capacity: int, sequences: Sequences, layers: Layers) -
         str(number): own.shape._asdict() | {"dtype": str(own.shape.dtype).removeprefix("torch.")}
         for number, own in layers.lease.layers.items()
     }
-    header = {"format": FORMAT, "settings": settings_of(config), "capacity": capacity}
+    header = {"format": FORMAT, "settings": vars(config), "capacity": capacity}
     header |= {"depth": layers.depth, "layers": shapes, "too_wide": sorted(layers.too_wide)}
     header["sources"] = {str(reader): source for reader, source in layers.sources.items()}
     return {"header": header, "tensors": {name: x.contiguous() for name, x in tensors.items()}}
@@ -92,7 +99,7 @@ def outline(stored: Stored) -> tuple[Config, int, int, Sequences]:
     queries = {int(n): tensors[f"{n}.queries"].clone() for n, _, kind in parts if kind == "queries"}
     window = QueryWindow(tensors["prompt_tokens"].clone(), queries)
     sequences = Sequences(mask, mask.sum(1, dtype=torch.int32), tensors["fast_left"], window)
-    return resolve(header["settings"]), header["capacity"], header["depth"], sequences
+    return config_of(header["settings"]), header["capacity"], header["depth"], sequences
 
 
 def fill(

@@ -9,20 +9,18 @@ import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sfi_cuda._core.dense import causal_attention
 from sfi_cuda._core.gradients import without_gradient
 from sfi_cuda._core.layer import AttentionOptions, CachedTokens, Layer, SavedSelection
-from sfi_cuda._core.layout import PAGE_SIZE, HeadShape
+from sfi_cuda._core.layout import HeadShape
 from sfi_cuda._core.outliers import has_huge_channels
 from sfi_cuda._core.plan import DecodePlan, DecodeTokens, Rows, StepPlan
 from sfi_cuda._core.prefill import PrefillPlan, QueryWindow
 from sfi_cuda._local.layers import Layers, require_valid
 from sfi_cuda._native import device as _device
-from sfi_cuda._native.faults import mark_invalid
 from sfi_cuda.config import Config
 
 _JUDGED_QUERIES = 16
@@ -47,7 +45,7 @@ class Step:
     """Whether it is a prefill of an empty cache."""
 
     def __init__(self, layers: Layers, before: Sequences) -> None:
-        self._layers, self._before = layers, before
+        self.layers, self._before = layers, before
 
     def attend(
         self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions
@@ -65,7 +63,7 @@ class Step:
     ) -> Layer:
         v_head_dim = None if v is None or v.shape[3] == k.shape[3] else v.shape[3]
         shape = HeadShape(k.shape[1], k.shape[3], k.dtype, v_dim, v_head_dim)
-        return self._layers.for_tokens(
+        return self.layers.for_tokens(
             number, shape, k.device, self._before.seq_lens, self.is_first, is_too_wide
         )
 
@@ -74,6 +72,8 @@ class Decode(Step):
     """At most one new token in each row. Nothing here reads a device."""
 
     plan: DecodePlan
+    eager_reason: str | None = "it is a draft token, or is traced"
+    """Why it was not replayed. None if it was."""
 
     def __init__(
         self,
@@ -83,14 +83,11 @@ class Decode(Step):
         mask: Tensor,
         live: Tensor,
         tokens: DecodeTokens | None,
-        faults: Tensor | None = None,
     ) -> None:
-        """`live` is `mask`'s new column. `faults` are `mark_invalid`'s causes."""
+        """`live` is `mask`'s new column."""
         super().__init__(layers, before)
         counts = live.int()
         seq_lens = before.seq_lens + counts
-        if faults is not None:
-            seq_lens = mark_invalid(seq_lens, faults)
         rows = Rows(layers.table, seq_lens, counts, layers.slots)
         self.plan = DecodePlan(config, rows, mask.shape[1], before.fast_left, tokens)
         # A row that sits this step out is still in its prompt.
@@ -109,7 +106,7 @@ class Decode(Step):
     def attend(
         self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions
     ) -> Tensor:
-        layer = self._layers.by_number.get(number)
+        layer = self.layers.by_number.get(number)
         if layer is not None and layer.takes is k.dtype and not self._tracks_gradients:
             return self.plan.attend(layer, q, k, v, options)
         if layer is None or layer.dtype != k.dtype:
@@ -119,9 +116,9 @@ class Decode(Step):
             layer, layer.fitted(q), layer.fitted(k), values, _for_kernels(options)
         )
         out = out[..., : layer.shape.out_dim].to(q.dtype).contiguous()
-        if q.requires_grad or k.requires_grad or (v is not None and v.requires_grad):
-            return without_gradient(out, q, k, v)
-        return out
+        if self._tracks_gradients:
+            self.layers.note_gradient(k, v)
+        return without_gradient(out, q, self.layers.history)
 
 
 class Prefill(Step):
@@ -130,9 +127,9 @@ class Prefill(Step):
     plan: PrefillPlan
 
     def __init__(
-        self, config: Config, layers: Layers, before: Sequences, mask: Tensor, copies: int = 1
+        self, config: Config, layers: Layers, before: Sequences, mask: Tensor, selects: bool = True
     ) -> None:
-        """Each run of `copies` rows is one prompt, whose full pages its first row stores."""
+        """A chunk that another follows need not select."""
         super().__init__(layers, before)
         require_valid(before.seq_lens)
         self._real = real = mask[:, before.mask.shape[1] :]
@@ -143,36 +140,26 @@ class Prefill(Step):
         rows = Rows(layers.table, before.seq_lens + counts, counts, layers.slots)
         padding = real if self._is_padded else None
         self.plan = PrefillPlan(
-            config, rows, mask.shape[1], before.fast_left, before.window, padding
+            config, rows, mask.shape[1], before.fast_left, before.window, padding, selects
         )
         self.after = Sequences(mask, rows.seq_lens, self.plan.fast_left, self.plan.window)
-        self._leaders = None
-        if copies > 1:
-            row = torch.arange(len(mask), device=mask.device)
-            self._leaders = row // copies * copies
-            own = torch.minimum(counts, rows.seq_lens % PAGE_SIZE)
-            self.plan.unshared = counts.where(row == self._leaders, own)
 
     def fewest_queries(self, wanted: int) -> int:
         """How many of the last queries a layer must give that stores nothing and wants these."""
-        count = max(wanted, self.plan.config.prefill_queries)
+        count = max(wanted, self.plan.config.observed_queries)
         suffice = not torch.is_grad_enabled() and self._real[:, -count:].all()
         return count if suffice else self.tokens
 
     def attend(
         self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions
     ) -> Tensor:
-        if q.shape[2] < self.tokens:
-            layer = self._layers.by_number[number]
-            self.plan.select(layer, layer.fitted(q), _for_kernels(options))
-        else:
-            layer = self.store_and_select(number, q, k, v, options)
+        layer = self.store_and_select(number, q, k, v, options)
         values = k[..., : options.v_dim] if v is None else v
         if self.is_first and q.shape[2] == self.tokens:
             return self.attend_to_new(q, k, values, options).contiguous()
         with torch.no_grad():
             out = self._by_rows(q, k, values, options, layer)
-        return without_gradient(out, q, k, v) if torch.is_grad_enabled() else out
+        return without_gradient(out, q, self.layers.history)
 
     def attend_to_new(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """The attention of a first prefill, which needs no cache and keeps its gradient."""
@@ -187,7 +174,7 @@ class Prefill(Step):
         for b, seen in enumerate(self._seen):
             real = self._real[b].to(q.device) if seen[-1] < self.tokens else slice(None)
             keys, values = (x[b, None][:, :, real] for x in (k, v))
-            earlier = layer and CachedTokens(layer, self._layers.table[b], self._cached[b])
+            earlier = layer and CachedTokens(layer, self.layers.table[b], self._cached[b])
             own = seen[-q.shape[2] :]
             rows.append(causal_attention(q[b, None], keys, values, own, options, earlier))
         return torch.cat([row.transpose(1, 2) for row in rows])
@@ -217,9 +204,8 @@ class Prefill(Step):
 
         layer = self._layer_for(number, k, v, v_dim, is_too_wide)
         self.plan.store(layer, layer.fitted(k), None if v is None else layer.fitted(v))
-        if self._leaders is not None and (ring := layer.buffers.exact_keys) is not None:
-            slots = self._layers.slots_of(np.arange(len(ring))).to(ring.device)
-            ring[slots] = ring[slots[self._leaders.to(ring.device)]]
+        if torch.is_grad_enabled():
+            self.layers.note_gradient(k, v)
         return layer
 
 
@@ -230,7 +216,7 @@ class Chain:
     """
 
     def __init__(self, layers: Layers, steps: list[Step]) -> None:
-        self._layers, self.steps = layers, steps
+        self.layers, self.steps = layers, steps
         for step in steps:
             step.plan.keeps_workspace = False
         self.replaced: dict[Step, dict[int, SavedSelection]] = {
@@ -244,11 +230,15 @@ class Chain:
         outs, end = [], 0
         for step in self.steps:
             part = slice(end, end := end + step.tokens)
-            if step in self.replaced and number in self._layers.by_number:
-                self.replaced[step][number] = self._layers.by_number[number].save_selection()
+            if step in self.replaced and number in self.layers.by_number:
+                self.replaced[step][number] = self.layers.by_number[number].save_selection()
             values = None if v is None else v[:, :, part]
             outs.append(step.attend(number, q[:, :, part], k[:, :, part], values, options))
         return torch.cat(outs, 1)
+
+
+def steps_of(running: Step | Chain) -> list[Step]:
+    return running.steps if isinstance(running, Chain) else [running]
 
 
 def _may_select(plan: StepPlan) -> bool:

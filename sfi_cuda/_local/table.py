@@ -15,15 +15,6 @@ from sfi_cuda._core.layout import PAGE_SIZE
 Ints = NDArray[np.int64]
 
 
-class Twins(NamedTuple):
-    """Rows that read the same prompt, and so can share its new pages."""
-
-    leaders: Ints
-    """For each row, the first that is like it."""
-    full_pages: Ints
-    """Of each row, with its new tokens."""
-
-
 class Assignment(NamedTuple):
     table: Ints
     sources: Ints
@@ -49,7 +40,6 @@ def assign(
     counts: Ints,
     columns: int,
     lengths: Ints | None = None,
-    twins: Twins | None = None,
     shares: bool = True,
 ) -> Assignment:
     """Gives each row `counts` pages, and keeps off those of the `others`.
@@ -60,15 +50,10 @@ def assign(
     column, batch = np.arange(columns), len(old)
     table = np.full((batch, columns), -1)
     table[:, : old.shape[1]] = old[:, :columns]
-    wanted, borrowed = column < counts[:, None], np.zeros_like(table, dtype=np.bool_)
-    if twins is not None:
-        borrowed = (twins.leaders != np.arange(batch))[:, None] & (
-            column < twins.full_pages[:, None]
-        )
-    table[~wanted | borrowed] = -1
+    wanted = column < counts[:, None]
+    table[~wanted] = -1
 
-    copied = np.zeros_like(wanted)
-    fresh = wanted & ~borrowed & (table < 0)
+    copied, fresh = np.zeros_like(wanted), wanted & (table < 0)
     if lengths is not None:
         written = (table >= 0) & (column >= shares * lengths[:, None] // PAGE_SIZE)
         own, only_read = table[written], named_pages(table[~written], *others)
@@ -77,8 +62,6 @@ def assign(
 
     sources, used, needed = table[copied], named_pages(old, *others), int(fresh.sum())
     table[fresh] = np.setdiff1d(np.arange(len(used) + needed), used)[:needed]
-    if twins is not None:
-        table[borrowed] = table[twins.leaders][borrowed]
     return Assignment(table, sources, table[copied])
 
 

@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from sfi_cuda._lock import LOCK
+
 _aten = torch.ops.aten
 _INDEXING = (_aten.index, _aten.index_put, _aten.index_put_)
 _READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_one_at_a_time = threading.RLock()
 _sampling_threads: list[int] = []
 _idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 # Before 2.13, a capture claims the random generator of the whole process.
@@ -31,7 +32,7 @@ class CaptureError(Exception):
 @contextmanager
 def may_sample() -> Iterator[None]:
     """Tells captures that this thread may draw random numbers. It waits for one that is running."""
-    with _one_at_a_time:
+    with LOCK:
         _sampling_threads.append(thread := threading.get_ident())
     try:
         yield
@@ -50,7 +51,7 @@ def capture(run: Callable[[], Any], device: torch.device) -> tuple[Callable[[], 
     kept_casts = torch.is_autocast_cache_enabled()
     try:
         torch.set_autocast_cache_enabled(False)
-        with _one_at_a_time:
+        with LOCK:
             if _CLAIMS_GENERATOR and set(_sampling_threads) - {threading.get_ident()}:
                 raise CaptureError("another thread is generating, which needs torch 2.13")
             return record(guarded, device)
@@ -58,7 +59,7 @@ def capture(run: Callable[[], Any], device: torch.device) -> tuple[Callable[[], 
         raise
     except Exception as error:
         # A capture that fails in the driver keeps its claim, until another one ends.
-        with suppress(Exception), _one_at_a_time:
+        with suppress(Exception), LOCK:
             record(lambda: torch.zeros((), device=device), device)
         raise CaptureError(f"capturing it raised {type(error).__name__}: {error}") from error
     finally:
@@ -93,7 +94,7 @@ class _DeviceOnly(TorchDispatchMode):
         if op.namespace == "aten":
             values = tree_leaves((args, kwargs))
             tensors = [x for x in values if isinstance(x, Tensor)]
-            if _reads_values(op, args) and any(x.device == self._device for x in tensors):
+            if reads_values(op, args) and any(x.device == self._device for x in tensors):
                 raise CaptureError(f"it runs {op}, for which the host must read the device")
             # A single number on the CPU is an argument of the kernel, and needs no copy.
             places = [x.device for x in tensors if x.dim() or not x.is_cpu]
@@ -104,7 +105,7 @@ class _DeviceOnly(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
-def _reads_values(op: Any, args: Any) -> bool:
+def reads_values(op: Any, args: Any) -> bool:
     if op.overloadpacket in _INDEXING:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     return op.overloadpacket is _aten.is_nonzero or not _READING_TAGS.isdisjoint(op.tags)

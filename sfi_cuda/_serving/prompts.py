@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from itertools import accumulate, groupby
 
@@ -19,6 +18,7 @@ from sfi_cuda._serving.flash import Flash, Ragged
 from sfi_cuda._serving.requests import Entry, Requests
 from sfi_cuda._serving.tokens import Places, Tokens, pages_of, places_of
 
+_LAST_QUERIES = 16  # the most that select, or that judge an fp8 layer
 _JUDGED = 16  # A chunk needs this many tokens to show whether fp8 can hold a layer's keys.
 
 
@@ -38,7 +38,7 @@ class Prompts:
         for entry in entries:
             request, left = entry.request, entry.request.prefill_end - entry.seq_len
             is_long = request.prefill_end > state.sizes.dense_limit
-            if not (is_long and left < state.config.prefill_queries):
+            if not (is_long and max(left, 0) < state.config.observed_queries):
                 continue
             selects = left <= 0 and state.give_slot(request)
             rows, fast_left = _rows([entry], table), state.schedule.fast_left[request.slot, None]
@@ -94,7 +94,7 @@ class Chunks:
             plan.select(layer, layer.fitted(q), tokens.options)
 
     def _last_queries(self, entry: Entry, tokens: Tokens) -> Tensor:
-        q = tokens.q[entry.first : entry.first + entry.size][-self._state.config.prefill_queries :]
+        q = tokens.q[entry.first : entry.first + entry.size][-_LAST_QUERIES:]
         return _one_row(q if tokens.projection is None else tokens.projection.absorb(q))
 
     def _attend_to_all(self, layer: Layer, tokens: Tokens, flash: Flash) -> None:
@@ -130,20 +130,18 @@ class Chunks:
         tokens.out[own] = out[0].transpose(0, 1)
 
     def _judge(self, layer: Layer, k: Tensor, tokens: Tokens) -> None:
-        """It reads the device, once for each layer. A first token's key is unlike all others."""
+        """It reads the device, until a long chunk has passed. A first key is unlike all others."""
         entry = max(self._entries, key=lambda entry: entry.size)
-        if entry.size < _JUDGED:
-            return
-        self._state.unjudged.remove(layer.number)
         keys = _one_row(k[entry.first + 1 : entry.first + entry.size])
         counted = keys.new_ones(1, entry.size - 1).bool()
         scaled = self._last_queries(entry, tokens) * tokens.options.scale
         if has_huge_channels(keys, counted, layer.shape.v_dim, scaled):
-            warnings.warn(
-                f"the keys of full-attention layer {layer.number} have huge channels, which an fp8 "
-                "cache_dtype rounds too coarsely: expect wrong answers, or leave fp8 off",
-                stacklevel=1,
+            raise ValueError(
+                f"the keys of full-attention layer {layer.number} have huge channels, which fp8 "
+                "rounds too coarsely: serve this model without an fp8 cache"
             )
+        if entry.size >= _JUDGED:
+            self._state.unjudged.remove(layer.number)
 
 
 def _one_row(x: Tensor) -> Tensor:

@@ -60,14 +60,14 @@ class Requests:
         self._layers: dict[int, Layer] = {}
         with torch.inference_mode(False):  # Memory that is short must show at start-up.
             self._buffers = [self._allocate(number) for number in range(len(sizes.layers))]
-        self.begin_serving()
+        self.slotless_steps = 0
+        """Of rows that needed a slot, and stayed dense because none was free."""
 
     def begin_serving(self) -> None:
-        """Forgets what the engine's warm-up has counted and judged."""
+        """The engine's warm-up is over. Its made-up tokens must neither count nor judge a layer."""
         self.tally.reset()
         self.unjudged = {n for n, layer in enumerate(self.sizes.layers) if layer.heads.is_fp8}
         self.slotless_steps = 0
-        """Of rows that needed a slot, and stayed dense because none was free."""
 
     def admit(self, name: str, tokens: int) -> Request:
         """The request's state, which is new if it is not running."""

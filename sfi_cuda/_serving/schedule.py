@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sfi_cuda._core.plan import DecodePlan, DecodeTokens, Rows, empty_schedule, fill_schedule
+from sfi_cuda._core.plan import DecodePlan, DecodeTokens, Rows, empty_plan, fill_schedule
 from sfi_cuda._native.device import send
 from sfi_cuda._serving.sizes import Sizes
 
@@ -27,7 +27,7 @@ class Schedule:
             self._lines = torch.tensor(self._padding, device=sizes.device)
             self._seq_lens, self._slots, self._lengths, self._counts = self._lines
             self._tokens = DecodeTokens(self._lines.new_zeros(rows), boundaries.to(sizes.device))
-            self._plan = empty_schedule(self._seq_lens)
+            self._plan = empty_plan(self._seq_lens)
             self.fast_left = self._lines.new_zeros(slots + rows + 1)
             """By slot. Setting one to 0 forgets its selection."""
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from sfi_cuda._core.defaults import dense_limit
 from sfi_cuda._core.dense import TILE_KEYS, TILE_QUERIES
 from sfi_cuda._core.layer import SLAB_TOKENS
 from sfi_cuda._core.layout import PAGE_SIZE, HeadShape, Item, slot_items
@@ -47,7 +46,7 @@ class Sizes:
     @cached_property
     def dense_limit(self) -> int:
         """A longer request needs a slot."""
-        return min(dense_limit(self.config) or self.context, self.context)
+        return min(self.config.dense_limit or self.context, self.context)
 
     @property
     def selects(self) -> bool:
@@ -106,7 +105,7 @@ class Sizes:
             return 0
         token, logits = self._token_bytes(layer), 4 * layer.q_heads * self.context
         threads = torch.get_num_threads() * (self.device.type == "cpu")
-        prompt = self.context * token + max(self.config.prefill_queries, threads) * logits
+        prompt = self.context * token + max(self.config.observed_queries, threads) * logits
         return max(prompt, self._launch_tokens * token + threads * logits)
 
     def _chunk_bytes(self, layer: LayerShape) -> int:

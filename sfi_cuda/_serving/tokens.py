@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from sfi_cuda._core.latent import Projection
 from sfi_cuda._core.layer import AttentionOptions
 from sfi_cuda._core.layout import pages_for
 from sfi_cuda._native.device import ints
-from sfi_cuda._serving.latent import Projection
 from sfi_cuda._serving.requests import Entry
 
 Places = slice | Tensor

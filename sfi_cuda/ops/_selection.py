@@ -29,7 +29,7 @@ def schedule_step(
     """
     if config.budget is None:
         raise ValueError("config.budget is None, so there is nothing to schedule")
-    covered = config.sink + config.budget + config.recent
+    covered = max(config.sink + config.budget + config.recent, config.dense_until or 0)
     plan = empty_plan(seq_lens)
     fill_plan(plan, covered, seq_lens, fast_left, config, tokens, boundaries, counts)
     return plan

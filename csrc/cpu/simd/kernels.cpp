@@ -2,6 +2,7 @@
 #include "cpu/kernels.h"
 
 #include "cpu/simd/attend.h"
+#include "cpu/simd/elementwise.h"
 #include "cpu/simd/evidence.h"
 #include "cpu/simd/gemm.h"
 #include "cpu/simd/linear.h"
@@ -16,11 +17,11 @@
 
 namespace sfi::cpu {
 
-extern const Kernels SFI_ISA_TABLE = {SFI_ISA_NAME,   attend,     merge,        evidence,
-                                      position_prior, fuse,       exclude,      topk,
-                                      gather,         norm,       quantize,     correct,
-                                      widen,          lse,        build_record, scan,
-                                      centre,         covariance, estimate,     linear_operands,
-                                      linear,         gemm_pack,  gemm,         prefill};
+extern const Kernels SFI_ISA_TABLE = {
+    SFI_ISA_NAME, attend,    merge,      evidence, position_prior,
+    fuse,         exclude,   topk,       gather,   norm,
+    quantize,     correct,   widen,      lse,      build_record,
+    scan,         centre,    covariance, estimate, linear_operands,
+    linear,       gemm_pack, gemm,       prefill,  elementwise};
 
 }  // namespace sfi::cpu

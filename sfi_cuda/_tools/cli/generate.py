@@ -6,7 +6,6 @@ import argparse
 import json
 from typing import TYPE_CHECKING
 
-from sfi_cuda._core.defaults import dense_limit
 from sfi_cuda._tools.ask.template import shared_length
 from sfi_cuda._tools.cli.answering import Setup, show, summary
 from sfi_cuda._tools.cli.document import read_document
@@ -36,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         note(f"\n{question}\n\nSlow-Fast Inference:")
         ours = sfi.answer(ids, args.seed, stream)
         note(f"{summary(ours)}; the first token took {ours.first_token_s:.2f} s")
-        limit = dense_limit(setup.config)
+        limit = setup.config.dense_limit
         if limit and ours.stats and ours.stats.dense_steps and not ours.stats.fast_steps:
             note(f"Up to {limit} tokens all steps are dense: --budget changes that.")
         results.append({"question": question, "prompt_tokens": len(ids)} | ours.as_json())

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from sfi_cuda._core.defaults import resolve
 from sfi_cuda._native import device as _device
 from sfi_cuda.config import Config
 
@@ -42,7 +41,7 @@ def config(args: argparse.Namespace, **own: Any) -> Config:
     """Of `own`, those that are None were not given, and "none" stands for None."""
     given = {name: None if x == "none" else x for name, x in own.items() if x is not None}
     try:
-        return resolve(settings(args, *own) | given)
+        return Config(**settings(args, *own) | given)
     except TypeError as error:
         raise ValueError(error) from error
 

@@ -6,7 +6,6 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
-from sfi_cuda._core.defaults import needs_selection
 from sfi_cuda._tools.eval import intervals
 from sfi_cuda._tools.eval.hard import HARD_TASKS
 from sfi_cuda._tools.eval.store import Store
@@ -42,7 +41,7 @@ class Report:
             return list(compress(self._joined(setting, parts, "right"), counts))
 
         given = [s for s in self._settings if s.name == "given" and any(counts)]
-        given = [s for s in given if needs_selection(s.config, length)]
+        given = [s for s in given if s.config.selects_at(length)]
         dense = right(self._dense)
         changes = {s.budget or 0: intervals.paired_difference(right(s), dense) for s in given}
         return verdict(changes, sum(counts))

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from sfi_cuda._core.defaults import dense_limit
 from sfi_cuda._tools.eval.hard import HardDocument
 from sfi_cuda._tools.eval.measure import DENSE, Examiner, HardExaminer, divergence, sampled
 from sfi_cuda._tools.eval.runner import Runner
@@ -101,7 +100,7 @@ def reason(
 ) -> None:
     """Leaves out the settings whose budget covers the whole text: all their steps are dense."""
     prompt = reasoning_prompt(tokenizer)
-    sparse = [s for s in settings if (dense_limit(s.config) or _NEVER) < len(prompt) + count]
+    sparse = [s for s in settings if (s.config.dense_limit or _NEVER) < len(prompt) + count]
     left = [s for s in sparse if store.find(REASONING, s.config) is None]
     if not (count and left):
         return

@@ -1,4 +1,4 @@
-"""Replaces the full-attention layers of a transformers cache. The others stay as they are."""
+"""Replaces the full-attention layers of a transformers cache by paged ones."""
 
 from __future__ import annotations
 
@@ -13,64 +13,63 @@ from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache
 from sfi_cuda._local.cache import LocalCache
 from sfi_cuda.config import Config
 from sfi_cuda.integrations.transformers import _hybrid
+from sfi_cuda.integrations.transformers._host_layers import CountsEdits, counting_edits
 from sfi_cuda.integrations.transformers._layer import PagedLayer, Shared
 
 _HYBRID = (_hybrid.DYNAMIC, _hybrid.STATIC, _hybrid.PagedHybridLayer)
 _FULL = (cache_utils.DynamicLayer, cache_utils.StaticLayer, PagedLayer, *_HYBRID)
 _SLIDING = (cache_utils.DynamicSlidingWindowLayer, cache_utils.StaticSlidingWindowLayer)
-_SLIDING_HYBRID = (
-    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
-    cache_utils.LinearAttentionAndStaticSlidingWindowAttentionLayer,
-)
 
 
 class Adopted(NamedTuple):
     shared: Shared
-    stock_layers: list[Any]
+    host_layers: list[Any]
     """The cache's sliding-window and linear layers, and those that have a linear part."""
 
 
 def find_adopted(cache: Any) -> Adopted | None:
     """None unless the cache's paged layers are exactly those that one `adopt` gave it."""
-    shared, paged, stock_layers = None, [], []
-    for layer in getattr(cache, "layers", ()):
-        if type(layer) is not PagedLayer:
-            stock_layers.append(layer)
-            if type(layer) is not _hybrid.PagedHybridLayer:
-                continue
-        if shared is not None and layer.shared is not shared:
-            return None
-        shared = layer.shared
-        paged.append(layer)
-    if shared is None or len(paged) != shared.owner.layers.depth:
+    layers = getattr(cache, "layers", ())
+    paged = [layer for layer in layers if isinstance(layer, PagedLayer)]
+    if not (paged and all(x.is_paged and x.shared is paged[0].shared for x in paged)):
         return None
-    shared.require_level(paged)
-    return Adopted(shared, stock_layers)
+    shared = paged[0].shared
+    if len(paged) != shared.owner.layers.depth:
+        return None
+    if not all(x.unpaged is None or x.return_to_pages() for x in paged):
+        return None
+    shared.require_level(paged, [layer for layer in layers if isinstance(layer, CountsEdits)])
+    return Adopted(shared, host_layers_of(layers))
 
 
-def _context_of(model_config: Any) -> int:
-    return getattr(model_config, "max_position_embeddings", None) or 0
+def host_layers_of(layers: list[Any]) -> list[Any]:
+    return [layer for layer in layers if type(layer) is not PagedLayer]
 
 
 def layers_of(cache: Any, model_config: Any) -> tuple[list[Any], list[int]]:
-    """All the cache's layers, and the numbers of those that hold every token."""
+    """All the cache's layers, and the numbers of those that attend to every token."""
     kind = type(cache).__name__
     if not isinstance(cache, Cache) or not hasattr(cache, "layers"):
         raise ValueError(f"sfi_cuda cannot use a {kind}: pass a DynamicCache or a StaticCache")
     if getattr(cache, "offloading", False):
         raise ValueError("sfi_cuda cannot use an offloaded cache")
-    layers = list(cache.layers) or DynamicCache(config=model_config).layers
-    numbers = []
+    usual = DynamicCache(config=model_config).layers
+    # A cache that was made without a config keeps every token, in sliding-window layers too.
+    plain = (cache_utils.DynamicLayer() if type(x) in _SLIDING else x for x in usual)
+    layers, numbers = list(cache.layers) or list(plain), []
+    context = getattr(model_config, "max_position_embeddings", None) or 0
     for number, layer in enumerate(layers):
+        own = type(layer).__bases__[1] if isinstance(layer, CountsEdits) else type(layer)
+        window = getattr(usual[number] if number < len(usual) else layer, "sliding_window", None)
         # Some models declare a window that is wider than their whole context.
-        window = getattr(layer, "sliding_window", getattr(model_config, "sliding_window", 0)) or 0
-        wide = type(layer) in _SLIDING and 0 < _context_of(model_config) <= window
-        if type(layer) in _FULL or wide:
+        if own in _FULL + _SLIDING and (0 < context <= window if window else own in _FULL):
             numbers.append(number)
-        elif isinstance(layer, CacheLayerMixin) and type(layer) not in _SLIDING + _SLIDING_HYBRID:
-            if re.search("Compressed|Indexed|[CH][SC]A", type(layer).__name__):
+        elif isinstance(layer, CacheLayerMixin) and not (
+            own in _FULL or isinstance(counting_edits(layer), CountsEdits)
+        ):
+            if re.search("Compressed|Indexed|[CH][SC]A", own.__name__):
                 raise ValueError("it has a sparse attention of its own")
-            raise ValueError(f"sfi_cuda cannot use a {kind} with a {type(layer).__name__}")
+            raise ValueError(f"sfi_cuda cannot use a {kind} with a {own.__name__}")
     if not numbers:
         raise ValueError("it has no full-attention layer: all are sliding-window or linear")
     return layers, numbers
@@ -91,22 +90,29 @@ def adopt(layers: list[Any], numbers: list[int], mask: Tensor, latent: bool) -> 
             else:
                 step.store(number, k, v, None)
         owner.commit()
-    shared = Shared(owner)
-    for number in numbers:
-        if not width and not isinstance(layers[number], PagedLayer):
+    for layer in (layers[number] for number in numbers if not width):
+        if not isinstance(layer, PagedLayer):
             # An empty static layer may have all its memory already, which ours would double.
-            vars(layers[number]).update(keys=None, values=None, is_initialized=False)
-        layers[number] = paged_like(layers[number], shared, number)
+            vars(layer).update(keys=None, values=None, is_initialized=False)
+    return dress(layers, numbers, owner)
+
+
+def dress(layers: list[Any], numbers: list[int], owner: LocalCache) -> Shared:
+    """Makes the layers at `numbers` stand for the owner's."""
+    shared = Shared(owner)
+    for number, layer in enumerate(layers):
+        if number not in numbers:
+            layers[number] = counting_edits(layer)
+        elif type(layer) in _HYBRID:
+            layers[number] = _hybrid.PagedHybridLayer(shared, number, layer)
+        else:
+            layers[number] = PagedLayer(shared, number)
     return shared
 
 
-def paged_like(stock: Any, shared: Shared, number: int) -> PagedLayer:
-    if type(stock) in _HYBRID:
-        return _hybrid.PagedHybridLayer(shared, number, stock)
-    return PagedLayer(shared, number)
-
-
 def _contents(layer: Any, number: int, batch: int, width: int) -> tuple[Tensor, Tensor]:
+    if isinstance(layer, PagedLayer):
+        layer = layer.as_stock() if layer.unpaged is None else layer.unpaged
     k, v = layer.keys, layer.values
     if int(layer.get_seq_length()) != width or any(
         x is None or x.dim() != 4 or len(x) != batch or x.shape[2] < width for x in (k, v)

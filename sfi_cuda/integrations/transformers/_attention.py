@@ -17,6 +17,7 @@ from sfi_cuda._local.steps import Decode
 from sfi_cuda.integrations.transformers._layer import PagedLayer
 from sfi_cuda.integrations.transformers._masks import MORE_THAN_CAUSAL, LazyMask, make_mask
 from sfi_cuda.integrations.transformers._mla import KeepLatent
+from sfi_cuda.integrations.transformers._pass import Pass
 
 # The names of the implementation. With the second, the stock layers keep eager attention.
 NAMES = ("sfi", "sfi_eager")
@@ -25,72 +26,66 @@ NAMES = ("sfi", "sfi_eager")
 _UNDERSTOOD = {"softcap", "s_aux", "sliding_window", "is_causal", "use_cache", "position_ids"}
 _UNDERSTOOD |= {"cache_position", "position_embeddings", "output_attentions", "return_dict"}
 _UNDERSTOOD |= {"output_hidden_states", "output_router_logits", "encoder_hidden_states"}
+_UNDERSTOOD |= {"scaling", "dropout"}
 
 
 def _attention(
     module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     attention_mask: LazyMask | Tensor | None = None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
+    sfi_pass: Pass | None = None,
     sfi_eager: bool = False,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     mla = module.__dict__.get("expand_kv")  # A module is slow to say that it lacks an attribute.
-    if type(mla) is not KeepLatent:
+    if not (type(mla) is KeepLatent and mla.is_active):
         mla = None
-    destination = getattr(key, "sfi_destination", None)
-    # A layer that reads another's keys is given the very tensors that the other has attended to.
-    label: Any = getattr(key, "sfi_source", ((), None))
-    readable, source = label
-    if destination is None and source not in readable:
-        key, value = (key, value) if mla is None else mla.stock(key, value)
-        options = kwargs | {"dropout": dropout, "scaling": scaling}
-        return _stock(module, query, key, value, attention_mask, sfi_eager, options), None
+    if sfi_pass is None or (claimed := sfi_pass.claim(k, v)) is None:
+        k, v = (k, v) if mla is None else mla.stock(k, v)
+        return _stock(module, q, k, v, attention_mask, sfi_eager, kwargs), None
 
-    if destination is not None:
-        layer, cached_value = destination
-        shared, number, is_whole = layer.shared, layer.number, cached_value is value
-        # Autograd may keep the key for long, so its labels must not keep the cache alive.
-        key.sfi_destination = None  # type: ignore[attr-defined]
-        key.sfi_source = value.sfi_source = (shared.readable, number)  # type: ignore[attr-defined]
-        shared.readable[number] = layer
-    else:
-        layer = readable[source]
-        shared, is_whole = layer.shared, getattr(value, "sfi_source", (0, None))[1] == source
-        # It has no place in the cache, so it is known by its place in the pass.
-        number = len(readable) - len(shared.attended) - 1
-    if not is_whole or (destination is None and mla is not None):
-        raise _refusal(module, "attends to something other than the keys and values it caches")
-    if number in shared.attended:
-        raise _refusal(module, "caches its keys more than once")
+    layer, number = claimed
+    _require_supported(module, sfi_pass, attention_mask, kwargs)
+    # The kernels would refuse this too, but less clearly. `patch` runs a prefill, so it gets here.
+    if type(sfi_pass.step) is not Decode and k.shape[:3] != v.shape[:3]:
+        raise _refusal(module, "has different numbers of keys and values")
+    softcap, sinks = kwargs.get("softcap") or 0.0, kwargs.get("s_aux")
+    scale = kwargs.get("scaling") or q.shape[3] ** -0.5
+    options = AttentionOptions(scale, softcap, None if sinks is None else sinks.float())
+    # A cache that grows is bookkeeping on the host, which the compiler should not trace.
+    run = _paged_uncompiled if not sfi_pass.is_static and is_compiling() else _paged
+    out = run(sfi_pass, layer, number, mla, q, k, v, options)
+
+    if type(attention_mask) is LazyMask and (exceptions := attention_mask.exceptions()):
+        # Such as an image's tokens, which see each other. These queries are computed again.
+        if (earlier := layer.owner.read(layer.number)) is not None and layer.owner.width:
+            pairs = zip(earlier, (k, v), strict=True)
+            k, v = (torch.cat([old[:, :, : layer.owner.width], new], 2) for old, new in pairs)
+        k, v = (k, v) if mla is None else mla.stock(k, v)
+        for queries, mask in exceptions:
+            own = (q[:, :, queries], k, v, mask[..., : k.shape[2]])
+            out = out.index_copy(1, queries, _stock(module, *own, sfi_eager, kwargs).to(out.dtype))
+    return out, None
+
+
+def _require_supported(module: nn.Module, running: Pass, mask: Any, kwargs: dict[str, Any]) -> None:
     for keyword, setting in kwargs.items():
-        if keyword not in _UNDERSTOOD and setting is not None and keyword not in shared.keywords:
+        if keyword not in _UNDERSTOOD and setting is not None and keyword not in running.keywords:
             raise _refusal(module, f"uses {keyword}, which sfi_cuda does not support")
-    if dropout:
+    if kwargs.get("dropout"):
         raise _refusal(module, "applies dropout while decoding: call model.eval()")
-    # The mask of one token in a static cache is a tensor, which the step has taken its own from.
-    if not (layer.is_compileable and query.shape[2] == 1):
+    # A static step has taken its padding from the very tensor that is its mask.
+    if not running.is_static:
         causal = kwargs.get("is_causal")
         causal = getattr(module, "is_causal", True) if causal is None else causal
-        if not (causal and type(attention_mask) is LazyMask and attention_mask.is_causal):
+        if not (causal and type(mask) is LazyMask):
             raise _refusal(module, f"has a mask of its own: {MORE_THAN_CAUSAL}")
-    # The kernels would refuse this too, but less clearly. `patch` runs a prefill, so it gets here.
-    if type(layer.owner.step) is not Decode and key.shape[:3] != value.shape[:3]:
-        raise _refusal(module, "has different numbers of keys and values")
-    shared.attended.add(number)
-
-    softcap, sinks = kwargs.get("softcap") or 0.0, kwargs.get("s_aux")
-    scale = scaling or query.shape[3] ** -0.5
-    declared = AttentionOptions(scale, softcap, None if sinks is None else sinks.float())
-    # A cache that grows is bookkeeping on the host, which the compiler should not trace.
-    run = _paged_uncompiled if not shared.is_static_step and is_compiling() else _paged
-    return run(layer, number, mla, query, key, value, declared), None
 
 
 def _paged(
+    running: Pass,
     layer: PagedLayer,
     number: int,
     mla: KeepLatent | None,
@@ -99,19 +94,16 @@ def _paged(
     v: Tensor,
     options: AttentionOptions,
 ) -> Tensor:
-    dtype, step = v.dtype, layer.owner.step
-    assert step is not None
-    if (
-        q.dtype is not dtype or k.dtype is not dtype
-    ):  # Under autocast, rotary embedding widens them.
+    dtype = v.dtype
+    if q.dtype is not dtype or k.dtype is not dtype:  # Under autocast, RoPE widens them.
         q, k = q.to(dtype), k.to(dtype)
-    if mla is not None:
-        return mla.attend(layer, q, k, v, options).contiguous()
     if number < 0 and number not in layer.owner.layers.sources:
         layer.owner.layers.add_reader(number, layer.number)
+    if mla is not None:
+        return mla.attend(running.step, number, q, k, v, options).contiguous()
     # A reader stores the same tokens again. That costs little, and in a pass of several steps it
     # leaves the sketch as each of them would see it alone.
-    return step.attend(number, q, k, v, options)
+    return running.step.attend(number, q, k, v, options)
 
 
 _paged_uncompiled = torch.compiler.disable(_paged)
@@ -137,10 +129,8 @@ def _stock(
             # While it drafts, transformers 5.17 hands over keys that have left the window too.
             k, v = k[:, :, -mask.keys :], v[:, :, -mask.keys :]
         if mask.keys != k.shape[2]:
-            raise _refusal(
-                module, "reads a copy of another layer's keys, as it does on another device"
-            )
-        mask = mask.tensor if eager else mask.tensor_if_needed
+            raise _refusal(module, "attends to something other than the keys that it caches")
+        mask = mask.tensor if eager and q.shape[2] > 1 else mask.tensor_if_needed
     elif mask is not None and k.shape[2] == 1 < mask.shape[-1]:
         raise _refusal(
             module, "reads a copy of another layer's keys, as it does if transformers 5.17 compiles"
@@ -150,7 +140,7 @@ def _stock(
     if mask is not None and mask.dtype == torch.bool:
         mask = q.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(q.dtype).min)
     attend = sys.modules[type(module).__module__].eager_attention_forward
-    return attend(module, q, k, v, mask, **options)[0]
+    return attend(module, q, k, v, mask, **{"scaling": None} | options)[0]
 
 
 AttentionInterface.register(NAMES[0], _attention)

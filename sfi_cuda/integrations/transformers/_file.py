@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,13 @@ from torch import Tensor
 from transformers import DynamicCache, StaticCache
 from transformers.cache_utils import LinearAttentionLayer
 
-from sfi_cuda._core.defaults import dense_limit, resolve
 from sfi_cuda._files import replacing
 from sfi_cuda._local import saved
 from sfi_cuda._local.cache import LocalCache
 from sfi_cuda.config import Config
 from sfi_cuda.integrations.transformers import _identity
-from sfi_cuda.integrations.transformers._adopt import find_adopted, layers_of, paged_like
-from sfi_cuda.integrations.transformers._layer import PagedLayer, Shared
+from sfi_cuda.integrations.transformers._adopt import dress, find_adopted, layers_of
+from sfi_cuda.integrations.transformers._layer import PagedLayer
 
 _KEY = "sfi_cuda"
 
@@ -66,7 +66,7 @@ def load(model: Any, config: Config, path: Path, prompt: str | None) -> DynamicC
             saved.require_format(header["format"])
             _identity.require_same("another model", header["model"], _identity.describe(model))
             _identity.require_same(
-                "other settings", _settings(resolve(header["settings"])), _settings(config)
+                "other settings", _settings(saved.config_of(header["settings"])), _settings(config)
             )
             if prompt is not None and header.get("prompt") != prompt:
                 raise ValueError(
@@ -95,7 +95,8 @@ def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> int:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    return vars(config) | {"the length up to which rows stay dense": dense_limit(config)}
+    """Those that a file must share with the model."""
+    return vars(replace(config, dense_until=None, prefill_queries=None))
 
 
 def _devices(model: Any) -> dict[str, torch.device]:
@@ -126,8 +127,8 @@ def _build(model: Any, stored: saved.Stored) -> DynamicCache:
     owner, tensors = object.__new__(LocalCache), stored["tensors"]
     owner.__setstate__(stored)
     model_config = model.config.get_text_config()
-    cache, shared = DynamicCache(config=model_config), Shared(owner)
-    layers, paged = layers_of(cache, model_config)
+    cache = DynamicCache(config=model_config)
+    layers = layers_of(cache, model_config)[0]
     for number, layer in enumerate(layers):
         if f"{number}.keys" in tensors:
             layer.update(tensors[f"{number}.keys"], tensors[f"{number}.values"])
@@ -139,5 +140,6 @@ def _build(model: Any, stored: saved.Stored) -> DynamicCache:
                 layer.update_recurrent_state(state, state_idx=i)
         if hasattr(layer, "cumulative_length_linear"):
             layer.cumulative_length_linear.fill_(owner.width)
-    cache.layers[:] = [paged_like(x, shared, n) if n in paged else x for n, x in enumerate(layers)]
+    dress(layers, list(owner.layers.lease.layers), owner)
+    cache.layers[:] = layers
     return cache

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -12,38 +13,59 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from sfi_cuda._core.plan import is_scout_observed
 from sfi_cuda._core.stats import Tally
-from sfi_cuda._local.steps import Chain, Decode
-from sfi_cuda._native import device as _device
+from sfi_cuda._core.trace import Trace
+from sfi_cuda._local.steps import Chain, Decode, Step, steps_of
 from sfi_cuda.integrations.transformers._adopt import Adopted, find_adopted
 from sfi_cuda.integrations.transformers._attention import NAMES
+from sfi_cuda.integrations.transformers._chunks import chunks_of
 from sfi_cuda.integrations.transformers._generate import generation_of, is_generating, rereads
-from sfi_cuda.integrations.transformers._graph import Replays
+from sfi_cuda.integrations.transformers._host_layers import Snapshot, can_roll_back
 from sfi_cuda.integrations.transformers._identity import adapters_of
 from sfi_cuda.integrations.transformers._layer import Shared
-from sfi_cuda.integrations.transformers._linear import Linears
+from sfi_cuda.integrations.transformers._linear import faster_linears
 from sfi_cuda.integrations.transformers._override import Override
-from sfi_cuda.integrations.transformers._planner import Inputs, Pass, Planner
-from sfi_cuda.integrations.transformers._rollback import Snapshot, can_roll_back
+from sfi_cuda.integrations.transformers._pass import Pass
+from sfi_cuda.integrations.transformers._planner import Inputs, Planner
+from sfi_cuda.integrations.transformers._replay import Replayer
+
+
+class ModelForward(Override):
+    """Around the decoder: the head, and in a multimodal model the embeddings."""
+
+    def __init__(self, model: nn.Module, decoder: nn.Module, linear: bool) -> None:
+        super().__init__(model, "forward")
+        self._linear, self._is_multimodal = linear, decoder.config is not model.config
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        ids = args[0] if args else kwargs.get("input_ids")
+        if self._is_multimodal:  # Its decoder gets only embeddings, which show no sentence ends.
+            kwargs["sfi_ids"] = ids
+        with _linears(self._linear, kwargs.get("inputs_embeds") if ids is None else ids):
+            return self.stock(*args, **kwargs)
 
 
 class Forward(Override):
     """Has a step planned, runs the decoder, and commits. A sequence's state lives on its cache."""
 
     def __init__(
-        self, decoder: nn.Module, planner: Planner, cuda_graph: bool, linears: Linears | None
+        self, decoder: nn.Module, planner: Planner, replayer: Replayer, linear: bool
     ) -> None:
         super().__init__(decoder, "forward")
-        self._planner, self._cuda_graph, self._has_warned = planner, cuda_graph, False
-        self._linears = linears
+        self.planner, self.replayer, self._linear = planner, replayer, linear
         self.tally: Tally | None = None
-        self._names = list(inspect.signature(self.__wrapped__).parameters)
+        self.traces: list[Trace] = []
+        self._names = list(inspect.signature(type(decoder).forward).parameters)[1:]
         self._cache_name = "cache" if "cache" in self._names else "past_key_values"
 
     def __call__(self, *args: Any, sfi_ids: Tensor | None = None, **kwargs: Any) -> Any:
-        if self._linears and not torch.compiler.is_compiling():
-            self._linears.release()
+        return (
+            self.call(*args, sfi_ids=sfi_ids, **kwargs)
+            if self.is_active
+            else self.stock(*args, **kwargs)
+        )
+
+    def call(self, *args: Any, sfi_ids: Tensor | None, **kwargs: Any) -> Any:
         if args:
             kwargs.update(zip(self._names[: len(args)], args, strict=True))
         model_config = self.owner.config
@@ -56,12 +78,12 @@ class Forward(Override):
             raise ValueError("a patched model cannot return output_attentions")
         cache, old_name = kwargs.pop("cache", None), kwargs.pop("past_key_values", None)
         cache = old_name if cache is None else cache
-        if cache is None:
-            training = self.owner.training and torch.is_grad_enabled()
-            if training or not _option(kwargs, model_config, "use_cache"):
-                if not torch.compiler.is_compiling() and generation_of(self.owner, None):
-                    raise ValueError("sfi_cuda needs the KV cache: generate with use_cache=True")
-                return self.stock(**kwargs)
+        if cache is None and (
+            self.owner.training or not _option(kwargs, model_config, "use_cache")
+        ):
+            if not torch.compiler.is_compiling() and generation_of(self.owner, None):
+                raise ValueError("sfi_cuda needs the KV cache: generate with use_cache=True")
+            return self.stock(**kwargs)
 
         ids, embeds = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
         tokens = ids if embeds is None else embeds[..., 0]
@@ -70,101 +92,91 @@ class Forward(Override):
         if tokens.dim() != 2 or not tokens.numel():
             raise ValueError(f"input_ids has shape {list(tokens.shape)}, but must be [batch, n]")
         inputs = Inputs(cache, tokens, sfi_ids if ids is None else ids, kwargs)
-        found = find_adopted(cache)
-        if found is not None and (static := self._planner.static(inputs, found)) is not None:
-            return self._run(inputs, static, None, None)
-        return self._run_dynamic(inputs, found)
+        with _linears(self._linear, tokens):
+            found = find_adopted(cache)
+            if found is not None and (step := self.planner.static(inputs, found)) is not None:
+                return self._run(inputs, found, step, is_static=True)
+            return self._run_growing(inputs, found)
 
-    def remove(self) -> None:
-        super().remove()
-        if self._linears:
-            self._linears.release(is_for_all=True)
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def _run_growing(self, inputs: Inputs, found: Adopted | None) -> Any:
+        """Any pass but a static cache's decode step. It is planned on the host."""
+        is_own_cache = inputs.cache is None
+        if is_own_cache:
+            inputs = inputs._replace(cache=DynamicCache(config=self.owner.config))
+        found, layers, mask = self.planner.adopt(inputs, found)
+        shared, owner, outputs = found.shared, found.shared.owner, []
+        with _undone_on_failure(inputs.cache, found, mask.shape[1]):
+            inputs.cache.layers[:] = layers
+            for chunk, end in chunks_of(self.owner, self.planner, inputs, found, mask):
+                step = self.planner.growing(chunk, shared, mask[:, :end], end == mask.shape[1])
+                outputs.append(self._run(chunk, found, step, is_static=False))
+        if len(outputs) > 1:
+            outputs[-1].last_hidden_state = torch.cat([x.last_hidden_state for x in outputs], 1)
+        if inputs.tokens.shape[1] > 1:
+            shared.filled_by = ref(self.owner), adapters_of(self.owner)
+        if is_own_cache and self.tally and rereads(self.owner, inputs.tokens.shape[1]):
+            owner.count_into(self.tally)
+        if generation := generation_of(self.owner, inputs.cache):
+            generation.cache = inputs.cache
+        if generation or not (is_own_cache or is_generating()):
+            self.tally = owner.tally
+        return outputs[-1]
 
-    def _run(
-        self, inputs: Inputs, planned: Pass, snapshot: Snapshot | None, replays: Replays | None
-    ) -> Any:
-        shared, owner, cache = planned.shared, planned.shared.owner, inputs.cache
-        shared.keywords, shared.is_static_step = list(inputs.kwargs), snapshot is None
+    def _run(self, inputs: Inputs, found: Adopted, step: Step | Chain, is_static: bool) -> Any:
+        owner = found.shared.owner
+        decode = partial(self._decode, found.shared, inputs.cache, is_static)
         try:
-            if snapshot is not None:
-                cache.layers[:] = planned.layers
-            owner.begin(planned.step)
-            if self._linears and _takes_linear_kernel(planned, inputs.tokens):
-                is_traced = torch.compiler.is_compiling()
-                with self._linears.tracing() if is_traced else self._linears.decoding():
-                    output = self._decode(shared, cache, inputs.kwargs)
-            elif replays is None:
-                output = self._decode(shared, cache, inputs.kwargs)
+            owner.begin(step)
+            if self.traces:
+                output = self._traced(decode, step, inputs.kwargs)
+            elif type(step) is Decode and not torch.compiler.is_compiling():
+                output = self.replayer.run(decode, step, inputs, found)
             else:
-                decoder, is_paged = partial(self._decode, shared, cache), not planned.stock_layers
-                output = replays.run(shared, planned.step, inputs.kwargs, decoder, is_paged)
+                output = decode(step, inputs.kwargs)
             owner.commit()
         except BaseException as error:
             if owner.step is not None:  # Once the commit has begun, there is no way back.
-                restorable = can_roll_back(cache) or self._stopped_at_embedding(inputs, error)
-                if restorable and snapshot is not None:
-                    snapshot.restore()
-                owner.abort(host_is_whole=restorable)
+                is_whole = can_roll_back(found.host_layers) or self._is_bad_id(inputs, error)
+                owner.abort(host_is_whole=is_whole)
             raise
         return output
 
-    def _decode(self, shared: Shared, cache: Any, keywords: dict[str, Any]) -> Any:
-        shared.attended, shared.readable, layers = set(), {}, shared.owner.layers
-        shared.kept_tokens = 0
+    def _decode(
+        self,
+        shared: Shared,
+        cache: Any,
+        is_static: bool,
+        step: Step | Chain,
+        keywords: dict[str, Any],
+    ) -> Any:
+        """Runs the stock decoder."""
+        running, layers = Pass(step, list(keywords), is_static), shared.owner.layers
         try:
-            output = self.stock(**keywords, **{self._cache_name: cache})
+            shared.running = running
+            output = self.stock(**keywords, **{self._cache_name: cache}, sfi_pass=running)
         finally:
-            shared.readable.clear()
-        if len(shared.attended) != layers.depth + len(layers.sources):
+            shared.running = None
+        if len(running.attended) != layers.depth + len(layers.sources):
             raise ValueError(
                 f"{type(self.owner).__name__} does not call its attention function once for "
                 "each full-attention layer, with the keys that it caches"
             )
-        if shared.kept_tokens:
-            output.last_hidden_state = output.last_hidden_state[:, -shared.kept_tokens :]
+        if running.kept_tokens:
+            output.last_hidden_state = output.last_hidden_state[:, -running.kept_tokens :]
         return output
 
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-    def _run_dynamic(self, inputs: Inputs, found: Adopted | None) -> Any:
-        own_cache = inputs.cache is None
-        if own_cache:
-            inputs = Inputs(DynamicCache(config=self.owner.config), *inputs[1:])
-        planned = self._planner.dynamic(inputs, found)
-        owner = planned.shared.owner
-        snapshot = Snapshot(inputs.cache, planned.stock_layers)
-        output = self._run(inputs, planned, snapshot, self._replays_for(inputs, planned))
-        if inputs.tokens.shape[1] > 1:
-            planned.shared.filled_by = ref(self.owner), adapters_of(self.owner)
-        if own_cache and self.tally and rereads(self.owner, inputs.tokens.shape[1]):
-            owner.count_into(self.tally)
-        if generation := generation_of(self.owner, inputs.cache):
-            generation.cache = inputs.cache
-        if generation or not (own_cache or is_generating()):
-            self.tally = owner.tally
+    def _traced(self, decode: Any, step: Step | Chain, keywords: dict[str, Any]) -> Any:
+        plans = [x.plan for x in steps_of(step) if isinstance(x, Decode)]
+        for plan in plans:
+            plan.reads = {}
+        output = decode(step, keywords)
+        for plan in plans:
+            for trace in self.traces:
+                trace.add(plan, plan.reads or {})
         return output
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _replays_for(self, inputs: Inputs, planned: Pass) -> Replays | None:
-        """None unless this is a plain decode step of `generate` on CUDA."""
-        if not (self._cuda_graph and _device.is_async_device(inputs.tokens)):
-            return None
-        generation = generation_of(self.owner, inputs.cache)
-        if generation is None or type(planned.step) is not Decode or is_scout_observed():
-            return None
-        if generation.replays is None:
-            generation.replays = Replays(self.owner, self._warn)
-        return None if generation.replays.is_off else generation.replays
-
-    def _warn(self, reason: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"sfi_cuda decodes {type(self.owner).__name__} without a CUDA graph, which is "
-                f"slower, because {reason}. patch(model, cuda_graph=False) silences this.",
-                stacklevel=2,
-            )
-
-    def _stopped_at_embedding(self, inputs: Inputs, error: BaseException) -> bool:
+    def _is_bad_id(self, inputs: Inputs, error: BaseException) -> bool:
         """A token outside the vocabulary fails before any layer has run."""
         ids = inputs.kwargs.get("input_ids")
         if ids is None or not isinstance(error, IndexError):
@@ -172,13 +184,24 @@ class Forward(Override):
         return bool(((ids < 0) | (ids >= len(self.owner.get_input_embeddings().weight))).any())
 
 
-def _takes_linear_kernel(planned: Pass, tokens: Tensor) -> bool:
-    step = planned.step
-    if _device.is_async_device(tokens):
-        return False
-    if torch.compiler.is_compiling():
-        return torch.compiler.is_dynamo_compiling() and planned.shared.is_static_step
-    return isinstance(step.steps[0] if isinstance(step, Chain) else step, Decode)
+@contextmanager
+def _undone_on_failure(cache: Any, found: Adopted, end: int) -> Iterator[None]:
+    """A step takes back its own part. This takes back the host's, and a prompt's earlier chunks."""
+    owner, snapshot = found.shared.owner, Snapshot(cache, found.host_layers)
+    width = owner.width
+    try:
+        yield
+    except BaseException:
+        if owner.is_whole and owner.width < end:
+            owner.crop(width)
+            owner.is_whole = False
+            snapshot.restore()
+            owner.is_whole = True
+        raise
+
+
+def _linears(is_wanted: bool, tokens: Any) -> AbstractContextManager[object]:
+    return faster_linears(tokens) if is_wanted and isinstance(tokens, Tensor) else nullcontext()
 
 
 def _option(kwargs: dict[str, Any], model_config: Any, name: str) -> Any:

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from inspect import getattr_static
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from sfi_cuda import ops
 from sfi_cuda._core.stats import Tally
+from sfi_cuda._lock import LOCK
 from sfi_cuda._native.graphs import may_sample
-from sfi_cuda.integrations.transformers._graph import Replays
-from sfi_cuda.integrations.transformers._layer import PagedLayer
+from sfi_cuda.integrations.transformers._layer import PagedLayer, Shared
 from sfi_cuda.integrations.transformers._override import Override
+
+if TYPE_CHECKING:
+    from sfi_cuda.integrations.transformers._forward import Forward
 
 
 @dataclass
@@ -30,9 +31,6 @@ class Generation:
     reading: bool = True
     drafts: bool = False
     """Whether it verifies drafts, from an assistant or from prompt lookup."""
-    copies: int = 1
-    """How many neighbouring rows it has made of each prompt, as beams or as samples."""
-    replays: Replays | None = None
 
     def refuse_second_reading(self, cached: int, new: int) -> None:
         if self.drafts and self.cache is None and cached and new >= self.prompt_width:
@@ -44,7 +42,6 @@ class Generation:
 
 
 _generation: ContextVar[Generation | None] = ContextVar("sfi_generation", default=None)
-_counting = threading.Lock()
 
 
 def generation_of(decoder: nn.Module, cache: Any) -> Generation | None:
@@ -102,28 +99,25 @@ def running(generation: Generation) -> Iterator[None]:
         _generation.reset(token)
 
 
-def _mark_reading(caches: list[Any], is_reading: bool) -> None:
-    for layer in (layer for cache in caches for layer in getattr(cache, "layers", ())):
-        if isinstance(layer, PagedLayer):
-            layer.shared.is_reading = is_reading
+def _shared_of(*caches: Any) -> set[Shared]:
+    layers = (layer for cache in caches for layer in getattr(cache, "layers", ()))
+    return {x.shared for x in layers if isinstance(x, PagedLayer) and x.is_paged}
 
 
 class Generate(Override):
-    def __init__(self, model: nn.Module, decoder: nn.Module) -> None:
+    def __init__(self, model: nn.Module, forward: Forward) -> None:
         super().__init__(model, "generate")
-        self._decoder = decoder
+        self._decoder, self._replayer = forward.owner, forward.replayer
         self.total: Tally | None = None
         """Of all calls so far."""
 
-    def _count(self, cache: Any) -> None:
-        layers = (x for x in getattr(cache, "layers", ()) if isinstance(x, PagedLayer))
-        if (layer := next(layers, None)) is not None:
-            with _counting:
-                tally = layer.owner.tally
-                self.total = self.total or Tally(tally.sums.device, tally.layers)
-                self.total.add(tally.sums)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        # Training leaves this in a checkpoint, where it only asks to compute every token again.
+        if False in (
+            self.owner.generation_config.use_cache,
+            getattr(self._decoder.config, "use_cache", None),
+        ):
+            kwargs.setdefault("use_cache", True)
         names = ("inputs", "input_ids", "inputs_embeds", "attention_mask")
         given = [*args[:1], *(kwargs.get(name) for name in names)]
         widths = [x.shape[1] for x in given if isinstance(x, Tensor) and x.dim() > 1]
@@ -135,33 +129,23 @@ class Generate(Override):
         )
         caches = [kwargs.get("cache"), kwargs.get("past_key_values")]
         try:
-            _mark_reading(caches, True)
+            for shared in _shared_of(*caches):
+                shared.is_reading = True
             with running(generation), may_sample():
                 output = self.stock(*args, **kwargs)
         finally:
-            _mark_reading([*caches, generation.cache], False)
-            self._count(generation.cache)
+            for shared in _shared_of(*caches, generation.cache):
+                shared.is_reading = False
+                self._replayer.forget(shared)
+            for shared in _shared_of(generation.cache):
+                self._count(shared.owner.tally)
         ops.check_faults()  # here it delays no step
         return output
 
-
-class NoteCopies(Override):
-    """`generate` repeats its prompts before it reads them, and the copies can share their pages.
-
-    Rows that merely have equal tokens do not, since a hook or an adapter may tell them apart.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(model, "_expand_inputs_for_generation")
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        generation, copies = _generation.get(), kwargs.get("expand_size", 1)
-        # Dropout would make the copies differ.
-        if generation and copies > 1 and not any(m.training for m in self.owner.modules()):
-            generation.copies = copies
-        # It is a static method in some models and versions.
-        stock = self._own or getattr_static(type(self.owner), self._name).__get__(self.owner)
-        return stock(*args, **kwargs)
+    def _count(self, tally: Tally) -> None:
+        with LOCK:
+            self.total = self.total or Tally(tally.sums.device, tally.layers)
+            self.total.merge(tally)
 
 
 class CompileOnlyDecoding(Override):
@@ -170,18 +154,11 @@ class CompileOnlyDecoding(Override):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model, "get_compiled_call")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+    def call(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         compiled, generation = self.stock(*args, **kwargs), _generation.get()
 
-        def call(*inputs: Any, **keywords: Any) -> Any:
+        def choose(*inputs: Any, **keywords: Any) -> Any:
             is_reading = generation is not None and generation.reading
             return (self.owner if is_reading else compiled)(*inputs, **keywords)
 
-        return call
-
-
-class PassIds(Override):
-    """A multimodal model gives its decoder only embeddings, which show no sentence ends."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.stock(*args, **kwargs, sfi_ids=args[0] if args else kwargs.get("input_ids"))
+        return choose

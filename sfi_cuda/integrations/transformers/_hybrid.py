@@ -25,19 +25,27 @@ def _linear_state(layer: Any) -> dict[str, Any]:
 
 
 class PagedHybridLayer(PagedLayer, LinearAttentionLayer):
-    """Pickles hold this class's path, so it must stay importable from here."""
+    """Pickles hold this class's path, so it must stay importable from here.
+
+    The attention counts an edit last, so one that is interrupted in the linear part is noticed.
+    """
 
     def __init__(self, shared: Shared, number: int, stock: Any) -> None:
         super().__init__(shared, number)
         self.__dict__.update(_linear_state(stock))
 
     @property
+    def is_compileable(self) -> bool:
+        return self.max_cache_len > 0
+
+    @is_compileable.setter
+    def is_compileable(self, _: bool) -> None:
+        """The linear layer's own is a property that cannot be set."""
+
+    @property
     def is_croppable(self) -> bool:  # type: ignore[override]
         own: Any = LinearAttentionLayer.is_croppable
         return bool(own.__get__(self) if isinstance(own, property) else own)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | _linear_state(self)
 
     def lazy_initialization(self, *tokens: Any, **states: Any) -> None:
         if states:
@@ -51,14 +59,21 @@ class PagedHybridLayer(PagedLayer, LinearAttentionLayer):
         LinearAttentionLayer.crop(self, tokens)
         super().crop(tokens)
 
-    def batch_select_indices(self, indices: Tensor) -> None:
-        edit = self._next_edit()
-        batch = self.owner.batch if edit is None else edit.batch_before
-        super().batch_select_indices(indices)
-        rows = torch.arange(batch, device="cpu")[torch.as_tensor(indices).cpu()].flatten()
-        LinearAttentionLayer.reorder_cache(self, rows)
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        LinearAttentionLayer.reorder_cache(self, beam_idx)
+        super().reorder_cache(beam_idx)
 
-    def _empty_stock(self) -> Any:
-        stock = STATIC(max_cache_len=self.owner.capacity) if self.owner.capacity else DYNAMIC()
-        vars(stock).update(_linear_state(self))
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.reorder_cache(self._rows()[torch.as_tensor(indices).cpu()].flatten())
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.reorder_cache(self._rows().repeat_interleave(repeats))
+
+    def _rows(self) -> Tensor:
+        states = (*self.conv_states.values(), *self.recurrent_states.values())
+        return torch.arange(next(len(x) for x in states if x is not None), device="cpu")
+
+    def __copy__(self) -> Any:
+        stock = STATIC(max_cache_len=self.max_cache_len) if self.is_compileable else DYNAMIC()
+        vars(stock).update(vars(self.as_stock()) | _linear_state(self))
         return stock

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sfi_cuda.integrations.transformers._inspect import plain_tensors
+
 # These say how a model is loaded or sampled from, and not what it computes.
 _INCIDENTAL = {"transformers_version", "architectures", "dtype", "torch_dtype", "use_cache"}
 _INCIDENTAL |= {"bos_token_id", "eos_token_id", "pad_token_id", "return_dict", "initializer_range"}
@@ -57,19 +59,10 @@ def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield prefix + name, value
 
 
-def _plain(weight: Any) -> Iterator[Tensor]:
-    """A quantized weight is made of several plain tensors."""
-    if not hasattr(weight, "__tensor_flatten__"):
-        yield weight.detach()
-        return
-    for name in weight.__tensor_flatten__()[0]:
-        yield from _plain(getattr(weight, name))
-
-
 def _digests(model: Any) -> Iterator[tuple[str, str]]:
     """An offloaded weight has none."""
     for name, weight in model.state_dict().items():
-        parts = list(_plain(weight)) if isinstance(weight, Tensor) else []
+        parts = [x.detach() for x in plain_tensors(weight)] if isinstance(weight, Tensor) else []
         if parts and not any(x.is_meta for x in parts):
             # An odd step meets every column of a matrix.
             samples = (x.flatten()[:: x.numel() // _SAMPLES | 1] for x in parts)

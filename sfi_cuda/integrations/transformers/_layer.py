@@ -1,10 +1,13 @@
-"""A `LocalCache`, dressed as the layers of a transformers cache."""
+"""A `LocalCache`, dressed as the layers of a transformers cache.
+
+Pickles hold the paths of this module's classes, which must stay importable.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 from weakref import ref
 
 import torch
@@ -13,9 +16,13 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, StaticLayer
 
 from sfi_cuda._local.cache import LocalCache
 
+if TYPE_CHECKING:
+    from sfi_cuda.integrations.transformers._pass import Pass
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 _PARTLY_EDITED = (
-    "the cache's full-attention layers were cropped, reordered or reset differently, or only "
-    "some of them were: change them all alike, through the cache's own methods, or reset the cache"
+    "the cache's layers were cropped, reordered or reset differently, or only some of them were: "
+    "change them all alike, through the cache's own methods, or reset the cache"
 )
 
 
@@ -37,38 +44,61 @@ class Shared:
         self.owner = owner
         self.edits: list[_Edit] = []
         """Since the last step."""
+        self.running: Pass | None = None
         self.filled_by: tuple[ref[Any], object] | None = None
         """The decoder and the adapters that read its last prompt. A copy does not know them."""
-        # These describe the pass that is running.
-        self.keywords: list[str] = []
-        """The caller's own, which models hand on to every layer."""
-        self.attended: set[int] = set()
-        self.readable: dict[int, PagedLayer] = {}
-        """The layers that have attended, and whose keys a later one may read."""
-        self.kept_tokens = 0
-        """If set, the model's head expects only so many of the decoder's last tokens."""
-        self.is_static_step = False
-        self.position: Tensor | None = None
-        """While a graph is captured, this stands for the width, so that no number is frozen."""
         self.is_reading = False
         """Whether `generate` has more of its prompt to feed. A compiled step can see this."""
+        self.stale_copies: list[tuple[ref[Tensor], int]] = []
+        """Tensors that a stock cache would still be using, each with its version."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles hold the paths of this module's classes, which must stay importable."""
         return Shared, (self.owner,), {"edits": [tuple(edit) for edit in self.edits]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.edits = [_Edit(*edit) for edit in state["edits"]]
 
-    def require_level(self, layers: list[PagedLayer]) -> None:
+    def require_level(self, paged: list[PagedLayer], others: list[Any]) -> None:
         """Checks, before a step, that all layers have been asked for all edits."""
-        if self.edits:
-            if any(layer.edit_count != len(self.edits) for layer in layers):
-                raise ValueError(_PARTLY_EDITED)
-            # Counting from 0 again keeps a compiled step's guards true.
-            self.edits = []
-            for layer in layers:
-                layer.edit_count = 0
+        if not (self.edits or any(layer.edit_count for layer in others)):
+            return
+        # The host's layers count from -1 after a reset.
+        resets = [i for i, edit in enumerate(self.edits) if edit.argument is None]
+        count = len(self.edits) - (resets[-1] + 2 if resets else 0)
+        if any(layer.edit_count != len(self.edits) for layer in paged) or any(
+            layer.edit_count != count for layer in others
+        ):
+            raise ValueError(_PARTLY_EDITED)
+        # Counting from 0 again keeps a compiled step's guards true.
+        self.edits = []
+        for layer in (*paged, *others):
+            layer.edit_count = 0
+
+    def require_no_late_edit(self) -> None:
+        self.stale_copies = [(x, version) for x, version in self.stale_copies if x() is not None]
+        if any((held := x()) is not None and held._version != n for x, n in self.stale_copies):
+            self.stale_copies = []
+            raise ValueError(
+                "keys or values that were taken from the StaticCache before its last step were "
+                "edited, and the cache does not have that edit: take them from the layer again"
+            )
+
+
+def _or_unpaged(is_edit: bool) -> Callable[[_Method], _Method]:
+    """While the layer has an unpaged copy, that copy's method of the same name runs instead."""
+
+    def decorate(method: _Method) -> _Method:
+        @wraps(method)
+        def choose(self: PagedLayer, *args: Any, **kwargs: Any) -> Any:
+            if self.unpaged is None:
+                return method(self, *args, **kwargs)
+            if is_edit:
+                self._leave_pages()
+            return getattr(self.unpaged, method.__name__)(*args, **kwargs)
+
+        return cast("_Method", choose)
+
+    return decorate
 
 
 class PagedLayer(CacheLayerMixin):
@@ -76,63 +106,78 @@ class PagedLayer(CacheLayerMixin):
 
     is_sliding = False
     is_croppable = True
-    is_initialized = True
     supports_early_init = False
+    unpaged: Any = None
+    """A stock layer with the same tokens, once the user or a stock model has asked for tensors. The
+    next patched pass reads the cache in again if they have changed."""
 
     def __init__(self, shared: Shared, number: int) -> None:
         self.shared, self.owner, self.number = shared, shared.owner, number
         self.edit_count = len(shared.edits)
-        self.projection: tuple[object, Tensor] | None = None
-        """A computed MLA matrix, after the state of the adapters that gave it."""
         self.is_compileable = self.owner.capacity > 0
         self.max_cache_len = self.owner.capacity or -1
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("shared", "number", "edit_count")}
+        return {name: x for name, x in vars(self).items() if name != "owner"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        PagedLayer.__init__(self, state["shared"], state["number"])
+        if "shared" in state:
+            PagedLayer.__init__(self, state["shared"], state["number"])
         self.__dict__.update(state)
 
     @property
-    def keys(self) -> Tensor | None:
-        """A copy."""
-        return (self._contents() or (None, None))[0]
+    def is_paged(self) -> bool:
+        return hasattr(self, "shared")
+
+    @property
+    def is_initialized(self) -> bool:
+        return self.unpaged is None or bool(self.unpaged.is_initialized)
+
+    @property
+    def keys(self) -> Any:
+        return self._unpage().keys
 
     @keys.setter
     def keys(self, keys: Tensor) -> None:
-        self._become_stock()
-        self.keys = keys
+        self._leave_pages().keys = keys
 
     @property
-    def values(self) -> Tensor | None:
-        """A copy."""
-        return (self._contents() or (None, None))[1]
+    def values(self) -> Any:
+        return self._unpage().values
 
     @values.setter
     def values(self, values: Tensor) -> None:
-        self._become_stock()
-        self.values = values
+        self._leave_pages().values = values
+
+    def return_to_pages(self) -> bool:
+        """Drops the unpaged copy if it is unchanged. Returns whether the pages hold the layer."""
+        if not self.is_paged:
+            return False
+        given, held = (self.unpaged.keys, self.unpaged.values), self._contents()
+        if held is not None:
+            for x, own in zip(given, held, strict=True):
+                if x.requires_grad > own.requires_grad or not torch.equal(x, own):
+                    return False
+            if self.is_compileable:
+                self.shared.stale_copies += [(ref(x), x._version) for x in given]
+        self.unpaged = None
+        return True
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """The owner allocates on first use."""
 
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        if self.owner.step is None:  # A model that is not patched needs the whole history.
-            self._become_stock()
-            return self.update(key_states, value_states, *args, **kwargs)
-        # The attention function stores the tokens. This label leads it to the layer and its step.
-        key_states.sfi_destination = (self, value_states)  # type: ignore[attr-defined]
-        return key_states, value_states
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.unpaged is not None or self.shared.running is None:  # The model is not patched.
+            return self._leave_pages().update(keys, values, *args, **kwargs)
+        self.shared.running.expect(self, keys, values)  # The attention function stores them.
+        return keys, values
 
+    @_or_unpaged(is_edit=False)
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.owner.capacity or self._width() + query_length, 0
 
+    @_or_unpaged(is_edit=False)
     def get_seq_length(self) -> int | Tensor:
-        if self.shared.position is not None:
-            return self.shared.position
         if self.owner.capacity and self.edit_count == len(self.shared.edits):
             return self.owner.position
         return self._width()
@@ -141,37 +186,81 @@ class PagedLayer(CacheLayerMixin):
         return self.max_cache_len
 
     def reset(self) -> None:
-        if not self.owner.capacity:
-            self._replace_with(self._empty_stock())
+        if not (self.is_compileable and self.is_paged):
+            self.unpaged = self._empty_stock()
+            self._leave_pages()
             return
         # A reset also mends a cache whose layers were edited differently.
-        edits = self.shared.edits
+        edits, self.unpaged, self.shared.stale_copies = self.shared.edits, None, []
         if edits and edits[-1].argument is None:
             self.owner.reset()
         else:
             self._make(self.owner.reset, None)
         self.edit_count = len(edits)
 
+    @_or_unpaged(is_edit=True)
     def crop(self, tokens: int) -> None:
         """A negative number removes that many tokens, and a positive one is the length to keep."""
         # `generate` passes 0 in every step, which must not read a device.
         if tokens := int(tokens):
             width = self._width()
-            kept = min(tokens, width) if tokens > 0 else max(width + tokens, 0)
-            if kept < width:
+            if tokens < width:
+                kept = tokens if tokens > 0 else max(width + tokens, 0)
                 self._edit(partial(self.owner.crop, kept), kept)
 
+    @_or_unpaged(is_edit=True)
     def batch_select_indices(self, indices: Tensor) -> None:
-        rows = torch.as_tensor(indices)
-        self._edit(partial(self.owner.take_rows, rows), rows.flatten().tolist())
+        self._take_rows(torch.as_tensor(indices))
 
+    @_or_unpaged(is_edit=True)
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
+        self._take_rows(beam_idx)
 
+    @_or_unpaged(is_edit=True)
     def batch_repeat_interleave(self, repeats: int) -> None:
         edit = self._next_edit()
         batch = self.owner.batch if edit is None else edit.batch_before
-        self.batch_select_indices(torch.arange(batch).repeat_interleave(repeats))
+        self._take_rows(torch.arange(batch).repeat_interleave(repeats))
+
+    def __copy__(self) -> Any:
+        """A stock layer with the same tokens, since two caches cannot share one owner."""
+        return self.as_stock()
+
+    def as_stock(self) -> Any:
+        """A stock layer with a copy of the keys and values."""
+        stock, width = self._empty_stock(), int(self.get_seq_length())
+        if self.unpaged is not None:
+            contents = (self.unpaged.keys, self.unpaged.values) if width else None
+        else:
+            contents = self._contents()
+        if contents is not None:
+            with torch.inference_mode(False):  # so that they have versions
+                stock.update(*(x[:, :, : width if self.is_compileable else None] for x in contents))
+        return stock
+
+    def _empty_stock(self) -> Any:
+        return (
+            StaticLayer(max_cache_len=self.max_cache_len) if self.is_compileable else DynamicLayer()
+        )
+
+    def _unpage(self) -> Any:
+        if self.unpaged is None:
+            self.owner.require_whole()
+            self.unpaged = self.as_stock()
+        return self.unpaged
+
+    def _leave_pages(self) -> Any:
+        unpaged = self._unpage()
+        vars(self).pop("shared", None), vars(self).pop("owner", None)
+        return unpaged
+
+    def _contents(self) -> tuple[Tensor, Tensor] | None:
+        if self._next_edit() is not None:
+            raise ValueError(_PARTLY_EDITED)
+        return self.owner.read(self.number)
+
+    def _take_rows(self, rows: Tensor) -> None:
+        self._edit(partial(self.owner.take_rows, rows), rows.flatten().tolist())
 
     def _next_edit(self) -> _Edit | None:
         """The first edit that the owner has made, and that this layer has not been asked for."""
@@ -190,31 +279,10 @@ class PagedLayer(CacheLayerMixin):
         self.edit_count += 1
 
     def _make(self, apply: Callable[[], None], argument: int | list[int] | None) -> None:
-        edit = _Edit(argument, self.owner.width, self.owner.batch)
-        apply()
-        self.shared.edits.append(edit)
-
-    def _contents(self) -> tuple[Tensor, Tensor] | None:
-        if self._next_edit() is not None:
-            raise ValueError(_PARTLY_EDITED)
-        return self.owner.read(self.number)
-
-    def __copy__(self) -> Any:
-        """A stock layer with the same tokens, since two caches cannot share one owner."""
-        stock, width = self._empty_stock(), self.owner.width
-        if (contents := self._contents()) is not None:
-            stock.update(*(x[:, :, :width] for x in contents))
-        return stock
-
-    def _empty_stock(self) -> Any:
-        capacity = self.owner.capacity
-        return StaticLayer(max_cache_len=capacity) if capacity else DynamicLayer()
-
-    def _become_stock(self) -> None:
-        """The next patched step reads the whole cache in again."""
-        self.owner.require_whole()
-        self._replace_with(self.__copy__())
-
-    def _replace_with(self, stock: Any) -> None:
-        """Changes its class in place, since it does not know the cache that holds it."""
-        self.__class__, self.__dict__ = type(stock), vars(stock)
+        """The edit is noted first, so that an interrupt leaves every layer behind."""
+        self.shared.edits.append(_Edit(argument, self.owner.width, self.owner.batch))
+        try:
+            apply()
+        except Exception:
+            self.shared.edits.pop()
+            raise

@@ -1,170 +1,79 @@
-"""Linear layers of a decode step on the CPU, where torch reads weights far below bandwidth.
-
-Their `forward` is replaced only while the step runs. Accelerate and PEFT would wrap or copy one
-that stayed, and torch.compile would compile each layer anew.
-"""
+"""Sends a pass's linear layers to the CPU kernels, wherever those are faster than torch."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from types import MethodType
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from sfi_cuda._native import kernels
+from sfi_cuda._native import device as _device
+from sfi_cuda._native import extension, kernels
+from sfi_cuda.integrations.transformers._inspect import has_users_mode
 
-# Beyond this, arithmetic is the limit, and torch's matrix products do it better.
-_MOST_ROWS = 16
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-class _Thread(threading.local):
-    is_decoding = False
-
-
-_thread, _lock = _Thread(), threading.RLock()
-
-
-class _Loan:
-    """Replaces the `forward` of some layers for as long as any thread needs it."""
-
-    def __init__(self) -> None:
-        self._threads: set[int] = set()
-        self._forwards: list[tuple[nn.Module, Any]] = []
-
-    def begin(self, find: Callable[[], list[nn.Linear]], forward: Callable[..., Any]) -> None:
-        with _lock:
-            if not self._threads:
-                self._forwards = [(x, MethodType(forward, x)) for x in find()]
-            self._threads.add(threading.get_ident())
-            for layer, method in self._forwards:
-                vars(layer).setdefault("forward", method)
-
-    def end(self, is_for_all: bool = False) -> bool:
-        """Returns whether this thread had begun."""
-        with _lock:
-            had_begun = threading.get_ident() in self._threads
-            self._threads -= self._threads if is_for_all else {threading.get_ident()}
-            if not self._threads:
-                for layer, method in self._forwards:
-                    if vars(layer).get("forward") is method:
-                        del vars(layer)["forward"]
-                self._forwards = []
-        return had_begun
+_LINEAR = torch._C._nn.linear  # A user's replacement of F.linear either calls this, or is obeyed.
+# For many rows. torch's fp32 product comes from MKL, which leaves AVX-512 unused on AMD.
+_TORCH_IS_FASTER = {
+    torch.float32: not extension.IS_AMD_AVX512,
+    torch.bfloat16: extension.HAS_AMX,
+    torch.float16: False,
+}
 
 
-class Linears:
-    """Sends a model's plain linear layers to the kernel."""
+class LinearMode(TorchFunctionMode):
+    """It changes no module, and belongs to the thread that enters it."""
 
-    def __init__(self, model: Any, decoder: nn.Module) -> None:
-        self._model, self._decoder = model, decoder
-        self._inside, self._head = _Loan(), _Loan()
-
-    @contextmanager
-    def decoding(self) -> Iterator[None]:
-        """Covers the decoder's pass, and the one call of the head that follows it."""
-        try:
-            self._inside.begin(partial(plain_linears, self._decoder), _stream)
-            _thread.is_decoding = True
-            yield
-        finally:
-            _thread.is_decoding = False
-            self._inside.end()
-        self._head.begin(self._find_head, partial(_stream_once, self._head))
-
-    @contextmanager
-    def tracing(self) -> Iterator[None]:
-        """Puts the kernel into the graph of a static step.
-
-        Dynamo ignores a `forward` that the trace replaces, and under a torch function mode it
-        fails on `Tensor.unflatten`. It only records the assignment below, so no other code sees it.
-        """
-        functional: Any = nn.functional
-        stock, layers = functional.linear, {x.weight: x for x in plain_linears(self._decoder)}
-
-        def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-            is_plain = weight in layers and layers[weight].bias is bias
-            output = _stream(layers[weight], input, is_traced=True) if is_plain else None
-            return stock(input, weight, bias) if output is None else output
-
-        try:
-            functional.linear = linear
-            yield
-        finally:
-            functional.linear = stock
-
-    def release(self, is_for_all: bool = False) -> None:
-        """A step may have been interrupted, and a caller of the decoder never reaches the head."""
-        self._inside.end(is_for_all)
-        self._head.end(is_for_all)
-
-    def _find_head(self) -> list[nn.Linear]:
-        head = self._model.get_output_embeddings()
-        return [head] if type(head) is nn.Linear and plain_linears(nn.ModuleList([head])) else []
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs:
+            return func(*args, **kwargs)
+        return _linear(*args) if func is _LINEAR else func(*args)
 
 
-def plain_linears(root: nn.Module) -> list[nn.Linear]:
-    """Leaves out whatever is compiled, offloaded or adapted, with all that it contains."""
-    found, modules = [], list(root._modules.values())
-    for module in modules:
-        if module is None:
-            continue
-        state = vars(module)
-        if "forward" in state or state.get("_compiled_call_impl"):
-            continue
-        if type(module) is not nn.Linear:
-            if "base_layer" not in state["_modules"]:  # PEFT's adapters have one.
-                modules += state["_modules"].values()
-        elif not (state["_forward_hooks"] or state["_forward_pre_hooks"]):
-            found.append(module)
-    return found
+def faster_linears(tokens: Tensor) -> AbstractContextManager[object]:
+    """A `LinearMode`, unless one is active already, or a mode of the user's must see each call."""
+    if torch.compiler.is_compiling() or _device.is_async_device(tokens) or has_users_mode():
+        return nullcontext()
+    is_active = any(type(mode) is LinearMode for mode in _get_current_function_mode_stack())
+    return nullcontext() if is_active else LinearMode()
 
 
-def _stream_once(loan: _Loan, layer: nn.Linear, input: Tensor) -> Any:
-    return _stream(layer, input, not torch.compiler.is_compiling() and loan.end())
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if torch.compiler.is_compiling() or not _is_plain_call(x, weight, bias):
+        return _LINEAR(x, weight, bias)
+    numbers, scale = (weight, None) if type(weight) is nn.Parameter else _int8_weights(weight)
+    if numbers is None or not (numbers.is_cpu and numbers.layout is torch.strided):
+        return _LINEAR(x, weight, bias)
+    fits = numbers.dim() == 2 and numbers.shape[1] == x.shape[-1] and numbers.is_contiguous()
+    fits = fits and (bias is None or bias.shape == numbers.shape[:1])
+    if scale is None:
+        is_streamed = x.numel() <= extension.STREAMED_ROWS * x.shape[-1]
+        fits = fits and numbers.dtype is x.dtype and (is_streamed or not _TORCH_IS_FASTER[x.dtype])
+    return kernels._linear(x, numbers, bias, scale) if fits else _LINEAR(x, weight, bias)
 
 
-def _stream(
-    layer: nn.Linear, input: Tensor, is_decoding: bool = False, is_traced: bool = False
-) -> Any:
-    """In a traced step, it returns None where torch must do the product."""
-    if not is_traced and (
-        torch.compiler.is_compiling() or not (is_decoding or _thread.is_decoding)
-    ):
-        return type(layer).forward(layer, input)
-    parameters = layer._parameters
-    weight: Tensor | None = parameters.get("weight")
-    bias, scale = parameters.get("bias"), None
-    if type(weight) is not nn.Parameter:
-        weight, scale = _int8_weights(weight)
-    if (
-        weight is not None
-        and type(input) is Tensor
-        and input.is_cpu
-        and (dtype := input.dtype) in _DTYPES
-        and 0 < input.numel() <= _MOST_ROWS * input.size(-1)
-        and (weight.dtype is dtype or scale is not None)
-        and weight.is_cpu
-        and weight.is_contiguous()
+def _is_plain_call(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether nothing but the product itself is asked for."""
+    return (
+        type(x) is Tensor
+        and x.is_cpu
+        and x.dtype in _TORCH_IS_FASTER
+        and x.dim() > 0
+        and x.numel() > 0
         and (
-            "bias" in parameters
-            if bias is None
-            else type(bias) is nn.Parameter and bias.dtype is dtype and bias.is_contiguous()
+            bias is None
+            or (type(bias) is nn.Parameter and bias.dtype is x.dtype and bias.is_contiguous())
         )
-        and not torch.is_autocast_enabled("cpu")
-        and unpack_dual(input).tangent is None
         and not (
-            torch.is_grad_enabled() and any(x.requires_grad for x in (input, *layer.parameters()))
+            torch.is_grad_enabled()
+            and any(t.requires_grad for t in (x, weight, bias) if t is not None)
         )
-    ):
-        return kernels._linear(input, weight, bias, scale)
-    return None if is_traced else type(layer).forward(layer, input)
+        and forward_ad._current_level < 0
+        and not torch.is_autocast_enabled("cpu")
+        and not (torch._C._len_torch_dispatch_stack() and has_users_mode())
+    )
 
 
 def _int8_weights(weight: Any) -> tuple[Tensor, Tensor] | tuple[None, None]:

@@ -7,8 +7,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import causal_mask_function, sdpa_mask
+from transformers.masking_utils import causal_mask_function, create_masks_for_generate, sdpa_mask
 
+from sfi_cuda._native import device as _device
+
+_CHECKED_QUERIES = 512  # at a time
 MORE_THAN_CAUSAL = "sfi_cuda supports no mask that is more than causal plus padding"
 _NOT_2D = (
     "attention_mask must be a 2D padding mask, of [batch, cached + new tokens] with 0 at padding: "
@@ -42,6 +45,23 @@ class LazyMask:
             and self.keys <= window
         )
 
+        self._exceptions: list[tuple[Tensor, Tensor]] | None = None
+
+    def exceptions(self) -> list[tuple[Tensor, Tensor]]:
+        """The queries that see other keys than a causal mask gives them, with their rows."""
+        if self.is_causal:
+            return []
+        if self._exceptions is None:
+            self._exceptions, arguments = [], self._arguments | {"allow_is_causal_skip": False}
+            for first in range(0, arguments["q_length"], _CHECKED_QUERIES):
+                count = min(arguments["q_length"] - first, _CHECKED_QUERIES)
+                part = arguments | {"q_length": count, "q_offset": arguments["q_offset"] + first}
+                own = sdpa_mask(**part | {"allow_is_bidirectional_skip": False})
+                causal = sdpa_mask(**part | {"mask_function": causal_mask_function})
+                if len(queries := (own != causal).any(3).any(1).any(0).nonzero()[:, 0]):
+                    self._exceptions.append((first + queries, own[:, :, queries]))
+        return self._exceptions
+
     def for_last(self, queries: int) -> LazyMask:
         skipped = self._arguments["q_length"] - queries
         if not skipped:
@@ -69,7 +89,14 @@ class LazyMask:
     @cached_property
     def tensor_if_needed(self) -> Tensor | None:
         mask: Tensor | None = sdpa_mask(**self._arguments)
-        return mask
+        return None if self._arguments["q_length"] == 1 and _hides_nothing(mask) else mask
+
+
+def _hides_nothing(mask: Tensor | None) -> bool:
+    """Without a mask, stock attention does not copy K and V for each query head."""
+    if mask is None or torch.compiler.is_compiling() or _device.is_async_device(mask):
+        return False
+    return bool(mask.all())
 
 
 def make_mask(**arguments: Any) -> LazyMask | Tensor:
@@ -100,6 +127,41 @@ def padding(mask: Any, tokens: Tensor, width: int) -> Tensor:
             f"{width} cached tokens and {tokens.shape[1]} new ones"
         )
     return mask.to(tokens.device, torch.bool, copy=True)
+
+
+def for_paged_layers(given: Any, padding: Tensor) -> Any:
+    """A 4D mask has given all that it holds to `padding`. Paged layers then expect a lazy one."""
+    full = _of_full_layers(given)
+    if not (isinstance(full, Tensor) and full.dim() == 4):
+        return given
+    if not isinstance(given, dict):
+        return padding
+    width = padding.shape[1]
+    sizes = {"batch_size": len(padding), "q_length": 1, "q_offset": width - 1, "kv_length": width}
+    plain = {"mask_function": causal_mask_function, "attention_mask": padding}
+    lazy = LazyMask(sizes | plain | {"device": padding.device})
+    return {kind: lazy if mask is full else mask for kind, mask in given.items()}
+
+
+def of_fixed_size(
+    config: Any, cache: Any, keywords: dict[str, Any], tokens: Tensor
+) -> dict[str, Any]:
+    """A decode step's keywords with masks that do not grow: only sliding windows keep theirs."""
+    masks = keywords.get("attention_mask")
+    if not any(cache.is_sliding):
+        return keywords | {"attention_mask": None} if "attention_mask" in keywords else keywords
+    if not isinstance(masks, dict):
+        # Only the shape and the device of the embeddings count.
+        embeds = torch.empty((*tokens.shape, 0), device=tokens.device)
+        masks = create_masks_for_generate(
+            config, embeds, masks, cache, keywords.get("position_ids")
+        )
+
+    def fixed(mask: Any) -> Any:
+        return mask.tensor_if_needed if type(mask) is LazyMask and mask.is_sliding else mask
+
+    masks = {k: fixed(x) for k, x in masks.items()} if isinstance(masks, dict) else masks
+    return keywords | {"attention_mask": masks}
 
 
 def static_padding(mask: Any, position: Tensor, batch: int, capacity: int) -> Tensor:

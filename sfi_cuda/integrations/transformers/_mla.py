@@ -7,22 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sfi_cuda._core.latent import Projection
 from sfi_cuda._core.layer import AttentionOptions
-from sfi_cuda._local.steps import Chain, Prefill
-from sfi_cuda.integrations.transformers._identity import adapters_of
-from sfi_cuda.integrations.transformers._layer import PagedLayer
+from sfi_cuda._local.steps import Chain, Prefill, Step
+from sfi_cuda.integrations.transformers._inspect import hooks_of, runs_stock_linear
 from sfi_cuda.integrations.transformers._override import Override
 
-
-def _is_plain(projection: Any) -> bool:
-    """Whether its weight is all that it does. torchao, for one, replaces the weight alone."""
-    return (
-        type(projection) is nn.Linear
-        and type(projection.weight) in (Tensor, nn.Parameter)
-        and not (
-            projection.weight.is_meta or projection._forward_hooks or projection._forward_pre_hooks
-        )
-    )
+_PROBES = 4
 
 
 class KeepLatent(Override):
@@ -30,60 +21,66 @@ class KeepLatent(Override):
 
     def __init__(self, attention: nn.Module) -> None:
         super().__init__(attention, "expand_kv")
+        self._computed: tuple[Tensor, Tensor, Tensor] | None = None
+        """Some latents, what `kv_b_proj` made of them, and its matrix at that time."""
 
-    def __call__(self, latent: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
+    def call(self, latent: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
         return latent, rotated
 
     def attend(
         self,
-        layer: PagedLayer,
+        step: Step | Chain,
+        number: int,
         q: Tensor,
         latent: Tensor,
         rotated: Tensor,
         options: AttentionOptions,
     ) -> Tensor:
         """All are [batch, heads, n, dim]. The projection's key half goes into the query."""
-        step, plain = layer.owner.step, q.shape[3] - rotated.shape[3]
-        assert step is not None
-        weight = self._weight(layer, latent).unflatten(0, (q.shape[1], -1))
-        absorbed = torch.einsum("bhnd,hdl->bhnl", q[..., :plain], weight[:, :plain])
-        query, key = torch.cat([absorbed, q[..., plain:]], 3), torch.cat([latent, rotated], 3)
-        options = AttentionOptions(
-            options.scale, options.softcap, options.sink_logits, latent.shape[3]
-        )
+        plain, weight = q.shape[3] - rotated.shape[3], self._matrix(latent)
+        weight = weight.unflatten(0, (q.shape[1], -1))
+        projection = Projection(weight[:, :plain], weight[:, plain:].mT)
+        query = projection.absorb(q.transpose(1, 2)).transpose(1, 2)
+        key, options = torch.cat([latent, rotated], 3), options._replace(v_dim=latent.shape[3])
         if isinstance(step, Prefill) and step.is_first:
             # Among new tokens alone, the expanded form takes a third of the arithmetic.
-            step.store_and_select(layer.number, query, key, None, options)
+            step.store_and_select(number, query, key, None, options)
             k, v = self.stock(latent, rotated)
             return step.attend_to_new(q, k, v, options)
-        out = step.attend(layer.number, query, key, None, options)
-        return torch.einsum("bnhl,hdl->bnhd", out, weight[:, plain:])
+        return projection.to_values(step.attend(number, query, key, None, options))
 
-    def _weight(self, layer: PagedLayer, like: Tensor) -> Tensor:
-        projection: Any = self.owner.kv_b_proj
-        if getattr(projection, "bias", None) is not None:
+    def _matrix(self, like: Tensor) -> Tensor:
+        module: Any = self.owner.kv_b_proj
+        if getattr(module, "bias", None) is not None:
             raise ValueError("kv_b_proj has a bias, which cannot be absorbed")
-        if _is_plain(projection):
-            weight: Tensor = projection.weight
+        if runs_stock_linear(module):
+            weight: Tensor = module.weight
             return weight
-        # An adapter or a quantized layer shows its matrix only when it is run: once a prefill.
-        step = layer.owner.step
-        prefills = isinstance(step.steps[0] if isinstance(step, Chain) else step, Prefill)
-        state = adapters_of(projection)
-        if prefills or layer.projection is None or layer.projection[0] != state:
-            layer.projection = state, _matrix_of(projection, like, is_checked=prefills)
-        return layer.projection[1].to(like.dtype)
+        return self._matrix_by_running(module, like)
 
+    @torch.no_grad()
+    def _matrix_by_running(self, module: nn.Module, like: Tensor) -> Tensor:
+        """An adapted or quantized layer shows its matrix only when it is run.
 
-@torch.no_grad()
-def _matrix_of(projection: Any, like: Tensor, is_checked: bool) -> Tensor:
-    """Checking it reads the device."""
-    hooks = projection._forward_pre_hooks.values()
-    if any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks):
-        raise ValueError("kv_b_proj cannot be absorbed with adapter_names, an adapter for each row")
-    size = like.shape[3]
-    results = projection(torch.eye(size + 1, size, dtype=like.dtype, device=like.device))
-    if is_checked and results[-1].any():
-        raise ValueError("kv_b_proj has a bias, which cannot be absorbed")
-    matrix: Tensor = results[:-1].T.contiguous()
-    return matrix
+        Each pass asks it for the same few products, and so notices any change.
+        """
+        if any("adapter_names" in getattr(x, "keywords", ()) for x in hooks_of(module)):
+            raise ValueError("kv_b_proj cannot be absorbed with adapter_names, one for each row")
+        if self._computed is not None:
+            probes, results, matrix = self._computed
+            is_alike = (probes.dtype, probes.device) == (like.dtype, like.device)
+            if is_alike and torch.equal(module(probes), results):
+                return matrix.to(like.dtype)
+        size, random = like.shape[3], torch.Generator().manual_seed(0)
+        # From small latents to far larger ones than a model has, so that a clamp shows.
+        sizes = torch.logspace(-1, 2, _PROBES, device="cpu")[:, None]
+        probes = (torch.randn(1, 1, _PROBES, size, generator=random, device="cpu") * sizes).to(like)
+        columns = module(torch.eye(size + 1, size).to(like)[None, None])[0, 0]
+        if columns[-1].any():
+            raise ValueError("kv_b_proj has a bias, which cannot be absorbed")
+        results, matrix = module(probes), columns[:-1].T.contiguous()
+        error = (results - probes.float() @ matrix.float().T).norm(dim=3)
+        if not (error <= 0.03 * results.float().norm(dim=3)).all():
+            raise ValueError("kv_b_proj cannot be absorbed, because it is no linear function")
+        self._computed = probes, results, matrix
+        return matrix.to(like.dtype)

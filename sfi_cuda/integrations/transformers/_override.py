@@ -15,6 +15,13 @@ class Override:
     def __init__(self, owner: nn.Module, name: str) -> None:
         self.owner: Any = owner
         self._name, self._own = name, vars(owner).get(name)
+        self.is_active = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs) if self.is_active else self.stock(*args, **kwargs)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         if self._own is not None:
@@ -30,12 +37,11 @@ class Override:
         setattr(self.owner, self._name, self)
 
     def remove(self) -> None:
+        """If the user has wrapped the method since, the wrapper stays, and calls the stock one."""
+        self.is_active = False
+        if vars(self.owner).get(self._name) is not self:
+            return
         if self._own is None:
-            vars(self.owner).pop(self._name, None)
+            delattr(self.owner, self._name)
         else:
             setattr(self.owner, self._name, self._own)
-
-
-class Refuse(Override):
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        raise ValueError(f"a patched model cannot run {self._name}, which has a cache of its own")

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,65 +16,111 @@ from transformers import AutoTokenizer, PreTrainedModel
 from sfi_cuda import ops
 from sfi_cuda._core.boundaries import Tokenizer, boundary_table
 from sfi_cuda._core.stats import Stats
+from sfi_cuda._core.trace import Trace, TracedStep
+from sfi_cuda._local.layers import Layers
 from sfi_cuda._native import device as _device
 from sfi_cuda._selftest.check import check_once
 from sfi_cuda.config import Config
 from sfi_cuda.integrations.transformers import _file, _gemma4
 from sfi_cuda.integrations.transformers._attention import NAMES
-from sfi_cuda.integrations.transformers._forward import Forward
-from sfi_cuda.integrations.transformers._generate import (
-    CompileOnlyDecoding,
-    Generate,
-    NoteCopies,
-    PassIds,
-)
+from sfi_cuda.integrations.transformers._forward import Forward, ModelForward
+from sfi_cuda.integrations.transformers._generate import CompileOnlyDecoding, Generate
 from sfi_cuda.integrations.transformers._layer import PagedLayer
-from sfi_cuda.integrations.transformers._linear import Linears
 from sfi_cuda.integrations.transformers._mla import KeepLatent
-from sfi_cuda.integrations.transformers._override import Override, Refuse
+from sfi_cuda.integrations.transformers._override import Override
 from sfi_cuda.integrations.transformers._planner import Planner
+from sfi_cuda.integrations.transformers._replay import Replayer
 
 _ATTRIBUTE = "_sfi_patch"
+_PROBED_TOKENS = 64  # with fp8, to find the layers that it cannot hold
+
+
+class Switches(NamedTuple):
+    """The keywords of `patch` that are no settings of the method."""
+
+    replay: bool = True
+    cuda_graph: bool = True
+    linear: bool = True
 
 
 class _Patch:
     def __init__(
-        self,
-        model: Any,
-        config: Config,
-        boundaries: torch.Tensor | None,
-        cuda_graph: bool,
-        linear: bool,
+        self, model: Any, config: Config, boundaries: torch.Tensor | None, switches: Switches
     ) -> None:
-        self.model, self.config = model, config
+        self.model, self.config, self._switches = model, config, switches
         self.decoder = _decoder_of(model)
-        latent = [KeepLatent(m) for m in self.decoder.modules() if hasattr(m, "expand_kv")]
-        planner = Planner(self.decoder, config, boundaries, bool(latent))
-        linears = Linears(model, self.decoder) if linear else None
-        self.forward = Forward(self.decoder, planner, cuda_graph, linears)
-        self.generate = Generate(model, self.decoder)
-        self._overrides: list[Override] = [self.forward, self.generate, *latent]
-        self._overrides += [CompileOnlyDecoding(model), NoteCopies(model)]
-        self._overrides += _gemma4.overrides(model, self.decoder)
-        self._overrides += [
-            Refuse(model, n) for n in ("generate_batch", "init_continuous_batching")
-        ]
-        if self.decoder.config is not model.config:
-            self._overrides.append(PassIds(model, "forward"))
-        self._stock = self.decoder.config._attn_implementation
+        self._latent = [m for m in self.decoder.modules() if hasattr(m, "expand_kv")]
+        self.planner = Planner(self.decoder, config, boundaries, bool(self._latent))
+        self.paged: list[int] = []
+        """The numbers of the full-attention layers."""
 
     def install(self) -> None:
-        setattr(self.model, _ATTRIBUTE, self)
+        model, decoder, (replay, cuda_graph, linear) = self.model, self.decoder, self._switches
+        replayer = Replayer(decoder, replay, replay and cuda_graph)
+        self.forward = Forward(decoder, self.planner, replayer, linear)
+        self.generate = Generate(model, self.forward)
+        self._overrides = [self.forward, self.generate, ModelForward(model, decoder, linear)]
+        self._overrides += [CompileOnlyDecoding(model), _ContinuousBatching(self)]
+        self._overrides += map(KeepLatent, self._latent)
+        if hasattr(decoder, _gemma4.SLICES):
+            self._overrides.append(_gemma4.KeepLastQueries(decoder, _gemma4.SLICES))
+        self._stock = decoder.config._attn_implementation
+        setattr(model, _ATTRIBUTE, self)
         for override in self._overrides:
             override.install()
-        self.decoder.config._attn_implementation = NAMES[self._stock == "eager"]
+        self.set_active(True)
 
     def remove(self) -> None:
         delattr(self.model, _ATTRIBUTE)
-        if self.decoder.config._attn_implementation in NAMES:
-            self.decoder.config._attn_implementation = self._stock
+        self.set_active(False)
         for override in self._overrides:
             override.remove()
+
+    def set_active(self, is_active: bool) -> None:
+        """An inactive patch stays installed, and the model runs as a stock one."""
+        config = self.decoder.config
+        if is_active:
+            config._attn_implementation = NAMES[self._stock == "eager"]
+        elif config._attn_implementation in NAMES:
+            config._attn_implementation = self._stock
+        for override in self._overrides:
+            override.is_active = is_active
+
+
+class _ContinuousBatching(Override):
+    """It has a cache and an attention of its own, so the patch rests until its manager stops."""
+
+    def __init__(self, patch: _Patch) -> None:
+        super().__init__(patch.model, "init_continuous_batching")
+        self._patch, self._has_warned = patch, False
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "continuous batching, as in generate_batch, runs on transformers' own dense "
+                "attention: sfi_cuda does not speed it up",
+                stacklevel=2,
+            )
+        self._patch.set_active(False)
+        try:
+            manager = self.stock(*args, **kwargs)
+        except BaseException:
+            self._resume()
+            raise
+
+        def stop(*args: Any, **kwargs: Any) -> None:
+            try:
+                type(manager).stop(manager, *args, **kwargs)
+            finally:
+                self._resume()
+
+        manager.stop = stop
+        return manager
+
+    def _resume(self) -> None:
+        if vars(self.owner).get(_ATTRIBUTE) is self._patch:
+            self._patch.set_active(True)
 
 
 class _Scope:
@@ -85,27 +134,23 @@ class _Scope:
 
     def __exit__(self, *exception: object) -> None:
         unpatch(self._model)
-        if self._previous is not None:
-            self._previous.install()
+        if (previous := self._previous) is not None:
+            counts = previous.forward.tally, previous.generate.total
+            previous.install()
+            previous.forward.tally, previous.generate.total = counts
 
 
-def patch(
-    model: Any, tokenizer: Tokenizer | None, config: Config, cuda_graph: bool, linear: bool
-) -> _Scope:
+def patch(model: Any, tokenizer: Tokenizer | None, config: Config, switches: Switches) -> _Scope:
     inner, boundaries = _unwrapped(model), None
     check(inner)
     if config.budget is not None:
         tokenizer = _find_tokenizer(inner) if tokenizer is None else tokenizer
         boundaries = boundary_table(tokenizer, inner.get_input_embeddings().weight.shape[0])
-    return install(model, boundaries, config, cuda_graph, linear)
+    return install(model, boundaries, config, switches)
 
 
 def install(
-    given: Any,
-    boundaries: torch.Tensor | None,
-    config: Config,
-    cuda_graph: bool = True,
-    linear: bool = True,
+    given: Any, boundaries: torch.Tensor | None, config: Config, switches: Switches | None = None
 ) -> _Scope:
     """For a model that `patch` has accepted."""
     model = _unwrapped(given)
@@ -114,9 +159,10 @@ def install(
         unpatch(model)
         if _decoder_of(model).config._attn_implementation in NAMES:
             raise ValueError("model shares its config with a patched model: give it a copy")
-        new = _Patch(model, config, boundaries, cuda_graph, linear)
+        new = _Patch(model, config, boundaries, switches or Switches())
         new.install()
-        _probe(model)
+        layers = _probe(model, config)
+        new.planner.too_wide, new.paged = layers.too_wide, sorted(layers.by_number)
         new.forward.tally = None
     except BaseException:
         scope.__exit__()
@@ -150,6 +196,21 @@ def stats(model: nn.Module, total: bool) -> Stats:
     ops.check_faults()
     tally = installed.generate.total if total else installed.forward.tally
     return Stats() if tally is None else tally.stats()
+
+
+@contextmanager
+def trace(model: nn.Module, layers: Collection[int]) -> Iterator[list[TracedStep]]:
+    installed = _installed(model, "patch it before it is traced")
+    if unknown := set(layers) - set(installed.paged):
+        raise ValueError(
+            f"layers has {unknown}, but only these have full attention: {installed.paged}"
+        )
+    installed.forward.traces.append(own := Trace(layers))
+    traces = installed.forward.traces
+    try:
+        yield own.steps
+    finally:
+        traces.remove(own)
 
 
 def _unwrapped(model: Any) -> Any:
@@ -207,12 +268,17 @@ def _find_tokenizer(model: Any) -> Tokenizer:
     return tokenizer
 
 
-def _probe(model: Any) -> None:
+def _probe(model: Any, config: Config) -> Layers:
     """Runs a tiny prefill and a decode step, so that what cannot work fails now."""
     modes = {module: module.training for module in model.modules()}
-    ids = torch.zeros(
-        1, 2, dtype=torch.long, device="cpu" if model.device.type == "meta" else model.device
-    )
+    count, vocabulary = 2, model.get_input_embeddings().weight.shape[0]
+    if config.cache_dtype is not None:
+        count = min(
+            _PROBED_TOKENS, getattr(model.config, "max_position_embeddings", _PROBED_TOKENS + 1) - 1
+        )
+    # From the middle of the vocabulary, where no token is special.
+    ids = (vocabulary // 4 + torch.arange(count, device="cpu") * 97 % (vocabulary // 4 + 1))[None]
+    ids = ids if model.device.type == "meta" else ids.to(model.device)
     try:
         model.eval()
         with torch.no_grad():
@@ -232,3 +298,4 @@ def _probe(model: Any) -> None:
         if _device.is_async_device(keys):
             dim, v_dim = max(keys.shape[3], layer.v_dim), layer.v_dim if shape.v_dim else None
             check_once(layer.device, layer.dtype, dim, v_dim, shape.is_fp8)
+    return paged.owner.layers

@@ -6,22 +6,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from sfi_cuda import ops
 from sfi_cuda._core.plan import DecodeTokens
-from sfi_cuda._local.cache import LocalCache
-from sfi_cuda._local.steps import Chain, Step
+from sfi_cuda._local.steps import Chain, Decode, Step
 from sfi_cuda._native import device as _device
 from sfi_cuda._native.faults import CHANGED_MASK, STEP_CAUSES
 from sfi_cuda.config import Config
 from sfi_cuda.integrations.transformers import _masks
-from sfi_cuda.integrations.transformers._adopt import Adopted, adopt, layers_of
-from sfi_cuda.integrations.transformers._generate import (
-    Generation,
-    generation_of,
-    refuse_lost_context,
-)
-from sfi_cuda.integrations.transformers._layer import PagedLayer, Shared
+from sfi_cuda.integrations.transformers._adopt import Adopted, adopt, host_layers_of, layers_of
+from sfi_cuda.integrations.transformers._generate import generation_of, refuse_lost_context
+from sfi_cuda.integrations.transformers._layer import Shared
 
 
 class Inputs(NamedTuple):
@@ -32,82 +28,49 @@ class Inputs(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class Pass(NamedTuple):
-    """A forward pass that is planned, and has not begun."""
-
-    shared: Shared
-    step: Step | Chain
-    layers: list[Any]
-    """What the cache is to hold."""
-    stock_layers: list[Any]
-    """Those among them that are not paged."""
-
-
 class Planner:
     def __init__(
-        self, decoder: Any, config: Config, boundaries: Tensor | None, latent: bool
+        self, decoder: Any, config: Config, boundaries: Tensor | None, is_latent: bool
     ) -> None:
-        self._decoder, self._config = decoder, config
-        self._boundaries, self._latent = boundaries, latent
+        self._decoder, self.config = decoder, config
+        self._boundaries, self.is_latent = boundaries, is_latent
+        self.too_wide: set[int] = set()
+        """The layers whose keys fp8 cannot hold, as `patch` has found them."""
 
-    def static(self, inputs: Inputs, found: Adopted) -> Pass | None:
+    def static(self, inputs: Inputs, found: Adopted) -> Decode | None:
         """Plans a static cache's decode step in tensor operations only, so that it is one graph."""
-        shared, stock_layers = found
-        owner = shared.owner
+        owner = found.shared.owner
         if not owner.capacity or inputs.tokens.shape != (owner.batch, 1):
             return None
-        if owner.config is not self._config or not (owner.is_whole and owner.layers.is_ready):
+        if not owner.is_whole:
+            owner.require_whole()
+        if owner.given is not self.config or not owner.layers.is_ready or found.shared.is_reading:
             return None
-        if shared.is_reading:
-            return None
+        if not torch.compiler.is_compiling():
+            _require_usable(found.shared)
         given = inputs.kwargs.get("attention_mask")
         mask = _masks.static_padding(given, owner.position, owner.batch, owner.capacity)
-        step = owner.plan_static(mask, self._tokens(inputs.ids, 0))
-        return Pass(shared, step, inputs.cache.layers, stock_layers)
+        return owner.plan_static(mask, self._tokens(inputs.ids, 0))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def dynamic(self, inputs: Inputs, found: Adopted | None) -> Pass:
+    def adopt(self, inputs: Inputs, found: Adopted | None) -> tuple[Adopted, list[Any], Tensor]:
+        """Also gives the layers that the cache is to hold, and the padding of all its tokens."""
         if _device.is_capturing(inputs.tokens):
             raise ValueError("only a decode step with a StaticCache can be captured as a graph")
-        generation = generation_of(self._decoder, inputs.cache)
-        width = 0 if found is None else found.shared.owner.width
+        width, layers = 0, inputs.cache.layers if found else []
         if found is not None:
             found.shared.owner.require_whole()
+            width = found.shared.owner.width
         if found is not None and (width or found.shared.owner.batch == len(inputs.tokens)):
-            (shared, stock_layers), layers = found, inputs.cache.layers
-            mask = self._mask(inputs, width, generation)
+            mask = self._mask(inputs, width)
         else:
             layers, numbers = layers_of(inputs.cache, self._decoder.config)
-            width = int(layers[numbers[0]].get_seq_length())
-            if not width:
+            if not (width := int(layers[numbers[0]].get_seq_length())):
                 refuse_lost_context(self._decoder, inputs.cache, inputs.tokens)
-            mask = self._mask(inputs, width, generation)
-            shared = adopt(layers, numbers, mask[:, :width], self._latent)
-            stock_layers = [layer for layer in layers if type(layer) is not PagedLayer]
-        step = self._steps(shared.owner, mask, width, inputs.ids, generation)
-        shared.is_reading = generation is not None and generation.reading
-        return Pass(shared, step, layers, stock_layers)
-
-    def _mask(self, inputs: Inputs, width: int, generation: Generation | None) -> Tensor:
-        if generation is not None:
-            generation.refuse_second_reading(width, inputs.tokens.shape[1])
-        given = inputs.kwargs.get("attention_mask")
-        mask = _masks.padding(given, inputs.tokens, width)
-        if isinstance(given, _masks.LazyMask) and not given.is_causal:
-            raise ValueError(_masks.MORE_THAN_CAUSAL)
-        if isinstance(given, _masks.LazyMask) or (isinstance(given, Tensor) and given.dim() == 4):
-            inputs.kwargs["attention_mask"] = mask
-        return mask
-
-    def _steps(
-        self,
-        owner: LocalCache,
-        mask: Tensor,
-        width: int,
-        ids: Tensor | None,
-        generation: Generation | None,
-    ) -> Step | Chain:
-        batch, end = mask.shape
+            mask = self._mask(inputs, width)
+            shared = adopt(layers, numbers, mask[:, :width], self.is_latent)
+            found = Adopted(shared, host_layers_of(layers))
+        owner, (batch, end) = found.shared.owner, mask.shape
         if batch != owner.batch:
             raise ValueError(f"the input has {batch} rows, but the cache has {owner.batch}")
         if 0 < owner.capacity < end:
@@ -115,14 +78,23 @@ class Planner:
                 f"the input needs {end} tokens, but the StaticCache holds {owner.capacity}: give "
                 "it a larger max_cache_len"
             )
-        if generation is None or (ids is None and end - width > 1):
+        if width:
+            _require_usable(found.shared)
+        return found, layers, mask
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def growing(self, inputs: Inputs, shared: Shared, mask: Tensor, is_last: bool) -> Step | Chain:
+        """`mask` covers the cached tokens and the new ones. Only a pass's last chunk selects."""
+        owner, generation = shared.owner, generation_of(self._decoder, inputs.cache)
+        end = mask.shape[1]
+        width = end - inputs.tokens.shape[1]
+        if generation is None or (inputs.ids is None and end - width > 1):
             prompt_end = end if end - width > 1 or not width else width
         else:
             prompt_end = min(max(generation.prompt_width, width), end)
         if generation is not None:
-            if generation.cache is None and (width or batch % generation.copies):
-                generation.copies = 1  # The rows of a cache that was given may differ.
             generation.reading = end < generation.prompt_width
+        shared.is_reading = generation is not None and generation.reading
 
         # On CUDA, comparing the masks on the host would make a decode step wait.
         faults = None
@@ -132,9 +104,18 @@ class Planner:
             ops.check_faults()
             if not torch.equal(mask[:, :width], owner.mask):
                 raise ValueError(STEP_CAUSES[CHANGED_MASK])
-        tokens = [self._tokens(ids, column - width) for column in range(prompt_end, end)]
-        owner.configure(self._config)
-        return owner.plan(mask, prompt_end, tokens, faults, generation.copies if generation else 1)
+        tokens = [self._tokens(inputs.ids, column - width) for column in range(prompt_end, end)]
+        owner.configure(self.config, self.too_wide)
+        return owner.plan(mask, prompt_end, tokens, faults, selects=is_last or bool(tokens))
+
+    def _mask(self, inputs: Inputs, width: int) -> Tensor:
+        if (generation := generation_of(self._decoder, inputs.cache)) is not None:
+            generation.refuse_second_reading(width, inputs.tokens.shape[1])
+        given = inputs.kwargs.get("attention_mask")
+        mask = _masks.padding(given, inputs.tokens, width)
+        if given is not None:
+            inputs.kwargs["attention_mask"] = _masks.for_paged_layers(given, mask)
+        return mask
 
     def _tokens(self, ids: Tensor | None, column: int) -> DecodeTokens | None:
         if self._boundaries is None:
@@ -144,3 +125,13 @@ class Planner:
         if self._boundaries.device != ids.device:
             self._boundaries = self._boundaries.to(ids.device)
         return DecodeTokens(ids[:, column].int(), self._boundaries)
+
+
+def _require_usable(shared: Shared) -> None:
+    """For a pass that reads cached tokens."""
+    shared.require_no_late_edit()
+    if forward_ad._current_level >= 0:
+        raise ValueError(
+            "sfi_cuda's KV cache keeps no tangents, so forward-mode differentiation cannot go on "
+            "from it: run the whole sequence in one pass, or unpatch the model"
+        )

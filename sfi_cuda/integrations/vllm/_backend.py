@@ -17,11 +17,11 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout, MLAAttentionSpec
 
+from sfi_cuda._core.latent import Projection
 from sfi_cuda._core.layer import AttentionOptions
 from sfi_cuda._core.layout import PAGE_SIZE, HeadShape
 from sfi_cuda._serving.batch import Batch
 from sfi_cuda._serving.flash import Flash
-from sfi_cuda._serving.latent import Projection
 from sfi_cuda._serving.pages import bytes_per_token
 from sfi_cuda._serving.tokens import Tokens
 from sfi_cuda.integrations.vllm._support import FP8, config_of, refuse

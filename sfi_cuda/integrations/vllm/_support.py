@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 import vllm
 
-from sfi_cuda._core.defaults import resolve
 from sfi_cuda._core.layout import PAGE_SIZE
 from sfi_cuda._native import extension
 from sfi_cuda.config import Config
@@ -34,7 +33,7 @@ def config_of(vllm_config: Any) -> Config:
     settings = {name: x for name, x in _settings(vllm_config).items() if name != "slots"}
     try:
         # Packed copies would take several times the memory of the rest of a slot.
-        return resolve({"pack": False} | settings)
+        return Config(**{"pack": False} | settings)
     except TypeError as error:
         raise ValueError(f"additional_config[{OPTION!r}]: {error}") from error
 

@@ -15,14 +15,14 @@ class Projection(NamedTuple):
     """[heads, latent, value channels]"""
 
     def absorb(self, q: Tensor) -> Tensor:
-        """`q` is [tokens, heads, dim], with the rotated channels last."""
+        """`q` is [..., heads, dim], with the rotated channels last."""
         plain = self.keys.shape[1]
-        absorbed = torch.bmm(q[..., :plain].transpose(0, 1), self.keys).transpose(0, 1)
-        return torch.cat([absorbed, q[..., plain:]], 2)
+        absorbed = torch.einsum("...hd,hdl->...hl", q[..., :plain], self.keys)
+        return torch.cat([absorbed, q[..., plain:]], -1)
 
     def to_values(self, out: Tensor) -> Tensor:
-        """`out` is [tokens, heads, latent]."""
-        return torch.bmm(out.transpose(0, 1), self.values).transpose(0, 1)
+        """`out` is [..., heads, latent]."""
+        return torch.einsum("...hl,hld->...hd", out, self.values)
 
     def expand(self, k: Tensor) -> tuple[Tensor, Tensor]:
         """[1, 1, tokens, latent + rope] gives K and V as [1, heads, tokens, dim]."""
