@@ -1,5 +1,6 @@
-// Steps llama.cpp over a cache of random numbers. llama_cpp_engine.py builds and starts it.
-// Arguments: model, the cache's ggml type, flash attention, prompt, context, batch, threads.
+// Times llama.cpp, or with SFI_IK ik_llama.cpp. llama_cpp_engine.py builds and starts it.
+// Arguments: model, the cache's ggml type, flash attention, prompt, context, batch, threads, and
+// whether it times whole requests or single steps.
 #include <llama.h>
 
 #include <algorithm>
@@ -8,26 +9,52 @@
 #include <cstdlib>
 #include <iostream>
 #include <random>
+#include <sstream>
 #include <vector>
 
 namespace {
 
-constexpr char kOtherForm[] = "this version saves its state in another form";
+using Clock = std::chrono::steady_clock;
+using Tokens = std::vector<llama_token>;
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
 
 void require(bool holds, const char* what) {
   if (!holds) std::fprintf(stderr, "llama.cpp: %s\n", what), std::exit(1);
 }
 
-void decode(llama_context* context, const std::vector<llama_token>& tokens, llama_pos position) {
-  llama_batch batch = llama_batch_init(tokens.size(), 0, 1);
-  for (int& i = batch.n_tokens; i < static_cast<int>(tokens.size()); ++i) {
-    batch.token[i] = tokens[i], batch.pos[i] = position, batch.logits[i] = true;
-    batch.n_seq_id[i] = 1, batch.seq_id[i][0] = i;
+// Gives each row one token, or if it is a prompt, gives them all to the row `only`.
+void decode(llama_context* context, const Tokens& tokens, llama_pos position, int only = -1) {
+  const int count = tokens.size();
+  llama_batch batch = llama_batch_init(count, 0, 1);
+  for (int& i = batch.n_tokens; i < count; ++i) {
+    batch.token[i] = tokens[i], batch.pos[i] = only < 0 ? position : position + i;
+    batch.logits[i] = only < 0 || i == count - 1;
+    batch.n_seq_id[i] = 1, batch.seq_id[i][0] = only < 0 ? i : only;
   }
   require(llama_decode(context, batch) == 0, "a step failed");
   llama_synchronize(context);
   llama_batch_free(batch);
 }
+
+#ifdef SFI_IK
+
+void clear(llama_context* context) { llama_kv_cache_clear(context); }
+
+// Its saved state has another form, so each row really reads a prompt.
+void fill(llama_context* context, ggml_type, uint32_t count, int rows) {
+  Tokens tokens(count);
+  for (uint32_t i = 0; i < count; ++i) tokens[i] = i % 251;
+  for (int row = 0; row < rows; ++row) decode(context, tokens, 0, row);
+}
+
+#else
+
+constexpr char kOtherForm[] = "this version saves its state in another form";
+
+void clear(llama_context* context) { llama_memory_clear(llama_get_memory(context), false); }
 
 // Reading a long prompt takes too long, so this stretches the saved state of one token. That is:
 // a head, the cells' count, the cells, which start with their positions, some more fields, then
@@ -73,12 +100,51 @@ void fill(llama_context* context, ggml_type type, uint32_t tokens, int rows) {
   }
 }
 
+#endif
+
+void time_steps(llama_context* context, llama_pos position, int rows) {
+  for (Tokens tokens(rows);; ++position) {
+    for (llama_token& token : tokens) {
+      if (!(std::cin >> token)) return;
+    }
+    const auto start = Clock::now();
+    decode(context, tokens, position);
+    std::cout << seconds_since(start) << std::endl;
+  }
+}
+
+void time_requests(llama_context* context) {
+  const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
+  const auto best = [&]() -> llama_token {
+    const float* logits = llama_get_logits_ith(context, -1);
+    return std::max_element(logits, logits + vocabulary) - logits;
+  };
+  for (std::string line; std::getline(std::cin, line);) {
+    std::istringstream numbers(line);
+    int new_tokens;
+    numbers >> new_tokens;
+    Tokens prompt;
+    for (llama_token token; numbers >> token;) prompt.push_back(token);
+    clear(context);
+    const auto start = Clock::now();
+    decode(context, prompt, 0, 0);
+    llama_token token = best();
+    const double first = seconds_since(start);
+    for (int i = 0; i < new_tokens - 1; ++i) {
+      decode(context, {token}, prompt.size() + i);
+      token = best();
+    }
+    std::cout << first << ' ' << seconds_since(start) << std::endl;
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
-  require(argc == 8, "seven arguments are needed");
+  require(argc == 9, "eight arguments are needed");
   const auto number = [&](int i) { return std::atoi(argv[i]); };
   const int rows = number(6);
+  const bool is_request = number(8);
   llama_log_set(
       [](ggml_log_level level, const char* text, void*) {
         if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
@@ -87,28 +153,28 @@ int main(int argc, char** argv) {
   llama_backend_init();
   llama_model_params on_cpu = llama_model_default_params();
   on_cpu.n_gpu_layers = 0;
+#ifdef SFI_IK
+  on_cpu.repack_tensors = true, on_cpu.use_mmap = false;
+#endif
   llama_model* model = llama_model_load_from_file(argv[1], on_cpu);
   require(model, "the model does not load");
 
   llama_context_params options = llama_context_default_params();
   options.type_k = options.type_v = static_cast<ggml_type>(number(2));
+#ifdef SFI_IK
+  options.flash_attn = number(3);
+#else
   options.flash_attn_type = static_cast<llama_flash_attn_type>(number(3));
-  options.n_ctx = number(5) * rows, options.n_seq_max = rows, options.kv_unified = false;
+  options.kv_unified = false;
+#endif
+  options.n_ctx = number(5) * rows, options.n_seq_max = rows;
+  options.n_batch = std::max<uint32_t>(options.n_batch, number(4));
   options.n_threads = options.n_threads_batch = number(7);
   llama_context* context = llama_init_from_model(model, options);
   require(context, "the context does not fit");
-  fill(context, options.type_k, number(4), rows);
+  if (!is_request) fill(context, options.type_k, number(4), rows);
   std::fprintf(stderr, "llama.cpp: %s\n", llama_print_system_info());
 
   std::cout << R"({"dense": true})" << std::endl;
-  std::vector<llama_token> tokens(rows);
-  for (llama_pos position = number(4);; ++position) {
-    for (llama_token& token : tokens) {
-      if (!(std::cin >> token)) return 0;
-    }
-    const auto start = std::chrono::steady_clock::now();
-    decode(context, tokens, position);
-    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    std::cout << taken.count() << std::endl;
-  }
+  is_request ? time_requests(context) : time_steps(context, number(4), rows);
 }

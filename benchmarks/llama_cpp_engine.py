@@ -1,4 +1,4 @@
-"""llama.cpp on the CPU, as an engine for `sfi-cuda bench decode --engine`.
+"""llama.cpp or ik_llama.cpp on the CPU, as an engine for `sfi-cuda bench request` and `decode`.
 
 Writes a Llama or Granite model as GGUF, and runs llama_cpp_engine.cpp on it. Needs the `gguf`
 package and a C++ compiler. Only the speed is meant to be the model's: rotary channels keep the
@@ -58,8 +58,9 @@ def write(model: Any, kind: Any, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path, help="where include/llama.h and lib/libllama.so are")
+    parser.add_argument("--ik", action="store_true", help="it is ik_llama.cpp")
     parser.add_argument("--flash", action="store_true", help="use its flash attention")
-    parser.add_argument("--weights", choices=["Q8_0"], help="default: the benchmark's dtype")
+    parser.add_argument("--weights", choices=["F16", "Q8_0"], help="default: the benchmark's dtype")
     parser.add_argument("--cache", choices=_TYPES.values(), help="default: the benchmark's dtype")
     args, job = parser.parse_args(), json.loads(input())
     if job["device"] != "cpu":
@@ -72,12 +73,14 @@ def main() -> None:
         source = Path(__file__).with_suffix(".cpp")
         # Unlike the newer RUNPATH, an RPATH also serves the libraries that libllama itself needs.
         flags = [f"-I{args.prefix}/include", f"-L{lib}", f"-Wl,--disable-new-dtags,-rpath,{lib}"]
-        libraries = ["-lllama", "-lggml", "-lggml-base", "-Wl,--allow-shlib-undefined"]
+        libraries = ["-lllama", "-lggml", "-Wl,--allow-shlib-undefined"]
+        libraries.append("-DSFI_IK" if args.ik else "-lggml-base")
         subprocess.run(["c++", "-O2", "-w", source, "-o", program, *flags, *libraries], check=True)
         write(
             AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32), kind, weights
         )
-        numbers = (cache, args.flash, *(job[x] for x in ("prompt", "context", "batch", "threads")))
+        sizes = (job[x] for x in ("prompt", "context", "batch", "threads"))
+        numbers = (cache, args.flash, *sizes, job.get("bench") == "request")
         sys.exit(subprocess.run([program, weights, *(str(int(x)) for x in numbers)]).returncode)
 
 

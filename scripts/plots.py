@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 from transformers import AutoTokenizer
 
 import sfi_cuda
-from sfi_cuda._core.plan import Scouting, observe_scout
 from sfi_cuda._tools.bench.models import Source, Stepper
 
 _DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -43,24 +42,24 @@ def selection(args: argparse.Namespace) -> Figure:
     ids = torch.tensor(AutoTokenizer.from_pretrained(_MODEL).encode(topics["types"], verbose=False))
     stepper = Stepper(source.twin(source.load(), sfi_cuda.Config(budget=256)))
     stepper(ids[None, :_PROMPT])
-    calls: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def observe(scouting: Scouting) -> None:
-        selection = scouting.layer.buffers.selection
-        if selection is not None and scouting.schedule.fast[0]:
-            calls.append((selection[0, _HEAD].clone(), scouting.picks[0, _HEAD]))
+    with sfi_cuda.trace(stepper.model, [_LAYER]) as steps:
+        for token in ids[_PROMPT : _PROMPT + _STEPS]:
+            stepper(token[None, None])
 
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes, marks = figure.subplots(), {}
-    for step in range(_STEPS):
-        calls.clear()
-        with observe_scout(observe):
-            stepper(ids[None, _PROMPT + step, None])
-        if not calls:
+    for step, traced in enumerate(steps):
+        if traced.kinds == ["slow"]:
             marks["slow step"] = axes.axhline(step, color="black", linewidth=1)
             continue
-        kinds = zip(("selected", "scouted"), calls[_LAYER], ("tab:red", "tab:blue"), strict=True)
-        for name, places, colour in kinds:
+        read = traced.layers[_LAYER]
+        scouted, recent = read.scouted[0][_HEAD], sfi_cuda.Config.recent
+        selected = (read.positions[0][_HEAD] & ~scouted)[:-recent]
+        for name, chosen, colour in (
+            ("selected", selected, "tab:red"),
+            ("scouted", scouted, "tab:blue"),
+        ):
+            places = chosen.nonzero()[:, 0]
             (marks[name],) = axes.plot(places, [step] * len(places), "s", ms=0.8, mew=0, c=colour)
         window = [_PROMPT + step + 1 - sfi_cuda.Config.recent, _PROMPT + step]
         (marks["recent window"],) = axes.plot(window, [step] * 2, c="lightgrey", linewidth=1.2)

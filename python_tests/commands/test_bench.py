@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import sfi_cuda
 from sfi_cuda import _native
+from sfi_cuda._tools import stock
 from sfi_cuda._tools.bench import peers
 from sfi_cuda._tools.bench.models import Prompt
 from sfi_cuda._tools.bench.names import OPS
@@ -157,6 +158,37 @@ def test_another_engine_takes_turns(capsys, folder):
     assert "`false` ended with status 1" in capsys.readouterr().err
 
 
+def test_requests_beside_stock_and_another_engine(capsys, folder):
+    (folder / "engine.py").write_text(
+        "import json, sys\n"
+        "assert json.loads(input())['bench'] == 'request'\n"
+        "print(json.dumps({'dense': True}), flush=True)\n"
+        "for new, *prompt in map(str.split, sys.stdin):\n"
+        "    print(len(prompt) / 1e9, (len(prompt) + 2 * int(new)) / 1e9, flush=True)\n"
+    )
+    options = ["--text", folder / "text", "--prompt", 100, "--new-tokens", 5, "--rounds", 2]
+    options += ["--engine", f"x={sys.executable} {folder}/engine.py", "--device=cpu"]
+    stock, dense, sfi, theirs = bench(capsys, "request", folder, *options, *SETTINGS)["rows"]
+    assert (theirs["first_s"], theirs["last_s"]) == (100e-9, 110e-9)
+    assert theirs["step_ms"] == pytest.approx(10e-6 / 4)
+    for row in (stock, dense, sfi):
+        assert 0 < row["first_s"] < row["last_s"]
+        assert row["follow_up_s"] > 0
+        assert row["last_over_peer"] == pytest.approx(110e-9 / row["last_s"])
+
+
+@pytest.mark.parametrize("faster", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "command", ["request --prompt 8 --new-tokens 2", "decode --context 40 --steps 4"]
+)
+def test_stock_runs_in_its_fastest_dtype(capsys, folder, monkeypatch, command, faster):
+    build().bfloat16().save_pretrained(folder)
+    monkeypatch.setattr(stock, "_estimate", lambda *x: x[-1].dtype is not getattr(torch, faster))
+    name, *options = command.split()
+    rows = bench(capsys, name, folder, *options, "--device=cpu", "--modes", "stock", "sfi")["rows"]
+    assert [row["dtype"] for row in rows[:2]] == [faster, "bfloat16"]
+
+
 def test_memory_is_the_cache(capsys, folder):
     options = ["--device=cpu", "--batch=8", "--context=32768", "--modes=dense"]
     (row,) = bench(capsys, "memory", folder, *options)["rows"]
@@ -177,6 +209,9 @@ def test_memory_is_the_cache(capsys, folder):
         ("decode {} --engine x", "NAME=COMMAND"),
         ("decode {} --engine x=y", "needs --synthetic"),
         ("decode {0} --text {0}/text", "has 800 tokens"),
+        ("request {} --prompt 400", "688 tokens, but the model's context is 512"),
+        ("request {} --new-tokens 1", "--new-tokens is 1"),
+        ("request {} --modes static", "only for `bench decode`"),
         ("layer --set budget=None", "budget"),
     ],
 )

@@ -34,6 +34,7 @@ SMALL = {
     "kernels": "--context 256 --batch 1 --rounds 1 --ops dense_decode",
     "linear": "--rounds 1",
     "layer": "--context 256 --steps 2 --budget 32 --set recent=16 --tokenizer MODEL",
+    "request": "--prompt 40 --new-tokens 2 --rounds 1 --tokenizer MODEL",
     "decode": "--context 64 --batch 1 --steps 2 --tokenizer MODEL",
 }
 

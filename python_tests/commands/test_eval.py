@@ -1,6 +1,5 @@
 import hashlib
 import json
-import os
 import random
 import re
 import sys
@@ -224,20 +223,23 @@ class TestWithARealTokenizer:
         assert len(second["results"]) == 6
         assert second["rows"][1]["kl"] != first["rows"][1]["kl"]
 
-    @pytest.mark.parametrize("change", [None, "newer weights", "other dense answers"])
-    def test_a_file_from_the_first_release_resumes(self, command, tmp_path, change):
+    def test_a_run_is_resumed_in_its_dtype(self, command, tmp_path):
+        command += ["--skip", "paper", "window", "hard"]
+        assert main([*command, "--dtype", "bfloat16"]) == 0
+        first = json.loads((tmp_path / "out.json").read_text())
+        assert main(command) == 0
+        assert json.loads((tmp_path / "out.json").read_text()) == first
+        assert first["run"]["dtype"] == "bfloat16"
+
+    def test_results_without_a_fingerprint_are_kept_as_outdated(self, command, tmp_path):
         old = json.loads(Path(__file__).with_name("eval_format_1.json").read_text())
         text = read_document(str(tmp_path / "text")).encode()
         old["run"] |= {"model": str(tmp_path), "text_sha256": hashlib.sha256(text).hexdigest()}
-        old["results"][0]["right"][0] ^= change == "other dense answers"
         (tmp_path / "out.json").write_text(json.dumps(old))
-        if change == "newer weights":
-            os.utime(tmp_path / "out.json", (0, 0))
         assert main(command) == 0
         results = json.loads((tmp_path / "out.json").read_text())["results"]
         for before, now in zip(old["results"], results, strict=False):
-            assert before.items() <= now.items()
-            assert now.get("outdated", False) == bool(change or now["config"]["scout"])
+            assert now == before | {"outdated": True}
         current = Counter(x["part"] for x in results if not x.get("outdated"))
         assert current == {"document 1": 4, "hard document 1": 4, "reasoning": 2}
 

@@ -1,14 +1,12 @@
-"""Without a budget, rows stay dense beyond what the default one covers."""
+"""`dense_until` keeps rows dense beyond what the budget covers."""
 
 import dataclasses
 
 import pytest
-from oracle import Oracle
 from tiny import SCOUTING, Tokenizer, assert_follows_the_method, build, generate, prompt
 from tolerances import assert_logits
 
 import sfi_cuda
-from sfi_cuda._core import defaults
 
 
 def steps(model):
@@ -16,7 +14,9 @@ def steps(model):
     return stats.dense_steps, stats.slow_steps, stats.fast_steps
 
 
-@pytest.mark.parametrize("settings", [{}, {"pack": False}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"pack": False}, {"budget": 2048}, {"config": sfi_cuda.Config()}], ids=range(4)
+)
 def test_selection_starts_after_6144_tokens(settings):
     model, prompts = build(max_position_embeddings=8192), [prompt(6140)]
     stock = generate(model, prompts, 5)[1]
@@ -27,10 +27,10 @@ def test_selection_starts_after_6144_tokens(settings):
 
 @pytest.mark.parametrize(
     "given",
-    [{"budget": 2048}, {"config": sfi_cuda.Config()}, {"config": sfi_cuda.Config.paper()}],
-    ids=["budget", "config", "paper"],
+    [{"budget": 2047, "recent": 257}, {"dense_until": 0}, {"config": sfi_cuda.Config.paper()}],
+    ids=["budget", "dense_until", "paper"],
 )
-def test_a_given_budget_selects_as_soon_as_it_does_not_cover_the_row(given):
+def test_other_settings_select_as_soon_as_the_budget_does_not_cover_the_row(given):
     model = build(max_position_embeddings=8192)
     sfi_cuda.patch(model, Tokenizer(), **given)
     generate(model, [prompt(2304)], 6)
@@ -38,10 +38,8 @@ def test_a_given_budget_selects_as_soon_as_it_does_not_cover_the_row(given):
 
 
 @pytest.fixture
-def scaled_down(monkeypatch):
-    monkeypatch.setattr(defaults, "DENSE_TOKENS", 140)
-    monkeypatch.setattr(Oracle, "dense_tokens", 140)
-    return dataclasses.replace(defaults.resolve({}), **vars(SCOUTING))
+def scaled_down():
+    return dataclasses.replace(SCOUTING, dense_until=140)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from accelerate import cpu_offload
 from accelerate.hooks import ModelHook, add_hook_to_module
 from oracle import cache_name
@@ -16,11 +17,14 @@ from tiny import build, feed, generate, patch, prompt
 from tolerances import assert_logits
 from torch import nn
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchao import quantization as torchao
 from transformers import DynamicCache, StaticCache
 
 import sfi_cuda
 from sfi_cuda._native import kernels
+from sfi_cuda.integrations.transformers import _linear
 
 EVERY = 2 * 7 + 1
 
@@ -34,9 +38,8 @@ def kernel():
 def step(model, kernel, batch=2):
     """The logits of a decode step, and how many layers used the kernel in it."""
     cache = DynamicCache()
-    kernel.reset_mock()
     feed(model, cache, [[3, 4, 5]] * batch)
-    assert not kernel.called
+    kernel.reset_mock()
     return feed(model, cache, [[6]] * batch), kernel.call_count
 
 
@@ -50,7 +53,55 @@ def test_decode_steps_use_the_kernel(kernel, budget, tied):
     logits, count = step(model, kernel, 16)
     assert count == EVERY
     assert_logits(logits, expected)
-    assert step(model, kernel, 17)[1] == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_prompts_logits_are_as_close_to_fp32_as_stocks(kernel, dtype, monkeypatch):
+    monkeypatch.setitem(_linear._TORCH_IS_FASTER, dtype, False)
+    model, ids = build().to(dtype), torch.tensor([prompt(300)])
+    with torch.no_grad():
+        exact, stock = copy.deepcopy(model).float()(ids).logits, model(ids).logits
+        patch(model, budget=None)
+        kernel.reset_mock()
+        ours = model(ids).logits
+    assert kernel.call_count == EVERY
+    assert (ours - exact).norm() < 1.05 * (stock - exact).norm()
+
+
+class Doubling(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {}) * 2 if func is F.linear else func(*args, **kwargs or {})
+
+
+class Halving(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        return result / 2 if op is torch.ops.aten.mm.default else result
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize(
+    "override",
+    [
+        Doubling,
+        Halving,
+        lambda: mock.patch.object(F, "linear", lambda x, w, b: x @ w.T.tanh()),
+        lambda: mock.patch.object(nn.Linear, "forward", lambda self, x: x @ self.weight.T * 1.5),
+    ],
+)
+def test_the_users_override_is_obeyed(override, is_late):
+    model, prompts = build(), [prompt(40)]
+    plain = generate(model, prompts, 12)[1]
+    with override():
+        expected = generate(model, prompts, 12)[1]
+        if not is_late:
+            patch(model, budget=None)
+    if is_late:
+        patch(model, budget=None)
+    with override():
+        assert_logits(generate(model, prompts, 12)[1], expected)
+    assert_logits(generate(model, prompts, 12)[1], plain)
+    assert not torch.allclose(plain, expected, atol=0.1)
 
 
 def test_draft_tokens_use_it_too(kernel):
@@ -119,13 +170,14 @@ CHANGES += [
 @pytest.mark.parametrize("is_late", [False, True])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_layer_that_is_not_plain_keeps_its_own_code(kernel, change, is_late):
+    """Hooks and adapters run around the product, which the kernel still does."""
     model = build()
     stock = copy.deepcopy(model)
     change(stock)
     for action in (patch, change) if is_late else (change, patch):
         action(model)
     logits, count = step(model, kernel)
-    assert count == EVERY - 1
+    assert count == {hook: EVERY, offload_hook: EVERY, adapter: EVERY + 2}.get(change, EVERY - 1)
     assert_logits(logits, step(stock, kernel)[0])
 
 
@@ -147,9 +199,7 @@ def test_offloading_after_the_patch_outlives_a_nested_one(kernel):
     cpu_offload(model.model.layers[0].mlp, execution_device=torch.device("cpu"))
     with patch(model, budget=None):
         pass
-    logits, count = step(model, kernel)
-    assert count == EVERY - 3
-    assert_logits(logits, expected)
+    assert_logits(step(model, kernel)[0], expected)
 
 
 def test_a_replaced_layer_is_freed(kernel):
@@ -289,6 +339,7 @@ def test_gradients_and_autocast_stay_with_torch(kernel):
         assert step(model, kernel)[1] == 0
     model.requires_grad_(False).lm_head.requires_grad_(True)
     feed(model, cache, [[3, 4, 5]])
+    kernel.reset_mock()
     model(torch.tensor([[6]]), **{cache_name(): cache}).logits.sum().backward()
     assert kernel.call_count == EVERY - 1
     assert model.lm_head.weight.grad.any()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,14 +10,19 @@ from typing import Any
 
 import torch
 
-from sfi_cuda._extras import require_transformers
+from sfi_cuda._extras import require, require_transformers
 
 
 def model_config(name: str) -> Any:
     with _loading("config", name) as transformers:
+        name = _base_of(name)
         if Path(name).is_dir() and not Path(name, "config.json").is_file():
             raise ValueError("the folder has no config.json")
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def context_of(config: Any) -> int:
@@ -25,8 +31,7 @@ def context_of(config: Any) -> int:
 
 def tokenizer(name: str) -> Any:
     with _loading("tokenizer", name) as transformers:
-        files = ("tokenizer*", "vocab*", "*.model", "tekken.json")
-        if Path(name).is_dir() and not any(any(Path(name).glob(x)) for x in files):
+        if _lacks_tokenizer(name) and _lacks_tokenizer(name := _base_of(name)):
             raise ValueError("the folder has no tokenizer's files")
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
@@ -55,6 +60,22 @@ def encode_start(tokenizer: Any, text: str, count: int) -> list[int]:
     ):
         size *= 2
     return list(ids if size >= len(text) else ids[:-8])  # The cut may have split a word.
+
+
+def _lacks_tokenizer(name: str) -> bool:
+    files = ("tokenizer*", "vocab*", "*.model", "tekken.json")
+    return Path(name).is_dir() and not any(any(Path(name).glob(x)) for x in files)
+
+
+def _base_of(name: str) -> str:
+    """The model that a checkpoint of only a PEFT adapter belongs to. Any other is its own base."""
+    from transformers.utils import find_adapter_config_file, has_file
+
+    adapter = find_adapter_config_file(name)
+    if adapter is None or has_file(name, "config.json"):
+        return name
+    require("peft", "peft")
+    return str(json.loads(Path(adapter).read_bytes())["base_model_name_or_path"])
 
 
 @contextmanager

@@ -54,7 +54,7 @@ def compare(
 
     The second of those has another seed, and so shows what sampling alone changes.
     """
-    stock = _Mode(speaker, None, start)
+    stock = _Mode(speaker.stock(len(start)), None, start)
     first = [stock.answer(*prompt, seed)[0] for prompt in prompts]
     del stock
     dense, sfi = _Mode(speaker, Config(budget=None), start), _Mode(speaker, config, start)

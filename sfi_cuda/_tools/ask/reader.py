@@ -13,17 +13,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 from transformers import TextStreamer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 import sfi_cuda
 from sfi_cuda._core.boundaries import boundary_table
+from sfi_cuda._tools import loading
+from sfi_cuda._tools.stock import fastest_stock, stock_cache
 from sfi_cuda._tools.terminal import note
 from sfi_cuda.integrations.transformers import _patch
 
 _SHOWN_TOKENS = 256  # A shorter reading needs no progress bar.
+_QUESTION_TOKENS = 32  # of a usual one
 
 
 @dataclass
@@ -36,9 +39,10 @@ class Answer:
     """Of the decode steps."""
     stats: sfi_cuda.Stats | None = None
     is_interrupted: bool = False
+    dtype: str = ""
 
     def as_json(self) -> dict[str, Any]:
-        facts = {n: getattr(self, n) for n in ("text", "first_token_s", "tokens_per_s")}
+        facts = {n: getattr(self, n) for n in ("text", "dtype", "first_token_s", "tokens_per_s")}
         return facts | {"tokens": len(self.tokens), "stats": self.stats and vars(self.stats)}
 
 
@@ -67,6 +71,12 @@ class Speaker:
             _patch.install(self.model, self._boundaries, config)
         self.config = config
 
+    def stock(self, prompt_tokens: int) -> Speaker:
+        """The stock model in its fastest dtype, for answers that read so many tokens each."""
+        self.use(None)
+        model = fastest_stock(self.model, prompt_tokens, self.sampling["max_new_tokens"])
+        return self if model is self.model else Speaker(model, self.tokenizer, self.sampling)
+
 
 class Reader:
     def __init__(self, speaker: Speaker, config: sfi_cuda.Config | None) -> None:
@@ -75,11 +85,25 @@ class Reader:
         self._cache: Any = None
         self._unreported_s = 0.0
 
-    def with_config(self, config: sfi_cuda.Config | None) -> Reader:
+    @property
+    def dtype(self) -> str:
+        return loading.name_of(self._speaker.model.dtype)
+
+    def with_config(self, config: sfi_cuda.Config) -> Reader:
         """Prompts are read densely under all settings, so it keeps what is read, unless as fp8."""
         other = Reader(self._speaker, config)
-        if (self.config and self.config.cache_dtype) == (config and config.cache_dtype):
+        if (self.config and self.config.cache_dtype) == config.cache_dtype:
             other._ids, other._cache = self._ids, self._cache
+        return other
+
+    def as_stock(self) -> Reader:
+        """It keeps what is read."""
+        other = Reader(self._speaker.stock(_QUESTION_TOKENS), None)
+        if self._ids:
+            other._ids, other._cache = (
+                self._ids,
+                stock_cache(self._cache, other._speaker.model.dtype),
+            )
         return other
 
     def read(self, ids: list[int], file: Path | None = None) -> None:
@@ -93,7 +117,7 @@ class Reader:
         elif known < len(ids):
             cache = copy.deepcopy(self._cache) if known else None
             new = torch.tensor([ids[known:]], device=speaker.model.device)
-            with torch.no_grad(), _progress(speaker.model, new.shape[1]):
+            with torch.no_grad(), _progress(speaker.model, known, len(ids)):
                 options = {speaker.keyword: cache, "use_cache": True} | speaker.last_only
                 output = speaker.model(new, **options)
             output.logits[0, -1, 0].item()  # A GPU has finished only now.
@@ -112,7 +136,7 @@ class Reader:
         **options: Any,
     ) -> Answer:
         """With `can_stop`, Ctrl-C ends the answer. Other keywords go to `generate`."""
-        speaker, result = self._speaker, Answer()
+        speaker, result = self._speaker, Answer(dtype=self.dtype)
         speaker.use(self.config)
         torch.manual_seed(seed)
         streamer, began = _Streamer(speaker.tokenizer, result, show), time.perf_counter()
@@ -159,15 +183,30 @@ class _Streamer(TextStreamer):
 
 
 @contextmanager
-def _progress(model: Any, tokens: int) -> Iterator[None]:
+def _progress(model: Any, start: int, end: int) -> Iterator[None]:
+    """It counts arithmetic, since later tokens attend to more, so that the time left is right."""
     layers = [m for m in model.get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
-    style = {"bar_format": "{desc} {percentage:3.0f}% |{bar:20}| {elapsed}", "mininterval": 1}
+    reached = dict.fromkeys(layers, start)
+    weights = {layer: sum(x.numel() for x in layer.parameters()) for layer in layers}
+    width = model.get_input_embeddings().weight.shape[1]
+
+    def work(layer: nn.Module, first: int, last: int) -> int:
+        return (last - first) * (weights[layer] + width * (first + last))
+
+    style = "{desc} {percentage:3.0f}% |{bar:20}| {elapsed}, {remaining} left"
     with tqdm(
-        total=len(layers), desc=f"Reading {tokens} tokens", disable=tokens < _SHOWN_TOKENS, **style
+        total=sum(work(layer, start, end) for layer in layers),
+        desc=f"Reading {end - start} tokens",
+        disable=end - start < _SHOWN_TOKENS,
+        bar_format=style,
+        mininterval=1,
+        smoothing=0,
     ) as bar:
 
-        def advance(*_: object) -> None:
-            bar.update()
+        def advance(layer: Any, inputs: object, output: Any) -> None:
+            hidden = output[0] if isinstance(output, tuple) else output
+            first, reached[layer] = reached[layer], min(reached[layer] + hidden.shape[-2], end)
+            bar.update(work(layer, first, reached[layer]))
 
         hooks = [layer.register_forward_hook(advance) for layer in layers]
         try:

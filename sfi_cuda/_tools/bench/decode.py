@@ -5,20 +5,21 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import sfi_cuda
+from sfi_cuda._native import extension
+from sfi_cuda._tools import loading
 from sfi_cuda._tools.bench.engine import Engine
 from sfi_cuda._tools.bench.models import Prompt, Source, Stepper
-from sfi_cuda._tools.bench.overhead import Overhead
 from sfi_cuda._tools.bench.report import Row
 from sfi_cuda._tools.bench.static import on_fastest_backend
 from sfi_cuda._tools.bench.timing import WARM_UP, wall_time
+from sfi_cuda._tools.stock import fastest_stock
 from sfi_cuda.integrations.transformers._layer import PagedLayer
 
 # All steps of a dense mode cost the same, so it takes only every fourth turn.
@@ -28,6 +29,7 @@ COLUMNS = {
     "context": ("Context", "{}"),
     "batch": ("Batch", "{}"),
     "mode": ("Mode", "{}"),
+    "dtype": ("dtype", "{}"),
     "ms": ("ms", "{:.1f}"),
     "tokens_s": ("Tokens/s", "{:.1f}"),
     "over_stock": ("Over stock", "{:.2f}x"),
@@ -45,12 +47,11 @@ class _Local:
         self._fast: list[tuple[float, float]] = []
 
     def step(self, ids: Tensor) -> float:
-        model, overhead = self._stepper.model, Overhead()
+        model, native = self._stepper.model, extension.kernel_seconds()
         before = 0 if self.dense else sfi_cuda.stats(model).fast_steps
-        with nullcontext() if self.dense else overhead.counting():
-            seconds = wall_time(partial(self._stepper, ids), model.device)
+        seconds = wall_time(partial(self._stepper, ids), model.device)
         if not self.dense and sfi_cuda.stats(model).fast_steps - before == len(ids):
-            self._fast.append((seconds, overhead.seconds / seconds))
+            self._fast.append((seconds, 1 - (extension.kernel_seconds() - native) / seconds))
         return seconds
 
     def start_counting(self) -> None:
@@ -60,11 +61,12 @@ class _Local:
                 layer.owner.tally.reset()
 
     def figures(self) -> Row:
+        row: Row = {"dtype": loading.name_of(self._stepper.model.dtype)}
         if self.dense:
-            return {}
+            return row
         stats = sfi_cuda.stats(self._stepper.model)
         steps = stats.slow_steps + stats.fast_steps + stats.dense_steps
-        row = {"slow": stats.slow_steps / steps, "read": stats.kv_read_fraction}
+        row |= {"slow": stats.slow_steps / steps, "read": stats.kv_read_fraction}
         if self._fast:
             seconds, share = map(statistics.median, zip(*self._fast, strict=True))
             row |= {"fast_ms": seconds * 1e3, "controller": share}
@@ -83,8 +85,9 @@ class Decoding:
         self._source, self._modes, self._engines = source, modes, engines
         self._settings = settings
         self._stock, self._synthetic = source.load(), synthetic
+        baseline = fastest_stock(self._stock, 0, 1) if None in modes.values() else None
         self._models = {
-            mode: source.twin(self._stock, config, linear=mode != "paged")
+            mode: source.twin(self._stock if config else baseline, config, linear=mode != "paged")
             for mode, config in modes.items()
         }
 
@@ -104,26 +107,21 @@ class Decoding:
                     static = prompt.static_stepper(self._models["static"], batch)
                     runners[on_fastest_backend(static, text[:batch, None])] = _Local(static, None)
                 for name, command in self._engines.items():
-                    engine = Engine(command, self._job(length, context, batch))
+                    job = self._source.job(length, context, batch) | {"settings": self._settings}
+                    engine = Engine(command, job)
                     runners[name] = stack.enter_context(closing(engine))
                 fed = text[-batch * steps :].view(batch, steps)
-                for row in _compare(runners, fed, self._source.device.type == "cuda"):
+                for row in _compare(runners, fed):
                     yield {"context": context, "batch": batch} | row
 
-    def _job(self, length: int, context: int, batch: int) -> dict[str, Any]:
-        job = {"model": self._source.model, "dtype": str(self._source.dtype).removeprefix("torch.")}
-        sizes = {"prompt": length, "context": context, "batch": batch}
-        machine = {"device": str(self._source.device), "threads": torch.get_num_threads()}
-        return {**job, **sizes, **machine, "settings": self._settings}
 
-
-def _compare(runners: dict[str, _Local | Engine], fed: Tensor, is_cuda: bool) -> Iterator[Row]:
+def _compare(runners: dict[str, _Local | Engine], fed: Tensor) -> Iterator[Row]:
     times: dict[str, list[float]] = {name: [] for name in runners}
     for step, ids in enumerate(fed.split(1, dim=1), -WARM_UP):
         for name, runner in runners.items():
-            # On CUDA our dense mode needs all of the warm-up to capture its graph.
+            # Our dense modes need all of the warm-up to record their step.
             skips = step % _DENSE_TURN or step < -2 * _DENSE_TURN
-            if runner.dense and skips and not (step < 0 and name == "dense" and is_cuda):
+            if runner.dense and skips and not (step < 0 and name in ("dense", "paged")):
                 continue
             if step == 0 and isinstance(runner, _Local):
                 runner.start_counting()

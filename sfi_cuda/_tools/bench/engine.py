@@ -2,6 +2,9 @@
 
 It gets its job as a line of JSON on standard input, and answers with one that holds `dense`. Then
 for each line of token ids, one for each row, it decodes a step and prints the seconds.
+
+If the job's `bench` is "request", each line is a count of new tokens, and then a prompt. The engine
+answers it greedily from an empty cache, and prints the seconds to the first token and to the last.
 """
 
 from __future__ import annotations
@@ -29,6 +32,11 @@ class Engine:
         seconds = float(self._ask(" ".join(map(str, ids.flatten().tolist()))))
         time.sleep(_SPIN)
         return seconds
+
+    def request(self, prompt: Tensor, new_tokens: int, follow_up: Tensor) -> dict[str, float]:
+        """It is asked no follow-up."""
+        first, last = self._ask(" ".join(map(str, [new_tokens, *prompt.tolist()]))).split()
+        return {"first_s": float(first), "last_s": float(last)}
 
     def close(self) -> None:
         try:

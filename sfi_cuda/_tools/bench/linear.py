@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from sfi_cuda._tools.bench.report import Row
 from sfi_cuda._tools.bench.timing import Machine
-from sfi_cuda.integrations.transformers._linear import Linears, plain_linears
+from sfi_cuda.integrations.transformers._linear import LinearMode
 
 COLUMNS = {
     "batch": ("Batch", "{}"),
@@ -26,19 +26,17 @@ COLUMNS = {
 @torch.no_grad()
 def measure(model: nn.Module, dtype: torch.dtype, batch: int, machine: Machine, rounds: int) -> Row:
     """The times include Python's share of each call."""
-    layers = plain_linears(model)
+    layers = [module for module in model.modules() if type(module) is nn.Linear]
     if not layers:
         raise ValueError(f"{type(model).__name__} has no plain linear layers")
     inputs = [torch.randn(batch, 1, layer.in_features, dtype=dtype) for layer in layers]
-    linears = Linears(model, model)
 
-    def run(context: Callable[[], AbstractContextManager[None]]) -> None:
+    def run(context: Callable[[], AbstractContextManager[object]]) -> None:
         with context():
             for layer, x in zip(layers, inputs, strict=True):
                 layer(x)
-        linears.release()
 
-    runs = {"ours": partial(run, linears.decoding), "torch": partial(run, nullcontext)}
+    runs = {"ours": partial(run, LinearMode), "torch": partial(run, nullcontext)}
     seconds = machine.interleave(runs | machine.streams(), rounds)
     weights: list[Tensor] = [getattr(x.weight, "qdata", x.weight) for x in layers]
     read = sum(weight.nbytes for weight in weights) / machine.limits(seconds)[0]

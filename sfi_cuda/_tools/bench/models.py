@@ -19,8 +19,10 @@ from sfi_cuda._core.free_memory import require_room
 from sfi_cuda._extras import require
 from sfi_cuda._selftest.workload import noise
 from sfi_cuda._tools import loading
+from sfi_cuda._tools.stock import stock_cache
 from sfi_cuda.integrations.transformers._adopt import find_adopted
 from sfi_cuda.integrations.transformers._generate import only_decoding, running
+from sfi_cuda.integrations.transformers._linear import faster_linears
 
 _REAL_TOKENS = 16  # at the end of a synthetic prompt: their queries make the first selection
 
@@ -53,13 +55,22 @@ class Source(NamedTuple):
             sfi_cuda.patch(twin, loading.tokenizer(self.tokenizer), config, linear=linear)
         return twin
 
+    def job(self, prompt: int, context: int, batch: int) -> dict[str, Any]:
+        """What another engine is told."""
+        job = {"model": self.model, "dtype": loading.name_of(self.dtype)}
+        sizes = {"prompt": prompt, "context": context, "batch": batch}
+        return {**job, **sizes, "device": str(self.device), "threads": torch.get_num_threads()}
+
+
+def cache_keyword(model: Any) -> str:
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
 
 class Stepper:
     def __init__(self, model: Any, cache: Any = None) -> None:
         self.model = model
         self.cache = DynamicCache(config=model.config) if cache is None else cache
-        names = inspect.signature(model.forward).parameters
-        self._keyword = "cache" if "cache" in names else "past_key_values"
+        self._keyword = cache_keyword(model)
         self.forward: Callable[..., Any] = model
         self.context: Callable[[], AbstractContextManager[Any]] = nullcontext
 
@@ -79,7 +90,8 @@ class Prompt:
             raise ValueError(f"--context is {length + steps}, but the model has {limit} positions")
         head, self._context = max(length - _REAL_TOKENS, 1), length + steps
         stock = Stepper(model)
-        stock(ids[None, : 1 if synthetic else head])
+        with faster_linears(ids.to(model.device)):
+            stock(ids[None, : 1 if synthetic else head])
         self._cache, self._tail = stock.cache, ids[-(length - head) :] if length > head else None
         self._random_tokens = head - 1 if synthetic else 0
 
@@ -87,7 +99,7 @@ class Prompt:
         held = [x for x in self._cache.layers if type(x) is DynamicLayer and x.keys is not None]
         token = sum(x.keys[:, :, 0].nbytes + x.values[:, :, 0].nbytes for x in held)
         require_room(batch * self._context * token, model.device)
-        stepper = Stepper(model, copy.deepcopy(self._cache))
+        stepper = Stepper(model, stock_cache(self._cache, model.dtype))
         # These are drawn again for each mode, since a stored copy could fill a GPU.
         random = torch.Generator(model.device).manual_seed(0)
         for layer in stepper.cache.layers if self._random_tokens else ():
@@ -101,8 +113,8 @@ class Prompt:
         # Rows that share pages would be read from the processor's cache.
         if (found := find_adopted(stepper.cache)) is not None:
             found.shared.owner.unshare()
-        if model.device.type == "cuda":  # As in `generate`, where a patched model replays a graph.
-            stepper.context = partial(running, only_decoding(model.get_decoder()))
+        # A patched model then takes its steps as it does in `generate`.
+        stepper.context = partial(running, only_decoding(model.get_decoder()))
         return stepper
 
     def static_stepper(self, model: Any, batch: int) -> Stepper:

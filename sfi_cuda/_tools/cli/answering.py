@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sfi_cuda._files import require_writable
@@ -25,15 +26,20 @@ class Setup:
         options.at_least(args, max_new_tokens=1, top_k=0, seed=0)
         if args.seed >= 2**63:
             raise ValueError(f"--seed is {args.seed}, but must be below 2**63")
-        self._device, self._dtype = options.placement(args)
+        self._device = _device.choose(args.device)
         self._sampling = _sampling(args)
-        if (file := getattr(args, "prompt_cache", None)) is not None and not file.is_file():
-            require_writable(file)
+        self._file: Path | None = getattr(args, "prompt_cache", None)
+        if self._file is not None and not self._file.is_file():
+            require_writable(self._file)
         if not all(question.strip() for question in getattr(args, "questions", ())):
             raise ValueError("a question is empty")
 
     def template(self) -> Template:
         config = loading.model_config(self._args.model)
+        from sfi_cuda.integrations.transformers._file import saved_dtype
+
+        resumed = self._file and saved_dtype(self._file)
+        self._dtype = options.dtype(self._args, config, self._device, resumed)
         self._tokenizer = loading.tokenizer(self._args.model)
         return Template(self._tokenizer, self._args.system, config, self._args.max_new_tokens)
 
@@ -53,7 +59,7 @@ class Setup:
     def facts(self) -> dict[str, Any]:
         """The head of a JSON document."""
         facts = {"format": 1, "model": self._args.model, "device": _device.describe(self._device)}
-        facts |= {"dtype": str(self._dtype).removeprefix("torch."), "settings": vars(self.config)}
+        facts |= {"dtype": loading.name_of(self._dtype), "settings": vars(self.config)}
         return facts | {"sampling": self._sampling | {"seed": self._args.seed}}
 
 

@@ -89,11 +89,7 @@ def run_decode(args: argparse.Namespace) -> int:
 
     steps = args.steps + WARM_UP
     options.at_least(args, batch=1, steps=1, context=steps + 1)
-    engines = dict(pair.partition("=")[::2] for pair in args.engine)
-    if not all(map(str.strip, engines.values())) or len(engines.keys() - modes.keys()) < len(
-        args.engine
-    ):
-        raise ValueError("each --engine must be NAME=COMMAND, with a name of its own")
+    engines = _engines(args)
     if engines and not args.synthetic:
         raise ValueError("--engine needs --synthetic: other engines get no prompt")
     needed = max(args.batch) * steps + (16 if args.synthetic else max(args.context) - steps)
@@ -106,9 +102,31 @@ def run_decode(args: argparse.Namespace) -> int:
     return 0
 
 
+def run_request(args: argparse.Namespace) -> int:
+    _refuse_decode_modes(args)
+    options.at_least(args, prompt=1, new_tokens=2, rounds=1)
+    modes, engines, source = _configs(args, args.modes), _engines(args), _source(args)
+    from sfi_cuda._tools.bench import request
+
+    config, needed = loading.model_config(args.model), max(args.prompt) + request.FOLLOW_UP_TOKENS
+    if (longest := needed + args.new_tokens) > loading.context_of(config):
+        raise ValueError(
+            f"--prompt, --new-tokens and a follow-up of {request.FOLLOW_UP_TOKENS} come to "
+            f"{longest} tokens, but the model's context is {loading.context_of(config)}"
+        )
+    _, text = _text(args, source.tokenizer, needed)
+    loading.require_vocabulary(config, text.tolist())
+    requests = request.Requests(source, modes, engines)
+    rows = (
+        row for n in args.prompt for row in requests.measure(text, n, args.new_tokens, args.rounds)
+    )
+    facts = _model_facts(args, source) | {"new_tokens": args.new_tokens, "rounds": args.rounds}
+    report(rows, request.COLUMNS, facts, source.device, args.json)
+    return 0
+
+
 def run_memory(args: argparse.Namespace) -> int:
-    for mode in {"static", "paged"}.intersection(args.modes):
-        raise ValueError(f"the {mode} mode is only for `bench decode`")
+    _refuse_decode_modes(args)
     modes, source = _configs(args, args.modes), _source(args)
     from sfi_cuda._tools.bench import memory
 
@@ -133,6 +151,19 @@ def run_linear(args: argparse.Namespace) -> int:
     rows = (linear.measure(model, source.dtype, n, machine, args.rounds) for n in args.batch)
     report(rows, linear.COLUMNS, _model_facts(args, source), source.device, args.json)
     return 0
+
+
+def _refuse_decode_modes(args: argparse.Namespace) -> None:
+    for mode in {"static", "paged"}.intersection(args.modes):
+        raise ValueError(f"the {mode} mode is only for `bench decode`")
+
+
+def _engines(args: argparse.Namespace) -> dict[str, str]:
+    engines = dict(pair.partition("=")[::2] for pair in args.engine)
+    is_unique = len(engines.keys() - args.modes) == len(args.engine)
+    if not (is_unique and all(map(str.strip, engines.values()))):
+        raise ValueError("each --engine must be NAME=COMMAND, with a name of its own")
+    return engines
 
 
 def _heads(shape: str) -> Heads:
@@ -184,11 +215,11 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _source(args: argparse.Namespace) -> Any:
-    device, dtype = options.placement(args)
+    device = _device.choose(args.device)
     require_transformers()
     from sfi_cuda._tools.bench.models import Source
 
-    loading.model_config(args.model)
+    dtype = options.dtype(args, loading.model_config(args.model), device)
     tokenizer = args.tokenizer or args.model
     return Source(args.model, tokenizer, dtype, device, args.random_weights, args.int8)
 
@@ -197,7 +228,7 @@ def _model_facts(args: argparse.Namespace, source: Any) -> Row:
     facts = {"model": args.model, "weights": "random" if args.random_weights else "trained"}
     facts |= {"quantized": "int8"} if args.int8 else {}
     settings = args.set + [f"budget={_config(args).budget}"] * (args.budget is not None)
-    return facts | {"dtype": str(source.dtype).removeprefix("torch."), "settings": settings}
+    return facts | {"dtype": loading.name_of(source.dtype), "settings": settings}
 
 
 def _text(args: argparse.Namespace, name: str, needed: int) -> tuple[Any, Tensor]:

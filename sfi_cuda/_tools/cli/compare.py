@@ -95,7 +95,7 @@ def _encoded(template: Template, prompt: Prompt, path: str) -> list[int]:
 def _row(mode: str, own: Outcome, dense: Outcome) -> list[str]:
     answer, is_same = own.answer, own.answer.tokens == dense.answer.tokens
     return [
-        mode,
+        mode if answer.dtype == dense.answer.dtype else f"{mode}, in {answer.dtype}",
         f"{answer.tokens_per_s:.1f}" if answer.tokens_per_s else "",
         "" if mode == "dense again" else f"{answer.first_token_s:.2f}",
         str(own.memory >> 20),

@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import hashlib
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,10 +19,10 @@ from sfi_cuda._native import device as _device
 from sfi_cuda._tools import loading
 from sfi_cuda._tools.cli import options
 from sfi_cuda._tools.cli.document import read_document
-from sfi_cuda._tools.cli.parser import EVAL_LENGTH
-from sfi_cuda._tools.eval.fingerprint import fingerprint, last_change
+from sfi_cuda._tools.cli.parser import DTYPES, EVAL_LENGTH
+from sfi_cuda._tools.eval.fingerprint import fingerprint
 from sfi_cuda._tools.eval.hard import make_hard_documents
-from sfi_cuda._tools.eval.store import Store
+from sfi_cuda._tools.eval.store import Store, stored_run
 from sfi_cuda._tools.eval.tasks import MAX_QUESTIONS, make_documents
 
 _TOKENIZING = 150  # bytes of memory for each character, roughly
@@ -28,6 +30,8 @@ _TOKENIZING = 150  # bytes of memory for each character, roughly
 
 def run(args: argparse.Namespace) -> int:
     configs = [options.config(args, budget=budget) for budget in dict.fromkeys(args.budget)]
+    # A budget is tried on every row that it does not cover, even where that gains no speed.
+    configs = [replace(x, dense_until=x.dense_until or 0) for x in configs]
     options.at_least(args, length=1, documents=1, questions=1, reasoning_tokens=0, seed=0)
     if args.questions > MAX_QUESTIONS:
         raise ValueError(f"--questions is {args.questions}, but a document holds {MAX_QUESTIONS}")
@@ -35,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--out is {args.out}, but must end in .json")
     if args.out:
         require_writable(args.out)
-    device, dtype = options.placement(args)
+    device = _device.choose(args.device)
     text = read_document(args.text)
     try:
         require_room(_TOKENIZING * len(text), torch.device("cpu"))
@@ -65,12 +69,16 @@ def run(args: argparse.Namespace) -> int:
 
     facts = {n: getattr(args, n) for n in ("model", "documents", "questions", "reasoning_tokens")}
     facts |= {"seed": args.seed, "length": length, "text_sha256": _digest(text)}
-    facts |= {"dtype": str(dtype).removeprefix("torch."), "device": device.type}
-    store = Store(args.out or Path(f"sfi-eval-{_digest(repr(facts))[:8]}.json"), facts)
+    dtype = options.dtype(args, model_config, device)
+    # A run of this command in another dtype is resumed in that one.
+    names = dict.fromkeys([loading.name_of(dtype), *(() if args.dtype else DTYPES)])
+    runs = [facts | {"dtype": name, "device": device.type} for name in names]
+    facts = next((x for x in runs if stored_run(_path(args, x)) == x), runs[0])
+    store, dtype = Store(_path(args, facts), facts), getattr(torch, facts["dtype"])
     print(f"Results go to {store.path}. The same command resumes from there.", file=sys.stderr)
 
     model = loading.model(args.model, dtype).to(device)
-    if outdated := store.measure_on(fingerprint(model, tokenizer), last_change(args.model)):
+    if outdated := store.measure_on(fingerprint(model, tokenizer)):
         print(
             f"{outdated} stored results came from other weights or an older rule, "
             "and are marked outdated.",
@@ -97,6 +105,10 @@ def run(args: argparse.Namespace) -> int:
     plot(rows, title, store.path.with_suffix(".png"))
     print(f"Wrote {store.path} and {store.path.with_suffix('.png')}", file=sys.stderr)
     return 0
+
+
+def _path(args: argparse.Namespace, facts: dict[str, Any]) -> Path:
+    return Path(args.out or f"sfi-eval-{_digest(repr(facts))[:8]}.json")
 
 
 def _digest(text: str) -> str:

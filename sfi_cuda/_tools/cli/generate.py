@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     if args.compare:
         dense = sfi.with_config(Config(budget=None))
         dense.read(start)
-        stock = dense.with_config(None)
+        stock = dense.as_stock()
 
     results, stream = [], None if args.json else show
     for question, ids in zip(args.questions, prompts, strict=True):
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         results.append({"question": question, "prompt_tokens": len(ids)} | ours.as_json())
         if args.compare:
             exact = dense.answer(ids, args.seed)
-            note("\nStock transformers, dense:")
+            note(f"\nStock transformers, dense, in {stock.dtype}, its fastest dtype here:")
             theirs = stock.answer(ids, args.seed, stream)
             note(f"{summary(theirs)}\n\n{_agreement(ours, theirs)}{_gain(ours, exact, theirs)}")
             results[-1] |= {"dense": exact.as_json(), "stock": theirs.as_json()}

@@ -9,15 +9,21 @@ from typing import Any
 
 import torch
 
-from sfi_cuda._native import device as _device
+from sfi_cuda._tools.cli.parser import DTYPES
 from sfi_cuda.config import Config
 
 _MOST = 2**31 - 1
 
 
-def placement(args: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
-    device = _device.choose(args.device)
-    return device, getattr(torch, args.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
+def dtype(
+    args: argparse.Namespace, model_config: Any, device: torch.device, resumed: object = None
+) -> torch.dtype:
+    """`resumed` is the dtype's name in a file that the command goes on with."""
+    own = model_config.dtype if model_config.dtype in (torch.bfloat16, torch.float16) else None
+    if name := args.dtype or (resumed in DTYPES and resumed):
+        own = getattr(torch, str(name))
+    # The CUDA kernels have no tensor cores for fp32.
+    return own or (torch.float32 if device.type == "cpu" else torch.bfloat16)
 
 
 def settings(args: argparse.Namespace, *own: str) -> dict[str, Any]:

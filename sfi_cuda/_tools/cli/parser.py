@@ -19,7 +19,7 @@ from sfi_cuda.config import Config
 EVAL_LENGTH = 8192
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DOCUMENT = "a text file in UTF-8 or UTF-16"
-_DTYPES = ("float32", "bfloat16", "float16")
+DTYPES = ("float32", "bfloat16", "float16")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -126,7 +126,11 @@ def _add_budget(parser: argparse.ArgumentParser) -> None:
 def _add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a name on the Hugging Face hub, or a folder")
-    add("--dtype", choices=_DTYPES, help="default: float32 on the CPU, bfloat16 on CUDA")
+    add(
+        "--dtype",
+        choices=DTYPES,
+        help="default: the model's own; on CUDA, bfloat16 in place of float32",
+    )
     _add_device(parser)
     _add_settings(parser)
 
@@ -180,7 +184,7 @@ def _add_bench(commands: Any) -> None:
                 default=default,
                 type=type(default[0] if sweep else default),
                 nargs="+" if sweep else None,
-                choices={"dtype": _DTYPES, "modes": MODES, "ops": OPS}.get(key),
+                choices={"dtype": DTYPES, "modes": MODES, "ops": OPS}.get(key),
                 help=_HELP.get(key, "") + "(default: %(default)s)",
             )
         if name != "profile":
@@ -203,14 +207,19 @@ def _add_bench(commands: Any) -> None:
     _add_budget(parser)
     _add_text(parser)
 
+    own = {"prompt": [1024], "new_tokens": 256, "modes": list(MODES[:3]), "rounds": 3}
+    parser = bench("request", "time whole requests, to the first token and to the last", own)
+    _add_bench_model(parser)
+    _add_text(parser)
+    _add_engine(parser)
+
     sizes: dict[str, Any] = {"batch": [1, 8], "context": [8192], "modes": list(MODES[:3])}
     parser = bench("decode", "time a model's decode steps", sizes | {"steps": 128})
     _add_bench_model(parser)
     _add_text(parser)
     text = "fill the cache with random numbers instead of reading a prompt"
     parser.add_argument("--synthetic", action="store_true", help=text)
-    text = "another engine that takes turns, such as benchmarks/vllm_engine.py; may be repeated"
-    parser.add_argument("--engine", action="append", default=[], metavar="NAME=COMMAND", help=text)
+    _add_engine(parser)
     _add_bench_model(bench("memory", "measure a model's peak memory while decoding", sizes))
     text = "time a model's linear layers on the CPU"
     _add_bench_model(bench("linear", text, {"batch": [1, 4, 16], "rounds": 11}))
@@ -218,6 +227,7 @@ def _add_bench(commands: Any) -> None:
 
 _HELP = {
     "shape": SHAPE_HELP,
+    "prompt": "its tokens ",
     "keep": "the share of the tokens that a fast step reads ",
     "modes": "dense is budget=None, paged is that with linear=False, paper is Config.paper(), "
     "static is stock with a StaticCache ",
@@ -228,6 +238,11 @@ def _add_cache(parser: argparse.ArgumentParser) -> None:
     _add_device(parser)
     text = "pages of [tokens, heads, dim], not [heads, tokens, dim]"
     parser.add_argument("--token-major", action="store_true", help=text)
+
+
+def _add_engine(parser: argparse.ArgumentParser) -> None:
+    text = "another engine that takes turns, such as those in benchmarks/; may be repeated"
+    parser.add_argument("--engine", action="append", default=[], metavar="NAME=COMMAND", help=text)
 
 
 def _add_text(parser: argparse.ArgumentParser) -> None:

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
-from pathlib import Path
 from typing import Any
 
 import torch
-
-_WEIGHTS = (".safetensors", ".bin", ".gguf")
 
 
 def fingerprint(model: Any, tokenizer: Any) -> str:
@@ -20,9 +17,3 @@ def fingerprint(model: Any, tokenizer: Any) -> str:
     for _, weight in sorted(model.state_dict().items()):
         digest.update(weight.flatten().cpu().view(torch.uint8).numpy())
     return digest.hexdigest()
-
-
-def last_change(model: str) -> float:
-    """When a local model's weights were written. For a model on the hub it is 0."""
-    files = Path(model).glob("*")
-    return max((x.stat().st_mtime for x in files if x.suffix in _WEIGHTS), default=0)

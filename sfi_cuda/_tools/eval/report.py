@@ -47,7 +47,7 @@ class Report:
         return verdict(changes, sum(counts))
 
     def _joined(self, setting: Setting, parts: list[str], name: str) -> list[Any]:
-        """Empty if a result lacks the figure, as the first release's lack `answer_kl`."""
+        """Empty if a result lacks the figure."""
         values: list[Any] = [(self._store.find(p, setting.config) or {}).get(name) for p in parts]
         if None in values:
             return []

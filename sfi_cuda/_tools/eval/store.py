@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,13 @@ from sfi_cuda.config import Config
 
 _FORMAT = 1
 _RULE = 2  # Raise it when the same settings or tasks would give other results.
+
+
+def stored_run(path: Path) -> object:
+    """None unless the file holds a run."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return json.loads(path.read_bytes())["run"]
+    return None
 
 
 class Store:
@@ -25,21 +32,10 @@ class Store:
         else:
             self._write()
 
-    def measure_on(self, model: str, changed: float) -> int:
-        """Marks what another model or an older rule gave as outdated, and counts it.
-
-        `model` is a fingerprint. The first release stored none, and had another rule for the
-        scout. Its other results count unless the weights were `changed` later than the file.
-        """
+    def measure_on(self, model: str) -> int:
+        """Marks all results as outdated but those of this fingerprint and rule, and counts them."""
         self._stamp = {"model": model, "rule": _RULE}
-        if self.path.stat().st_mtime >= changed:
-            for x in self._current():
-                if "model" not in x and not x["config"]["scout"]:
-                    x |= self._stamp
-        return self.mark_outdated(lambda x: not self._stamp.items() <= x.items())
-
-    def mark_outdated(self, is_outdated: Callable[[dict[str, Any]], bool]) -> int:
-        outdated = list(filter(is_outdated, self._current()))
+        outdated = [x for x in self._current() if not self._stamp.items() <= x.items()]
         for x in outdated:
             x["outdated"] = True
         if outdated:
@@ -89,5 +85,8 @@ class Store:
 def _fields(config: Config) -> dict[str, Any]:
     """Those that have an effect."""
     idle: tuple[str, ...] = () if config.scouted else ("fine_sketch", "estimate_unread")
-    idle += () if config.cache_dtype else ("cache_dtype",)  # The first release had no such field.
-    return {k: x for k, x in vars(config).items() if k not in idle} | {"scout": config.scouted}
+    idle += tuple(name for name in ("cache_dtype", "dense_until") if not getattr(config, name))
+    own = {k: x for k, x in vars(config).items() if k not in idle} | {"scout": config.scouted}
+    if config.prefill_queries is None:
+        own["prefill_queries"] = 0 if config.scouted else 16
+    return own

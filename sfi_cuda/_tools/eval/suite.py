@@ -71,20 +71,11 @@ def examine(
                 examiner = HardExaminer(runner, document, tokenizer)
             else:
                 examiner = Examiner(runner, document)
-                _confirm_dense(store, part, examiner.dense_right)
-                bar.total = len(left(part)) + 1
             for setting in left(part):
                 bar.set_postfix_str(f"{setting.name} {setting.budget or ''}", refresh=False)
                 bar.update()
                 store.add(part, setting.config, examiner.examine(setting.config))
             bar.update()
-
-
-def _confirm_dense(store: Store, part: str, right: list[bool]) -> None:
-    """Results without a fingerprint may be another model's, and must not be paired with ours."""
-    stored = store.find(part, DENSE)
-    if stored is not None and stored["right"] != right:
-        store.mark_outdated(lambda x: x["part"] in (part, REASONING))
 
 
 def reasoning_prompt(tokenizer: Any) -> list[int]:

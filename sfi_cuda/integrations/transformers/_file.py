@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import zlib
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,16 @@ def load(model: Any, config: Config, path: Path, prompt: str | None) -> DynamicC
         raise ValueError(f"{path} is truncated, damaged, or no saved cache ({error})") from error
     except ValueError as error:
         raise ValueError(f"{path} cannot be loaded: {error}") from error
+
+
+def saved_dtype(path: Path) -> object:
+    """The name of the model's dtype. None for a file that `load` would refuse."""
+    with (
+        suppress(OSError, SafetensorError, ValueError, KeyError, TypeError),
+        safe_open(path, "pt") as file,
+    ):
+        return json.loads((file.metadata() or {})[_KEY])["model"]["dtype"]
+    return None
 
 
 def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> int:

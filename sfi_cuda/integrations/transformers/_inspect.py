@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from sfi_cuda.integrations.transformers._override import Override
 
 _LIBRARIES = ("torch", "transformers", "peft", "torchao", "bitsandbytes", "kernels", "sfi_cuda")
+_HELPERS = {*sys.stdlib_module_names, "huggingface_hub", "typing_extensions"}
 # Attributes of a module that a forward pass never reads.
 _IDLE = (
     "_backward",
@@ -30,10 +32,21 @@ _IDLE = (
 )
 
 
-def _is_library(code: object) -> bool:
+def _package_of(code: object) -> str:
     """A wrapper takes the name of the function that it wraps, but keeps its own globals."""
     name = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "")
-    return str(name).partition(".")[0] in _LIBRARIES
+    return str(name).partition(".")[0]
+
+
+def _is_library(code: object) -> bool:
+    return _package_of(code) in _LIBRARIES
+
+
+def _users_function_in(namespace: object) -> str | None:
+    functions = ((name, x) for name, x in vars(namespace).items() if type(x) is FunctionType)
+    return next(
+        (n for n, x in functions if not (_is_library(x) or _package_of(x) in _HELPERS)), None
+    )
 
 
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
@@ -91,7 +104,17 @@ def users_code_in(decoder: nn.Module) -> str | None:
             return f"the module {name} is compiled"
         if module.training:
             return "the model is in training mode"
+    parts = list(decoder.modules())[1:]
+    for namespace in (*parts, *_definitions(parts)):
+        if function := _users_function_in(namespace):
+            return f"the model's function {function} has been replaced"
     return None
+
+
+def _definitions(modules: list[nn.Module]) -> list[object]:
+    """Their classes, and the Python modules of those."""
+    kinds = {type(module) for module in modules}
+    return [*kinds, *{sys.modules[x.__module__] for x in kinds if x.__module__ in sys.modules}]
 
 
 class Watch:
@@ -99,13 +122,9 @@ class Watch:
 
     def __init__(self, decoder: Any) -> None:
         modules = list(decoder.modules())
-        kinds = {type(module) for module in modules}
         self._live: list[Any] = [vars(decoder.config), vars(nn.functional)]
         self._live += [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
-        self._live += [
-            vars(sys.modules[name]) for name in {x.__module__ for x in kinds} if name in sys.modules
-        ]
-        self._live += map(vars, kinds)
+        self._live += map(vars, _definitions(modules))
         for attributes in map(vars, modules):
             self._live.append(attributes)
             self._live += [
