@@ -21,7 +21,7 @@ def test_the_cache_grows_in_place():
     for token in prompt(200):
         feed(model, cache, [[token]] * 2)
     after = layers.by_number[0].buffers.k_cache
-    assert (after.data_ptr(), layers.table.shape) == (before.data_ptr(), (2, 3))
+    assert (after.data_ptr(), (layers.table >= 0).sum()) == (before.data_ptr(), 2 * 3)
 
 
 def test_the_cache_outgrows_the_context_that_the_model_declares():

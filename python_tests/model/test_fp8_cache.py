@@ -1,7 +1,6 @@
 """`cache_dtype="fp8"` in whole models."""
 
 import dataclasses
-import warnings
 
 import pytest
 import torch
@@ -119,10 +118,8 @@ def with_huge_channels(key_bias, query_bias=0):
 def test_huge_key_channels_stay_exact_and_are_named(budget, key_bias, query_bias, length):
     model, text = with_huge_channels(key_bias, query_bias), prompt(length)
     expected, _ = forced(model, text, steps=40)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with pytest.warns(UserWarning, match="cache_dtype='fp8' cannot hold the keys of layer 0"):  # noqa: PT031
         patch(model, FP8, budget=budget)
-    with pytest.warns(UserWarning, match="cache_dtype='fp8' cannot hold the keys of layer 0"):
         actual, cache = forced(model, text, steps=40)
     assert formats(cache) == [torch.float32, torch.float8_e4m3fn]
     assert gap(actual, expected) < LOGITS_FP8
@@ -139,7 +136,30 @@ def test_huge_channels_that_the_first_patched_prompt_does_not_show(how):
     feed(huge if how == "stock" else model, cache, [prompt(60)])
     patch(model, FP8)
     model.load_state_dict(huge.state_dict())
-    outcome = "is inexact" if how == "static" else "stays in the model's dtype"
-    with pytest.warns(UserWarning, match=f"keys of layer 0.*{outcome}"):
+    with (
+        pytest.raises(ValueError, match=r"keys of layer 0.*cannot widen")
+        if how == "static"
+        else pytest.warns(UserWarning, match=r"keys of layer 0.*stays in the model's dtype")
+    ):
         feed(model, cache, [[1] if how == "stock" else prompt(20)])
     assert (formats(cache)[0] == torch.float32) == (how != "static")
+
+
+@pytest.mark.filterwarnings("ignore:.*fp8")
+@pytest.mark.parametrize("static", [False, True])
+def test_huge_channels_behind_a_first_chunk_that_is_too_short_to_judge(static):
+    model = with_huge_channels(60)
+    patch(model, FP8)
+    cache = StaticCache(config=model.config, max_cache_len=200) if static else DynamicCache()
+    for length in (1, 2, 90):
+        feed(model, cache, [prompt(length)])
+    assert formats(cache) == [torch.float32, torch.float8_e4m3fn]
+
+
+def test_a_layer_that_reads_anothers_keys_gives_the_same_whatever_logits_are_kept():
+    model, text, results = build("gemma4_text that shares keys"), prompt(90), []
+    patch(model, budget=None, cache_dtype="fp8")
+    for kept in (0, 1):
+        feed(model, cache := DynamicCache(config=model.config), [text], logits_to_keep=kept)
+        results.append(feed(model, cache, [[3]]))
+    torch.testing.assert_close(*results, atol=1e-5, rtol=0)

@@ -131,7 +131,7 @@ class TestUpProjection:
     def model(self):
         return build("deepseek_v2", first_k_dense_replace=2)
 
-    @pytest.mark.parametrize("change", ["hook", "weights", "module", "adapter"])
+    @pytest.mark.parametrize("change", ["weights", "module", "adapter"])
     def test_a_linear_change_between_steps_is_followed(self, change):
         def use(model):
             attention = model.model.layers[1].self_attn
@@ -139,9 +139,7 @@ class TestUpProjection:
                 config = LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False)
                 inject_adapter_in_model(config, model).eval()
             steps(model, cache := filled(model), 9)
-            if change == "hook":
-                attention.kv_b_proj.register_forward_hook(lambda _, __, out: out.flip(-1))
-            elif change == "module":
+            if change == "module":
                 attention.kv_b_proj = torch.nn.Linear(32, 6 * 40, bias=False)
             else:
                 list(attention.kv_b_proj.parameters())[-1].data.mul_(-2)
@@ -149,7 +147,9 @@ class TestUpProjection:
 
         like_stock(use, self.model())
 
-    @pytest.mark.parametrize("hook", [torch.tanh, torch.relu, lambda out: out - 0.1])
+    @pytest.mark.parametrize(
+        "hook", [torch.tanh, lambda out: out.roll(1, 0), lambda out: out - 0.1]
+    )
     def test_any_other_is_refused(self, hook):
         patch(model := self.model())
         cache = filled(model)
@@ -157,6 +157,14 @@ class TestUpProjection:
         with pytest.raises(ValueError, match="cannot be absorbed"):
             steps(model, cache)
         assert cache.get_seq_length() == 40
+
+
+def test_a_projection_that_is_no_linear_function_is_refused():
+    model = build("deepseek_v2", first_k_dense_replace=2)
+    attention = model.model.layers[1].self_attn
+    attention.kv_b_proj = torch.nn.Sequential(attention.kv_b_proj, torch.nn.Tanh())
+    with pytest.raises(ValueError, match="no linear function"):
+        patch(model)
 
 
 def test_drafts_on_a_static_cache_give_the_tokens_of_plain_decoding():

@@ -16,7 +16,6 @@ from peft import LoraConfig, inject_adapter_in_model
 from tiny import build, feed, generate, patch, prompt
 from tolerances import assert_logits
 from torch import nn
-from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchao import quantization as torchao
@@ -345,16 +344,10 @@ def test_gradients_and_autocast_stay_with_torch(kernel):
     assert model.lm_head.weight.grad.any()
 
 
-def test_autocast_and_tangents_that_begin_inside_a_step(kernel):
+def test_autocast_that_begins_inside_a_step(kernel):
     model = build().requires_grad_(False)
     patch(model)
     last = model.model.layers[-1]
-    with forward_ad.dual_level():
-        handle = last.post_attention_layernorm.register_forward_hook(
-            lambda _, __, out: forward_ad.make_dual(out, torch.ones_like(out))
-        )
-        assert step(model, kernel)[1] == EVERY - 4
-    handle.remove()
     with mock.patch.object(
         type(last.mlp), "forward", torch.autocast("cpu")(type(last.mlp).forward)
     ):

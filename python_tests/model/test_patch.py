@@ -215,11 +215,23 @@ def test_a_quantized_cache_is_refused():
         feed(model, transformers.Cache(layers=[Quantized(), Quantized()]), [prompt(9)])
 
 
-def test_continuous_batching_is_refused():
-    model = build()
+def test_continuous_batching_runs_as_stock_and_says_so_once():
+    model, prompts = build(), [prompt(60), prompt(75)]
+    config = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
+    room = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=256)
+
+    def batch():
+        results = model.generate_batch(prompts, config, room, progress_bar=False)
+        return [x.generated_tokens for x in results.values()]
+
+    expected = batch()
     patch(model)
-    with pytest.raises(ValueError, match="generate_batch"):
-        model.generate_batch([prompt(9)])
+    with pytest.warns(UserWarning, match="sfi_cuda does not speed it up") as warned:
+        assert batch() == batch() == expected
+    assert [len(x) for x in expected] == [5, 5]
+    assert sum("sfi_cuda" in str(x.message) for x in warned) == 1
+    generate(model, prompts, 5)
+    assert sfi_cuda.stats(model).fast_steps
 
 
 def test_boundary_rule():

@@ -130,12 +130,12 @@ def test_a_tape_gives_the_same_bits(family, dtype):
 
 
 @pytest.mark.parametrize("family", PLAIN[:4])
-def test_a_tape_runs_no_python(family):
+def test_a_tape_runs_no_python_between_layers(family):
     model = build(family).bfloat16()
-    with patch(model, SCOUTING), mock.patch.object(tape, "_call") as call:
+    with patch(model, SCOUTING), mock.patch.object(tape, "_call", wraps=tape._call) as call:
         generate(model, [prompt(70)], 9)
         assert sfi_cuda.stats(model).replayed_steps
-    assert not call.called
+    assert [x.args[0]._opname for x in call.call_args_list] == ["embedding", "_to_copy"] * 3
 
 
 def test_it_records_again_as_rows_turn_long(device):

@@ -69,7 +69,7 @@ def test_shared_pages_stay_shared_and_rows_keep_their_selections(reloaded, tmp_p
     cache.batch_repeat_interleave(2)
     cache.reorder_cache(torch.tensor([3, 0, 0, 1]))
     loaded = reloaded(model, cache, tmp_path)
-    assert loaded.layers[0].owner.layers.table.unique().numel() == 2 * 2 + 4
+    assert (loaded.layers[0].owner.layers.table.unique() >= 0).sum() == 2 * 2 + 4
     rows = [[1], [2], [3], [4]]
     assert torch.equal(feed(model, loaded, rows), feed(model, cache, rows))
     assert sfi_cuda.stats(model).fast_steps == 4

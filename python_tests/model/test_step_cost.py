@@ -27,30 +27,32 @@ class Ops(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def fast_step(layers, masked):
-    """Python calls into the library, and ops by name."""
+def steps(layers, masked):
+    """A replayed step's Python calls, and an eager step's ops by name."""
     model, cache, calls = build(num_hidden_layers=layers), DynamicCache(), []
-    patch(model, SCOUTING)
+    patch(model, SCOUTING, max_fast_steps=20, linear=False)
     feed(model, cache, [prompt(100)])
-    masks = [{"attention_mask": torch.ones(1, n).long()} if masked else {} for n in (101, 102)]
-    sys.setprofile(
-        lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_filename)
-    )
+
+    def step():
+        mask = torch.ones(1, cache.get_seq_length() + 1).long()
+        feed(model, cache, [[1]], **{"attention_mask": mask} if masked else {})
+
+    for _ in range(8):
+        step()
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
     try:
-        feed(model, cache, [[1]], **masks[0])
+        step()
     finally:
         sys.setprofile(None)
     with Ops() as ops:
-        feed(model, cache, [[1]], **masks[1])
-    assert sfi_cuda.stats(model).fast_steps == 2
-    return sum(name.startswith(LIBRARY) for name in calls), ops.counts
+        step()
+    assert (sfi_cuda.stats(model).fast_steps, sfi_cuda.stats(model).replayed_steps) == (10, 3)
+    return Counter(x.co_name for x in calls if "/transformers/models/" in x.co_filename), ops.counts
 
 
 @pytest.mark.parametrize("masked", [False, True])
-def test_a_layer_is_one_op_and_a_few_calls(masked):
-    (calls, ops), (more_calls, more_ops) = fast_step(2, masked), fast_step(3, masked)
-    outside = ops.total() - ops["sfi_cuda::_bound_layer_step"] - ops["sfi_cuda::_linear"]
-    print(f"\n{more_calls - calls} calls for each layer, and {outside} ops outside them")
-    assert 0 < more_calls - calls <= 12
-    assert more_ops - ops == {"sfi_cuda::_bound_layer_step": 1, "sfi_cuda::_linear": 7}
-    assert outside <= 20
+def test_a_layer_is_one_op_and_in_a_replay_no_call(masked):
+    (calls, ops), (more_calls, more_ops) = steps(2, masked), steps(3, masked)
+    assert calls == more_calls == {"forward": 1}  # the one around the decoder and the head
+    assert more_ops - ops == {"sfi_cuda::_bound_layer_step": 1}
+    assert ops.total() - ops["sfi_cuda::_bound_layer_step"] <= 20

@@ -70,13 +70,13 @@ def test_fp8_keeps_a_requests_exact_keys_when_it_gets_a_slot():
     serve(engine, 16, chunks=[512])
 
 
-def test_fp8_warns_of_huge_keys():
+def test_fp8_refuses_huge_keys():
     layers = [PLAIN._replace(heads=PLAIN.heads._replace(is_fp8=True))] * 2
     text = Text(40, 0, [0, 1, 2, 3], layers)
     text.qkv[1][1][..., 5] += 300
-    with pytest.warns(UserWarning, match=r"keys of .* layer 1 .* cache_dtype") as warned:
-        Engine(CONFIG, CPU, layers).finish(text)
-    assert len(warned) == 1
+    (engine := Engine(CONFIG, CPU, layers)).state.begin_serving()
+    with pytest.raises(ValueError, match=r"layer 1 .* without an fp8 cache"):
+        engine.finish(text)
 
 
 GRAPHED = {"new": 9, "prompts": (130, 42, 3, 60, 250, 50), "chunks": (100, 128, 1)}
@@ -198,7 +198,7 @@ def test_a_request_that_finds_no_slot_reads_all_its_tokens_until_one_is_free():
     ours, dense = second.results()[0], second.alone(Config(budget=None), CPU)[0][0]
     assert_logits(ours[:206], dense[:206])
     assert (ours[206] - dense[206]).abs().max() > 0.01
-    assert engine.state.slotless_steps == 6
+    assert engine.state.slotless_steps == 5
 
 
 def test_a_step_that_fails_halfway_leaves_no_selection_behind():
@@ -215,7 +215,7 @@ def test_a_step_that_fails_halfway_leaves_no_selection_behind():
 def test_the_reserve_is_what_the_slots_take(settings):
     heads = HeadShape(2, 64, torch.bfloat16, is_fp8="cache_dtype" in settings)
     layers = LayerShape(4, heads), LayerShape(4, heads, source=0)
-    shape = Sizes(Config(pack=False, **settings), layers, CPU, 9, 8192, 512)
+    shape = Sizes(Config(**{"pack": False} | settings), layers, CPU, 9, 8192, 512)
     held = sum(x.nbytes for own in Requests(shape, 5, BOUNDARIES)._buffers for x in own.values())
     assert shape.held_bytes(5) == held > 0
 

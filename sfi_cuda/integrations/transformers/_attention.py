@@ -76,8 +76,8 @@ def _require_supported(module: nn.Module, running: Pass, mask: Any, kwargs: dict
             raise _refusal(module, f"uses {keyword}, which sfi_cuda does not support")
     if kwargs.get("dropout"):
         raise _refusal(module, "applies dropout while decoding: call model.eval()")
-    # A static step has taken its padding from the very tensor that is its mask.
-    if not running.is_static:
+    # A static cache's step has taken its padding from the very tensor that is its mask.
+    if not (running.is_static or (running.step.layers.is_static and type(mask) is Tensor)):
         causal = kwargs.get("is_causal")
         causal = getattr(module, "is_causal", True) if causal is None else causal
         if not (causal and type(mask) is LazyMask):

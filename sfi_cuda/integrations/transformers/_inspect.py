@@ -20,7 +20,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from sfi_cuda.integrations.transformers._override import Override
 
 _LIBRARIES = ("torch", "transformers", "peft", "torchao", "bitsandbytes", "kernels", "sfi_cuda")
-_HELPERS = {*sys.stdlib_module_names, "huggingface_hub", "typing_extensions"}
+_HELPERS = {*sys.stdlib_module_names, "typing_extensions", "numpy", "einops"}
+_HELPERS |= {"huggingface_hub", "accelerate", "safetensors"}
 # Attributes of a module that a forward pass never reads.
 _IDLE = (
     "_backward",
@@ -84,12 +85,26 @@ def runs_stock_linear(module: Any) -> bool:
     )
 
 
+def has_users_hook(module: nn.Module) -> bool:
+    """On it or inside it. accelerate's way to offload weights is none."""
+    code = [
+        *everywhere._global_forward_hooks.values(),
+        *everywhere._global_forward_pre_hooks.values(),
+    ]
+    for part in module.modules():
+        code += [*hooks_of(part), *([part.forward] if "forward" in vars(part) else [])]
+    packages = (_package_of(getattr(x, "func", x)) for x in code)
+    return not {*_LIBRARIES, "accelerate"}.issuperset(packages)
+
+
 def users_code_in(decoder: nn.Module) -> str | None:
     """Says where it is, if there is any. Hooks on the decoder itself run around it."""
     if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
         return "there is a forward hook on all modules"
     if not _is_library(nn.functional.linear) or has_users_mode():
         return "a torch mode is active, or F.linear is replaced"
+    if decoder.training:
+        return "the model is in training mode"
     own = vars(decoder).get("forward")
     while isinstance(own, Override):
         own = own.__wrapped__
@@ -102,8 +117,6 @@ def users_code_in(decoder: nn.Module) -> str | None:
             return f"the module {name or type(module).__name__} has code of its own"
         if module._compiled_call_impl is not None or hasattr(module, "_torchdynamo_orig_callable"):
             return f"the module {name} is compiled"
-        if module.training:
-            return "the model is in training mode"
     parts = list(decoder.modules())[1:]
     for namespace in (*parts, *_definitions(parts)):
         if function := _users_function_in(namespace):

@@ -132,6 +132,10 @@ def padding(mask: Any, tokens: Tensor, width: int) -> Tensor:
 def for_paged_layers(given: Any, padding: Tensor) -> Any:
     """A 4D mask has given all that it holds to `padding`. Paged layers then expect a lazy one."""
     full = _of_full_layers(given)
+    if isinstance(given, LazyMask):  # `generate` has made it, and the model would take no such one.
+        if given.exceptions():
+            raise ValueError(MORE_THAN_CAUSAL)
+        return padding
     if not (isinstance(full, Tensor) and full.dim() == 4):
         return given
     if not isinstance(given, dict):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sfi_cuda._core.latent import Projection
 from sfi_cuda._core.layer import AttentionOptions
 from sfi_cuda._local.steps import Chain, Prefill, Step
-from sfi_cuda.integrations.transformers._inspect import hooks_of, runs_stock_linear
+from sfi_cuda.integrations.transformers._inspect import has_users_hook, hooks_of, runs_stock_linear
 from sfi_cuda.integrations.transformers._override import Override
 
 _PROBES = 4
@@ -66,6 +66,8 @@ class KeepLatent(Override):
         """
         if any("adapter_names" in getattr(x, "keywords", ()) for x in hooks_of(module)):
             raise ValueError("kv_b_proj cannot be absorbed with adapter_names, one for each row")
+        if has_users_hook(module):  # It might treat each row or position differently.
+            raise ValueError("kv_b_proj cannot be absorbed while it has a hook or its own forward")
         if self._computed is not None:
             probes, results, matrix = self._computed
             is_alike = (probes.dtype, probes.device) == (like.dtype, like.device)
