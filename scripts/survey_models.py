@@ -174,11 +174,13 @@ def default_config(name: str, variant: dict[str, Any]) -> Any:
     return transformers.AutoConfig.for_model(name, **unset, **variant)
 
 
-def generate(model: Any, ids: torch.Tensor) -> torch.Tensor:
+def generate(model: Any, ids: torch.Tensor, count: int = 8) -> torch.Tensor:
     mask = torch.ones_like(ids)
     mask[1, :9] = 0
     options = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
-    output = model.generate(ids, attention_mask=mask, max_new_tokens=8, do_sample=False, **options)
+    output = model.generate(
+        ids, attention_mask=mask, max_new_tokens=count, do_sample=False, **options
+    )
     return torch.stack(output.logits)
 
 
@@ -232,17 +234,23 @@ def verdict(name: str) -> str:
         return NOT_TRIED
     try:
         ours = generate(model, ids)
+        # A sliding window replays once it is full.
+        for name in ("sliding_window", "attention_chunk_size"):
+            if 0 < (getattr(text := model.config.get_text_config(), name, None) or 0) <= 8192:
+                setattr(text, name, 48)
+        sfi_cuda.patch(model, Tokenizer(), budget=16, recent=16, replay=False)
+        eager = generate(model, ids, 11)
         sfi_cuda.patch(model, Tokenizer(), budget=16, recent=16)
-        sparse = generate(model, ids)
+        replayed, stats = generate(model, ids, 11), sfi_cuda.stats(model)
     except Exception as error:
         return f"CRASH: {error!r}"
-    if not (ours - stock).abs().max() <= 1e-3 * stock.std():
-        return f"WRONG by {(ours - stock).abs().max() / stock.std():.2g} of the logits' deviation"
-    return (
-        "Works"
-        if sfi_cuda.stats(model).fast_steps and sparse.isfinite().all()
-        else "WRONG: no fast step"
-    )
+    for got, expected in (ours, stock), (replayed, eager):
+        if not (error_size := (got - expected).abs().max() / expected.std()) <= 1e-3:
+            return f"WRONG by {error_size:.2g} of the logits' deviation"
+    if not stats.fast_steps:
+        return "WRONG: no fast step"
+    reason = list(stats.eager_steps)[-1]
+    return "Works, and replays" if stats.replayed_steps else f"Works, without replay: {reason}"
 
 
 def give_up(*_: object) -> None:
@@ -265,7 +273,7 @@ def main() -> int:
         print(name, result, file=sys.stderr, flush=True)
     print(f"transformers {transformers.__version__}\n")
     print("| Result | Count | Architectures |\n|---|---|---|")
-    for result, names in sorted(groups.items(), key=lambda item: (item[0] != "Works", item[0])):
+    for result, names in sorted(groups.items(), key=lambda item: (item[0][:5] != "Works", item[0])):
         print(f"| {result} | {len(names)} | {', '.join(names)} |")
     return any(result.startswith(("WRONG", "CRASH", "UNEXPLAINED")) for result in groups)
 

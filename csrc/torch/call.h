@@ -19,7 +19,7 @@ inline void check(sfi_status status) {
   if (status != SFI_OK) throw std::invalid_argument(sfi_last_error());
 }
 
-// This thread's time inside the ops of the C API. Benchmarks take it from the time around them.
+// This thread's time inside the C API and tapes. Benchmarks take it from the time around them.
 inline thread_local std::chrono::duration<double> kernel_time{};
 
 // The ops that only write into their arguments, which is all that a fake kernel needs to know.
@@ -41,7 +41,11 @@ inline Tensor empty_like(const Tensor& like, int64_t ndim, const int64_t* shape,
   return Tensor(handle);
 }
 
+// While this thread leads a team, torch's threads are its helpers.
+inline thread_local std::optional<sfi_context> team_threads;
+
 inline sfi_context torch_threads() {
+  if (team_threads) return *team_threads;
   sfi_context context{};
   context.struct_size = sizeof context;
   context.threads = static_cast<int32_t>(torch::stable::get_num_threads());

@@ -10,6 +10,7 @@
 
 #include "cpu/isa.h"
 #include "cpu/linear.h"
+#include "cpu/team.h"
 #include "torch/call.h"
 
 namespace sfi::binding {
@@ -128,6 +129,17 @@ struct Dispatch {
   std::vector<View> results;
   std::vector<StableIValue> stack;
 
+  // Whether torch would use its threads for it.
+  bool is_large() const {
+    constexpr int64_t kGrain = 1 << 15;
+    const auto is_large = [](const Argument& x) {
+      const auto* tensor = std::get_if<Tensor>(&x.value);
+      return tensor && tensor->numel() >= kGrain;
+    };
+    return name.rfind("sfi_cuda::", 0) != 0 &&
+           std::any_of(arguments.begin(), arguments.end(), is_large);
+  }
+
   void run() {
     for (size_t i = 0; i < arguments.size(); ++i) stack[i] = arguments[i].boxed();
     if (torch_call_dispatcher(name.c_str(), overload.c_str(), stack.data(), TORCH_ABI_VERSION))
@@ -179,27 +191,27 @@ class Tape {
     for (const auto& [x, is_optional] : arguments)
       op.arguments.push_back(argument_of(x, is_optional));
     op.stack.resize(std::max(arguments.size(), results.size()));
+    if (op.is_large()) solos_.push_back(entries_.size());
     entries_.emplace_back(std::move(op));
   }
 
-  void add_call(py::function call) { entries_.emplace_back(std::move(call)); }
+  void add_call(py::function call) {
+    solos_.push_back(entries_.size());
+    entries_.emplace_back(std::move(call));
+  }
 
   void run() {
     const py::gil_scoped_release released;
-    const sfi_context threads = torch_threads();
-    const cpu::Kernels& simd = cpu::kernels();
-    for (Entry& entry : entries_) {
-      if (const auto* p = std::get_if<cpu::Elementwise>(&entry)) {
-        simd.elementwise(*p);
-      } else if (const auto* layers = std::get_if<Linears>(&entry)) {
-        cpu::linear(threads, layers->data(), layers->size());
-      } else if (auto* op = std::get_if<Dispatch>(&entry)) {
-        op->run();
-      } else {
-        const py::gil_scoped_acquire acquired;
-        std::get<py::function>(entry)();
-      }
+    const auto start = std::chrono::steady_clock::now();
+    const auto time_before = kernel_time;
+    size_t begin = 0;
+    for (const size_t solo : solos_) {
+      run_as_team(begin, solo);
+      run_entry(entries_[solo]);
+      begin = solo + 1;
     }
+    run_as_team(begin, entries_.size());
+    kernel_time = time_before + (std::chrono::steady_clock::now() - start);
   }
 
   std::map<std::string, int> counts() const {
@@ -212,7 +224,33 @@ class Tape {
  private:
   using Linears = std::vector<cpu::Linear>;
   using Entry = std::variant<cpu::Elementwise, Linears, Dispatch, py::function>;
+
+  static void run_entry(Entry& entry) {
+    if (const auto* p = std::get_if<cpu::Elementwise>(&entry)) {
+      cpu::kernels().elementwise(*p);
+    } else if (const auto* layers = std::get_if<Linears>(&entry)) {
+      cpu::linear(torch_threads(), layers->data(), layers->size());
+    } else if (auto* op = std::get_if<Dispatch>(&entry)) {
+      op->run();
+    } else {
+      const py::gil_scoped_acquire acquired;
+      std::get<py::function>(entry)();
+    }
+  }
+
+  void run_as_team(size_t begin, size_t end) {
+    if (begin == end) return;
+    cpu::Team(torch_threads()).run([&](const sfi_context& threads) {
+      struct Leading {
+        ~Leading() { team_threads.reset(); }
+      } leading;
+      team_threads = threads;
+      for (size_t i = begin; i < end; ++i) run_entry(entries_[i]);
+    });
+  }
+
   std::vector<Entry> entries_;
+  std::vector<size_t> solos_;  // the entries that need Python, or torch's threads for themselves
 };
 
 }  // namespace

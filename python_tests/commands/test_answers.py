@@ -171,7 +171,7 @@ def test_totals_add_up_generations(talker):
     model.generate(ids[:, :9], max_new_tokens=4, do_sample=False)
     total = sfi_cuda.stats(model, total=True)
     assert sfi_cuda.stats(model) == sfi_cuda.Stats(dense_steps=3)
-    assert (total.fast_steps, total.dense_steps) == (long.fast_steps, 3) == (5, 3)
+    assert (total.fast_steps, total.dense_steps) == (long.fast_steps, 3) == (4, 3)
     weight, short = sum(range(201, 206)), sum(range(10, 13))
     mean = (long.kv_read_fraction * weight + short) / (weight + short)
     assert total.kv_read_fraction == pytest.approx(mean)

@@ -57,7 +57,7 @@ def save_as_gguf(folder):
 def test_quantized_weights(example, talker, kind):
     if kind.endswith("gguf"):
         save_as_gguf(talker)
-    assert "fast_steps=7" in example("quantized.py", talker, kind)
+    assert "fast_steps=6" in example("quantized.py", talker, kind)
 
 
 def test_transformers_serve_with_the_openai_client(example, talker, tmp_path):

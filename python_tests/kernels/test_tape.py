@@ -102,6 +102,34 @@ def test_linear_layers_that_share_an_input(dtype, rows):
     torch.testing.assert_close(result.double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-3)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_a_team_of_threads_runs_many_loops(threads):
+    x, weight, before = torch.randn(2, 512), torch.randn(512, 512) / 23, torch.get_num_threads()
+
+    def run():
+        y = x
+        for _ in range(100):
+            y = kernels._linear(y, weight, None, None) * 0.9
+        return y
+
+    try:
+        torch.set_num_threads(threads)
+        assert torch.equal(replayed(run, x, kinds=["linear", "elementwise"]), run())
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_an_error_in_a_replay_is_raised_and_leaves_the_threads_usable():
+    x, index = torch.randn(3, 4), torch.tensor([1])
+    replay, result = tape.capture(lambda: x.index_select(0, index) * 2, CPU)
+    index[0] = 7
+    with pytest.raises(RuntimeError, match="index_select failed in a replayed step"):
+        replay()
+    index[0] = 2
+    replay()
+    assert torch.equal(result, x[2:] * 2)
+
+
 @pytest.mark.parametrize(
     ("op", "kind"),
     [

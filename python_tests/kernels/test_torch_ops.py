@@ -76,7 +76,7 @@ def test_results_depend_neither_on_threads_nor_on_other_rows():
     [("", _C.available_isas()[0]), ("portable", "portable"), ("mmx", "SFI_CPU_ISA is 'mmx'")],
 )
 def test_instruction_set_from_the_environment(name, expected):
-    code = "import sys, sfi_cuda; assert 'transformers' not in sys.modules\n"
+    code = "import sys, sfi_cuda.ops; assert 'transformers' not in sys.modules\n"
     code += "print(sfi_cuda._C.get_isa())"
     env = os.environ | {"SFI_CPU_ISA": name}
     run = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)

@@ -145,11 +145,11 @@ def test_huge_channels_that_the_first_patched_prompt_does_not_show(how):
     assert (formats(cache)[0] == torch.float32) == (how != "static")
 
 
-@pytest.mark.filterwarnings("ignore:.*fp8")
 @pytest.mark.parametrize("static", [False, True])
 def test_huge_channels_behind_a_first_chunk_that_is_too_short_to_judge(static):
     model = with_huge_channels(60)
-    patch(model, FP8)
+    with pytest.warns(UserWarning, match="keys of layer 0"):
+        patch(model, FP8)
     cache = StaticCache(config=model.config, max_cache_len=200) if static else DynamicCache()
     for length in (1, 2, 90):
         feed(model, cache, [prompt(length)])

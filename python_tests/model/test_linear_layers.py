@@ -247,41 +247,25 @@ def graph_break(model):
     model.model.layers[0].register_forward_hook(outside_the_trace)
 
 
-@pytest.mark.parametrize(
-    ("change", "count"),
-    [
-        (nn.Module.float, 14),
-        (nn.Module.bfloat16, 14),
-        (int8, 14),
-        (hook, 13),
-        (adapter, 13),
-        (graph_break, None),
-    ],
-)
-def test_a_compiled_static_step_rounds_like_an_eager_one(change, count):
-    """Otherwise a near tie selects other tokens, and the two soon differ by far more."""
+@pytest.mark.parametrize("change", [nn.Module.float, int8, hook, adapter, graph_break])
+def test_a_compiled_static_step_keeps_the_compilers_own_linear_layers(change):
     torch.compiler.reset()
     model, graphs, text = build(attention_bias=True), [], prompt(102)
     change(model)
-    patch(model)
+    patch(model, budget=None)
     compiled = torch.compile(
-        model.model, fullgraph=bool(count), backend=lambda x, _: graphs.append(x) or x.forward
+        model,
+        fullgraph=change is not graph_break,
+        backend=lambda x, _: graphs.append(x) or x.forward,
     )
 
-    @torch.no_grad()
-    def states(run):
-        cache = StaticCache(model.config, max_cache_len=128)
-        feed(model, cache, [text[:90]])
-        outputs = [run(torch.tensor([[token]]), **{cache_name(): cache}) for token in text[90:]]
-        assert sfi_cuda.stats(model).fast_steps
-        return torch.cat([x.last_hidden_state for x in outputs])
+    def logits(run):
+        feed(model, cache := StaticCache(model.config, max_cache_len=128), [text[:90]])
+        return torch.cat([feed(run, cache, [[token]]) for token in text[90:]])
 
-    if count is None:
-        assert_logits(states(compiled), states(model.model))
-    else:
-        assert torch.equal(states(compiled), states(model.model))
-        assert [graph.code.count("sfi_cuda._linear") for graph in graphs] == [count]
-    assert nn.functional.linear is torch._C._nn.linear
+    assert_logits(logits(compiled), logits(model))
+    assert graphs
+    assert not any("sfi_cuda._linear" in graph.code for graph in graphs)
 
 
 def test_threads_that_overlap_both_keep_the_kernel(kernel):

@@ -105,10 +105,10 @@ def test_generate_stores_a_repeated_prompt_once(options, dtype, monkeypatch):
         return torch.stack(output.logits), len(named_pages(table))
 
     shared, used = run()
-    assert used == 6 * 5 if "cache_implementation" in options else used <= 4 + 2 + 3 * 2
+    assert used <= 4 + 2 + 3 * (4 if "cache_implementation" in options else 2)
     monkeypatch.setattr(Lease, "share_equal_pages", lambda *_: None)
     apart, more = run()
-    assert more > used or "cache_implementation" in options
+    assert more > used or "num_beams" in options  # Beams also share through their reordering.
     torch.testing.assert_close(shared, apart, atol=1e-2 if dtype else 5e-4, rtol=0)
 
 

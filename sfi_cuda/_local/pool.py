@@ -8,6 +8,7 @@ in another form.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from weakref import WeakMethod, WeakSet
 
@@ -50,8 +51,10 @@ class Lease:
         """Whether the arrays may have moved since the owner last cleared this."""
         self._pool.users.add(self)
 
-    def __del__(self) -> None:
-        """Its copies may live on for long."""
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Its copies may live on for long. When Python exits, this module's names are gone."""
+        if is_finalizing():
+            return
         with LOCK:
             if self._others():
                 self._release(self.table, [])

@@ -46,13 +46,13 @@ struct NextWeights {
 
 constexpr int kWordsBetweenPrefetches = kLanes < 8 ? kLanes : 8;
 
-template <class Words, int Vectors>
-[[gnu::noinline]] void multiply_strip(const Vec* panel, const float* weights, int words,
-                                      bool is_first, NextWeights& next, Vec* sums) {
-  PanelTile<Vectors> tile;
+template <class Words, int Vectors, int Strips = 1>
+[[gnu::noinline]] void multiply_strips(const Vec* panel, const float* weights, int words,
+                                       bool is_first, NextWeights& next, Vec* sums) {
+  PanelTile<Vectors, Strips * kTileColumns> tile;
   NextWeights own = next;
   for (int word = 0; word < words; word += kWordsBetweenPrefetches) {
-    own.prefetch_some();
+    for (int strip = 0; strip < Strips; ++strip) own.prefetch_some();
     _Pragma("GCC unroll 2") for (int i = word; i < word + kWordsBetweenPrefetches; ++i) {
       tile.template add<Words>(panel + i * kPanelVectors, weights + i, kWeightStride);
     }
@@ -98,10 +98,17 @@ void gemm_as(const Linear& p, const float* panels, int64_t begin, int64_t end, f
                     read_words<Words, Weights>(row, word + i, p.in_features));
             }
           }
-          with_vectors(p.rows - panel * kPanelRows, [&](auto vectors) {
-            multiply_strip<Words, vectors.value>(x + (panel * depth + word) * kPanelVectors, strip,
-                                                 words, word == 0, next,
-                                                 sums_of(panel) + column * kPanelVectors);
+          const Vec* own = x + (panel * depth + word) * kPanelVectors;
+          Vec* to = sums_of(panel) + column * kPanelVectors;
+          const int rows = p.rows - panel * kPanelRows;
+          // One vector of rows needs two strips to keep the multipliers busy.
+          if (panel > 0 && rows <= kLanes && column + kTileColumns < outputs) {
+            multiply_strips<Words, 1, 2>(own, strip, words, word == 0, next, to);
+            column += kTileColumns;
+            continue;
+          }
+          with_vectors(rows, [&](auto vectors) {
+            multiply_strips<Words, vectors.value>(own, strip, words, word == 0, next, to);
           });
         }
       }

@@ -133,9 +133,9 @@ SFI_INLINE void unpack_panel(int rows, int columns, const Vec* panel, Body body)
   }
 }
 
-template <int Vectors>
+template <int Vectors, int Columns = kTileColumns>
 struct PanelTile {
-  Vec sums[kTileColumns][Vectors] = {};
+  Vec sums[Columns][Vectors] = {};
 
   // Adds a panel's step times `words[column * stride]`.
   template <class Words>
@@ -144,7 +144,7 @@ struct PanelTile {
     SFI_UNROLL
     for (int v = 0; v < Vectors; ++v) rows[v] = held(step[v]);
     SFI_UNROLL
-    for (int column = 0; column < kTileColumns; ++column) {
+    for (int column = 0; column < Columns; ++column) {
       const Vec word = held((Vec)(Bits{} + load<uint32_t>(words + column * stride)));
       SFI_UNROLL
       for (int v = 0; v < Vectors; ++v)
@@ -156,7 +156,7 @@ struct PanelTile {
   template <class Body>
   SFI_INLINE void for_each(Vec* panel, Body body) const {
     SFI_UNROLL
-    for (int column = 0; column < kTileColumns; ++column) {
+    for (int column = 0; column < Columns; ++column) {
       SFI_UNROLL
       for (int v = 0; v < Vectors; ++v) body(panel[column * kPanelVectors + v], v, sums[column][v]);
     }

@@ -107,15 +107,15 @@ class PagedLayer(CacheLayerMixin):
     is_sliding = False
     is_croppable = True
     supports_early_init = False
-    unpaged: Any = None
-    """A stock layer with the same tokens, once the user or a stock model has asked for tensors. The
-    next patched pass reads the cache in again if they have changed."""
 
     def __init__(self, shared: Shared, number: int) -> None:
         self.shared, self.owner, self.number = shared, shared.owner, number
         self.edit_count = len(shared.edits)
         self.is_compileable = self.owner.capacity > 0
         self.max_cache_len = self.owner.capacity or -1
+        self.unpaged: Any = None
+        """A stock layer with the same tokens, once the user or a stock model has asked for tensors.
+        The next patched pass reads the cache in again if they have changed."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name != "owner"}
