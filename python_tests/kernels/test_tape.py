@@ -135,6 +135,7 @@ def test_an_error_in_a_replay_is_raised_and_leaves_the_threads_usable():
     [
         (lambda x: x.mean(-1, keepdim=True), "dispatch"),
         (torch.nn.functional.silu, "dispatch"),
+        (lambda x: x.abs().pow(-0.5), "dispatch"),
         (lambda x: x.clamp(-1, 1), "call"),
     ],
 )

@@ -109,22 +109,17 @@ class TestEditsInPlace:
 
         like_stock(use)
 
-    def test_a_hook_sees_and_edits_the_tokens_of_its_own_pass(self, kind):
-        def use(model):
-            cache, seen = self.cache(model, kind), []
-
-            def hook(*_):
-                seen.append(cache.layers[0].keys[0, 0, 150].clone())
-                cache.layers[0].values[:, :, 150] *= 9
-
-            with model.model.layers[0].register_forward_hook(hook):
-                steps(model, cache, 1)
-            return torch.cat([steps(model, cache).flatten(), *seen])
-
-        try:
-            like_stock(use)
-        except ValueError as error:
-            assert "forward pass" in str(error)  # noqa: PT017
+    @pytest.mark.parametrize("part", ["keys", "values"])
+    def test_a_hook_cannot_reach_the_cache_during_a_pass(self, kind, part):
+        patch(model := build())
+        cache = self.cache(model, kind)
+        expected = steps(model, copy.deepcopy(cache))
+        with (
+            model.model.layers[0].register_forward_hook(lambda *_: getattr(cache.layers[0], part)),
+            pytest.raises(ValueError, match="while a forward pass uses it"),
+        ):
+            steps(model, cache)
+        assert_logits(steps(model, cache), expected)
 
 
 class TestUpProjection:

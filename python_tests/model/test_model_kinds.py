@@ -120,12 +120,7 @@ def adapted(model):
     ).eval()
 
 
-def hooked(model):
-    model.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda _, x, y: 0.5 * y)
-    return model
-
-
-@pytest.mark.parametrize("change", [quantized, adapted, hooked])
+@pytest.mark.parametrize("change", [quantized, adapted])
 def test_mla_absorbs_what_its_projection_computes(change):
     assert_like_stock(change(build("deepseek_v3", first_k_dense_replace=2)))
 

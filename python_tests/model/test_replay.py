@@ -66,7 +66,7 @@ def device(request):
 @pytest.fixture
 def trusted(monkeypatch):
     """This file's modules then pass for a library's, and reach the later lines of defence."""
-    monkeypatch.setattr(_inspect, "_LIBRARIES", (*_inspect._LIBRARIES, __name__))
+    monkeypatch.setattr(_inspect, "_is_library", lambda code: True)
 
 
 def both_ways(model, prompts, count, device, reason=None, change=None, **options):
@@ -105,7 +105,8 @@ def both_ways(model, prompts, count, device, reason=None, change=None, **options
 
 @pytest.mark.parametrize("family", [*PLAIN, *HYBRIDS])
 def test_a_replayed_generation_equals_an_eager_one(device, family):
-    model = build(family, **HYBRIDS.get(family, {}))
+    # With a padding token, GPT-2 looks for it in each step's input.
+    model = build(family, pad_token_id=None if family == "gpt2" else 0, **HYBRIDS.get(family, {}))
     assert both_ways(model, [prompt(70), prompt(50)], 14, device) == 13 - EAGER
 
 

@@ -92,7 +92,7 @@ class LocalCache:
 
     def require_whole(self) -> None:
         if self.step is not None:
-            raise ValueError("the cache cannot be changed while a forward pass uses it")
+            raise ValueError("the cache cannot be read or changed while a forward pass uses it")
         if not self.is_whole:
             raise ValueError(
                 "a change to the cache was interrupted halfway, or a step failed that its linear "
@@ -170,8 +170,9 @@ class LocalCache:
             elif isinstance(running, Chain):
                 # A static cache changes these in place.
                 window = QueryWindow(self._window.prompt_tokens.clone(), self._window.queries)
-                held = (self.mask, self._seq_lens, self._fast_left())
-                before = Sequences(*(x.clone() for x in held), window)  # type: ignore[call-arg]
+                before = Sequences(
+                    self.mask.clone(), self._seq_lens.clone(), self._fast_left().clone(), window
+                )
                 undo.append(_Undo(before, running.replaced.get(step, {})))
             self._state.commit(step.plan)
             if isinstance(step, Decode) and not torch.compiler.is_compiling():

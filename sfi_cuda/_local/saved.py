@@ -36,7 +36,8 @@ def require_format(version: object) -> None:
 
 def config_of(settings: dict[str, Any]) -> Config:
     """A file without `dense_until` has a `budget` only if it selected as soon as it could."""
-    return Config(**({"dense_until": 0} if "budget" in settings else {}) | settings)
+    implied: dict[str, Any] = {"dense_until": 0} if "budget" in settings else {}
+    return Config(**implied | settings)
 
 
 def selecting_alike(one: Config, other: Config) -> bool:

@@ -174,7 +174,8 @@ class Prefill(Step):
         for b, seen in enumerate(self._seen):
             real = self._real[b].to(q.device) if seen[-1] < self.tokens else slice(None)
             keys, values = (x[b, None][:, :, real] for x in (k, v))
-            earlier = layer and CachedTokens(layer, self.layers.table[b], self._cached[b])
+            pages, cached = self.layers.table[b], self._cached[b]
+            earlier = None if layer is None else CachedTokens(layer, pages, cached)
             own = seen[-q.shape[2] :]
             rows.append(causal_attention(q[b, None], keys, values, own, options, earlier))
         return torch.cat([row.transpose(1, 2) for row in rows])

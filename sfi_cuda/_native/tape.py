@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sfi_cuda._native import extension
 from sfi_cuda._native.graphs import CaptureError, reads_values
 
+_aten = torch.ops.aten
 _DTYPES = {getattr(torch, name): code for name, code in extension.DTYPES.items()}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _MOST_NUMBERS = 1 << 16  # in an op of the tape's own. Beyond that, torch's threads are faster.
@@ -96,6 +97,8 @@ class Tape:
             return self._elementwise(name, out, *args)
         if name == "pow" and op._overloadname == "Tensor_Scalar" and args[1] == 2:
             return self._elementwise("mul", out, args[0], args[0])
+        if op is _aten.pow.Tensor_Scalar and args[1] == -0.5 and args[0].dtype is torch.float32:
+            return self._add_dispatch(_aten.rsqrt.default, args[:1], {}, [out])  # as torch does
         return name == "neg" and self._elementwise("mul", out, args[0], -1)
 
     def _elementwise(self, name: str, out: Tensor, a: Any, b: Any = 0) -> bool:
@@ -210,7 +213,7 @@ def _is_plain(x: Tensor) -> bool:
 
 
 def _is_view(x: Tensor, inputs: list[Tensor]) -> bool:
-    return any(torch._C._is_alias_of(x, other) for other in inputs)
+    return any(torch._C._is_alias_of(x, other) for other in inputs)  # type: ignore[attr-defined]
 
 
 def _is_dense(x: Tensor) -> bool:

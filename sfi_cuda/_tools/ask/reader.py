@@ -188,7 +188,7 @@ def _progress(model: Any, start: int, end: int) -> Iterator[None]:
     layers = [m for m in model.get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
     reached = dict.fromkeys(layers, start)
     weights = {layer: sum(x.numel() for x in layer.parameters()) for layer in layers}
-    width = model.get_input_embeddings().weight.shape[1]
+    width: int = model.get_input_embeddings().weight.shape[1]
 
     def work(layer: nn.Module, first: int, last: int) -> int:
         return (last - first) * (weights[layer] + width * (first + last))

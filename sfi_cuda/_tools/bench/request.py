@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import StoppingCriteria
 
 import sfi_cuda
 from sfi_cuda._tools import loading
@@ -38,8 +37,8 @@ COLUMNS = {
 }
 
 
-class _Clock(StoppingCriteria):
-    """Notes when each token is known. It never stops a generation."""
+class _Clock:
+    """A stopping criterion that only notes when each token is known."""
 
     def __init__(self) -> None:
         self._start = time.perf_counter()

@@ -45,7 +45,9 @@ def settings(args: argparse.Namespace, *own: str) -> dict[str, Any]:
 
 def config(args: argparse.Namespace, **own: Any) -> Config:
     """Of `own`, those that are None were not given, and "none" stands for None."""
-    given = {name: None if x == "none" else x for name, x in own.items() if x is not None}
+    given: dict[str, Any] = {
+        name: None if x == "none" else x for name, x in own.items() if x is not None
+    }
     try:
         return Config(**settings(args, *own) | given)
     except TypeError as error:

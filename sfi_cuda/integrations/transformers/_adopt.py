@@ -29,7 +29,7 @@ class Adopted(NamedTuple):
 
 def find_adopted(cache: Any) -> Adopted | None:
     """None unless the cache's paged layers are exactly those that one `adopt` gave it."""
-    layers = getattr(cache, "layers", ())
+    layers: list[Any] = getattr(cache, "layers", [])
     paged = [layer for layer in layers if isinstance(layer, PagedLayer)]
     if not (paged and all(x.is_paged and x.shared is paged[0].shared for x in paged)):
         return None

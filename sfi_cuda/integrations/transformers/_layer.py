@@ -251,7 +251,8 @@ class PagedLayer(CacheLayerMixin):
 
     def _leave_pages(self) -> Any:
         unpaged = self._unpage()
-        vars(self).pop("shared", None), vars(self).pop("owner", None)
+        if self.is_paged:
+            del self.shared, self.owner
         return unpaged
 
     def _contents(self) -> tuple[Tensor, Tensor] | None:

@@ -80,7 +80,7 @@ class KeepLatent(Override):
         columns = module(torch.eye(size + 1, size).to(like)[None, None])[0, 0]
         if columns[-1].any():
             raise ValueError("kv_b_proj has a bias, which cannot be absorbed")
-        results, matrix = module(probes), columns[:-1].T.contiguous()
+        results, matrix = module(probes), Tensor.contiguous(columns[:-1].T)
         error = (results - probes.float() @ matrix.float().T).norm(dim=3)
         if not (error <= 0.03 * results.float().norm(dim=3)).all():
             raise ValueError("kv_b_proj cannot be absorbed, because it is no linear function")

@@ -33,7 +33,7 @@ def config_of(vllm_config: Any) -> Config:
     settings = {name: x for name, x in _settings(vllm_config).items() if name != "slots"}
     try:
         # Packed copies would take several times the memory of the rest of a slot.
-        return Config(**{"pack": False} | settings)
+        return Config(**dict[str, Any](pack=False) | settings)
     except TypeError as error:
         raise ValueError(f"additional_config[{OPTION!r}]: {error}") from error
 
