@@ -235,9 +235,11 @@ def verdict(name: str) -> str:
     try:
         ours = generate(model, ids)
         # A sliding window replays once it is full.
-        for name in ("sliding_window", "attention_chunk_size"):
-            if 0 < (getattr(text := model.config.get_text_config(), name, None) or 0) <= 8192:
-                setattr(text, name, 48)
+        text = model.config.get_text_config()
+        context = getattr(text, "max_position_embeddings", 0)
+        for size in ("sliding_window", "attention_chunk_size"):
+            if 0 < (getattr(text, size, None) or 0) < context:
+                setattr(text, size, 48)
         sfi_cuda.patch(model, Tokenizer(), budget=16, recent=16, replay=False)
         eager = generate(model, ids, 11)
         sfi_cuda.patch(model, Tokenizer(), budget=16, recent=16)

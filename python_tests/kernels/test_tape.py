@@ -10,7 +10,7 @@ from sfi_cuda._native import kernels, tape
 from sfi_cuda._native.graphs import CaptureError
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
-CPU = torch.device("cpu")
+ROOM = 1 << 24
 # Views of a [3, 5, 37] tensor, and of another that is broadcast to it.
 LAYOUTS = [
     lambda a, b: (a, b),
@@ -31,7 +31,7 @@ def _isa(request):
 
 def replayed(run, *inputs, kinds=("elementwise",)):
     """Records `run`, draws the inputs anew, poisons the result, and replays."""
-    replay, result = tape.capture(run, CPU)
+    replay, result = tape.capture(run, ROOM)
     assert set(replay.native.counts()) == set(kinds)
     for x in inputs:
         x.copy_(torch.randn(x.shape) * 3)
@@ -80,7 +80,7 @@ def test_numbers_and_copies(op, dtype):
 @pytest.mark.parametrize("source", FLOATS, ids=str)
 def test_casts(source, target):
     x = torch.zeros(2, 1000, dtype=source)
-    replay, result = tape.capture(lambda: x.to(target, copy=True), CPU)
+    replay, result = tape.capture(lambda: x.to(target, copy=True), ROOM)
     x.copy_(torch.randn(2, 1000) * torch.logspace(-12, 8, 1000))
     x[0, :4] = torch.tensor([torch.inf, -torch.inf, torch.nan, -0.0])
     replay()
@@ -121,7 +121,7 @@ def test_a_team_of_threads_runs_many_loops(threads):
 
 def test_an_error_in_a_replay_is_raised_and_leaves_the_threads_usable():
     x, index = torch.randn(3, 4), torch.tensor([1])
-    replay, result = tape.capture(lambda: x.index_select(0, index) * 2, CPU)
+    replay, result = tape.capture(lambda: x.index_select(0, index) * 2, ROOM)
     index[0] = 7
     with pytest.raises(RuntimeError, match="index_select failed in a replayed step"):
         replay()
@@ -157,4 +157,4 @@ def test_other_ops_run_torchs_kernel(op, kind):
 def test_what_a_replay_could_not_repeat_is_refused(op):
     x = torch.randn(3)
     with pytest.raises(CaptureError, match=r"read|random"):
-        tape.capture(lambda: op(x), CPU)
+        tape.capture(lambda: op(x), ROOM)

@@ -21,6 +21,8 @@ from transformers import DynamicCache, StaticCache
 
 import sfi_cuda
 from sfi_cuda._lock import LOCK
+from sfi_cuda._tools.bench.memory import start_over
+from sfi_cuda.integrations.transformers import _chunks
 
 
 def like_stock(use, model=None, **settings):
@@ -85,6 +87,18 @@ class TestGradients:
         with pytest.raises(RuntimeError, match="gradient"):
             logits.sum().backward()
 
+    @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v2"])
+    def test_so_do_attention_sinks_and_an_adapter_of_the_projection(self, family):
+        model = build(family).requires_grad_(False)
+        if family == "gpt_oss":
+            model.model.layers[1].self_attn.sinks.requires_grad_()
+        else:
+            inject_adapter_in_model(LoraConfig(target_modules=["kv_b_proj"]), model).eval()
+        patch(model)
+        logits = model(torch.tensor([[3, 4]]), **{cache_name(): filled(model)}).logits
+        with pytest.raises(RuntimeError, match="gradient"):
+            logits.sum().backward()
+
     def test_forward_mode_is_refused(self):
         patch(model := build().requires_grad_(False))
         cache = filled(model)
@@ -108,6 +122,33 @@ class TestEditsInPlace:
             return steps(model, cache)
 
         like_stock(use)
+
+    def test_through_layers_that_are_held_from_the_start(self, kind):
+        def use(model):
+            cache = (
+                StaticCache(model.config, 200)
+                if kind == "static"
+                else DynamicCache(config=model.config)
+            )
+            held, results = list(cache.layers), []
+            filled(model, cache=cache)
+            for _ in range(3):
+                held[0].values.mul_(0.5)
+                results.append(steps(model, cache, 1))
+            return torch.cat(results)
+
+        like_stock(use)
+
+    def test_an_edit_that_the_pages_miss_is_refused(self, kind):
+        patch(model := build())
+        values = (cache := self.cache(model, kind)).layers[1].values
+        values.mul_(2)
+        if kind == "static":  # A stock one would go on using that tensor.
+            steps(model, cache, 1), values.mul_(2)
+        else:
+            model.model.layers[0].register_forward_hook(lambda *_: (values.mul_(2), None)[1])
+        with pytest.raises(ValueError, match="does not have that edit"):
+            steps(model, cache, 1)
 
     @pytest.mark.parametrize("part", ["keys", "values"])
     def test_a_hook_cannot_reach_the_cache_during_a_pass(self, kind, part):
@@ -200,6 +241,28 @@ def test_an_edit_that_is_interrupted_anywhere_leaves_the_next_step_right_or_refu
     assert refused
 
 
+def test_such_an_edit_is_refused_after_the_keys_were_read_too():
+    patch(model := build("gemma3_text", layer_types=["full_attention", "sliding_attention"]))
+    cache = filled(model, batch=2)
+    assert len(cache.layers[0].keys) == 2
+    cache.layers[0].reorder_cache(torch.tensor([1, 0]))
+    with pytest.raises(ValueError, match="only some of them"):
+        steps(model, cache, 1, 2)
+    cache.layers[1].reorder_cache(torch.tensor([1, 0]))
+    assert steps(model, cache, 1, 2).isfinite().all()
+
+
+@pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 3}], ids=str)
+def test_a_wrapper_that_lengthens_the_prompt_has_it_read_densely(options):
+    model, system, ids = build(), torch.tensor([prompt(120)]), torch.tensor([prompt(9)])
+    inner = model.generate
+    model.generate = lambda x, **k: inner(torch.cat([system, x], 1), **k)
+    options |= {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(ids, **options).logits[0]
+    patch(model)
+    assert_logits(model.generate(ids, **options).logits[0], expected)
+
+
 @pytest.mark.parametrize("name", ["generate", "forward", "model.forward"])
 def test_a_later_wrapper_outlives_the_patch(name):
     model, calls, prompts = build(), [], [prompt(30)]
@@ -224,8 +287,6 @@ def test_small_caches_take_few_memory_maps():
 
 
 def test_a_short_prefix_does_not_keep_the_memory_of_its_long_copies():
-    from sfi_cuda._tools.bench.memory import start_over
-
     patch(model := build(head_dim=256, max_position_embeddings=8192), budget=None)
     prefix, cpu = filled(model, 200), torch.device("cpu")
     filled(model, 3000)
@@ -312,13 +373,18 @@ def test_the_tokens_of_an_image_see_each_other():
     like_stock(lambda x: generate(x, [words], 10, **plain)[1], model)
 
 
+def test_a_model_that_counts_positions_by_its_padding_reads_its_prompt_whole(monkeypatch):
+    monkeypatch.setattr(_chunks, "CPU_TOKENS", 96)
+    model, inputs = build("roberta", is_decoder=True), left_padded([prompt(230), prompt(100)])
+    like_stock(torch.no_grad()(lambda x: x(**inputs, use_cache=True).logits[:, -1]), model)
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
 def test_a_long_prompt_is_read_in_chunks(family, monkeypatch):
-    from sfi_cuda.integrations.transformers import _chunks
-
     monkeypatch.setattr(_chunks, "CPU_TOKENS", 96)
     model, lengths = build(family), []
     inputs = left_padded([prompt(230), prompt(100)])
+    inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
 
     def use(model):
         attend = transformers.AttentionInterface()["sfi"]

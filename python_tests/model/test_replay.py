@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import functools
 import threading
 import warnings
 from unittest import mock
 
 import pytest
 import torch
+import transformers
 from backends import needs_emulator
 from emulator import Graph, emulating
 from oracle import cache_name
@@ -179,6 +181,15 @@ def edited_in_place(model):
     model.model.layers[1].self_attn.o_proj.weight.data.neg_()
 
 
+def transposed(model):
+    weight = model.model.layers[1].self_attn.o_proj.weight
+    weight.data = weight.data.T
+
+
+def swapped(model):
+    torch.utils.swap_tensors(*(layer.mlp.up_proj.weight for layer in model.model.layers))
+
+
 def new_number(model):
     model.model.layers[1].self_attn.scaling *= 3
 
@@ -206,6 +217,8 @@ def new_adapter(model):
         new_parameter,
         new_data,
         edited_in_place,
+        transposed,
+        swapped,
         new_number,
         new_module,
         fewer_layers_of_mlp,
@@ -215,6 +228,48 @@ def new_adapter(model):
 )
 def test_a_change_in_the_middle_of_a_call_is_followed(device, change):
     assert both_ways(build(), [prompt(60)], 24, device, change=change) > 10 - EAGER
+
+
+def new_scale(model):
+    weight = model.model.layers[0].mlp.up_proj.weight
+    weight.scale = weight.scale * 3
+
+
+@pytest.mark.parametrize("change", [swapped, new_scale])
+def test_so_is_one_of_quantized_weights(change):
+    torchao.quantize_(model := build(), torchao.Int8WeightOnlyConfig())
+    assert both_ways(model, [prompt(60)], 24, "cpu", change=change) > 10 - EAGER
+
+
+def test_so_is_one_inside_the_config():
+    def change(model):
+        model.config.rope_parameters["llama_4_scaling_beta"] = 2.0
+
+    model = build("ministral3", head_dim=16, sliding_window=None)
+    model.config.rope_parameters["original_max_position_embeddings"] = 16
+    assert both_ways(model, [prompt(60)], 24, "cpu", change=change) > 10 - EAGER
+
+
+def test_a_tape_holds_no_widened_copy_of_the_weights(monkeypatch):
+    monkeypatch.setattr(_replay, "_TAPE_BYTES", 100_000)
+    model = build()
+    assert both_ways(model, [prompt(10)], 9, "cpu")
+    torchao.quantize_(model, torchao.Int8WeightOnlyConfig(granularity=torchao.PerGroup(32)))
+    assert not both_ways(model, [prompt(10)], 9, "cpu", "too much memory")
+
+
+@pytest.mark.parametrize("failing", [4, 5])
+def test_a_step_that_fails_neither_ends_replay_nor_skips_the_check(failing):
+    patch(model := build())
+    feed(model, cache := DynamicCache(), [prompt(20)])
+    with mock.patch.object(_replay, "_agree", wraps=_replay._agree) as check:
+        for number in range(9):
+            if number == failing:
+                with pytest.raises(IndexError):
+                    feed(model, cache, [[9999]])
+            feed(model, cache, [[3]])
+    assert check.called
+    assert sfi_cuda.stats(model).replayed_steps == 9 - EAGER
 
 
 def test_an_adapter_that_is_switched_off_is_followed(device):
@@ -255,10 +310,21 @@ def test_the_users_own_module_stays_eager(device):
     assert not both_ways(model, [prompt(10)], 9, device, "layers.1.mlp has code of its own")
 
 
-def test_so_does_a_function_that_the_user_has_replaced(device, monkeypatch):
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (modeling_llama, "rotate_half"),
+        (torch.nn.functional, "silu"),
+        (torch, "rsqrt"),
+        (transformers.GradientCheckpointingLayer, "__call__"),
+        (transformers.Cache, "update"),
+    ],
+)
+def test_so_does_a_function_that_the_user_has_replaced(monkeypatch, owner, name):
     """Whatever it does at a later position, a recording would miss."""
-    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
-    assert not both_ways(build(), [prompt(10)], 9, device, "rotate_half has been replaced")
+    own = getattr(owner, name)
+    monkeypatch.setattr(owner, name, functools.wraps(own)(lambda *x, **k: own(*x, **k)))
+    assert not both_ways(build(), [prompt(10)], 9, "cpu", f"{name} has been replaced")
 
 
 def test_a_model_that_reads_a_tensor_stays_eager(device, trusted):

@@ -104,9 +104,10 @@ class LocalCache:
         if config is self.given:
             return
         old, new = self.config, config
-        if _saved.selecting_alike(old, new) and self._is_loaded:
+        is_alike = _saved.selection_settings(old) == _saved.selection_settings(new)
+        if is_alike and self._is_loaded:
             new = replace(new, dense_until=old.dense_until)
-        if not (_saved.selecting_alike(old, new) and old.dense_limit == new.dense_limit):
+        if not (is_alike and old.dense_limit == new.dense_limit):
             self._forget()
             self._state.drop_selections()
         self.layers.too_wide |= too_wide

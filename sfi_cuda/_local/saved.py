@@ -6,7 +6,6 @@ so their layouts are free to change.
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,11 +39,9 @@ def config_of(settings: dict[str, Any]) -> Config:
     return Config(**implied | settings)
 
 
-def selecting_alike(one: Config, other: Config) -> bool:
-    """Whether a selection that was made under one serves under the other."""
-    return replace(one, dense_until=None, prefill_queries=None) == replace(
-        other, dense_until=None, prefill_queries=None
-    )
+def selection_settings(config: Config) -> dict[str, Any]:
+    """A selection serves under all configs that agree in these."""
+    return vars(config) | {"scout": config.scouted, "dense_until": None, "prefill_queries": None}
 
 
 def store(config: Config, capacity: int, sequences: Sequences, layers: Layers) -> Stored:

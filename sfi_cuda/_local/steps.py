@@ -118,7 +118,7 @@ class Decode(Step):
         out = out[..., : layer.shape.out_dim].to(q.dtype).contiguous()
         if self._tracks_gradients:
             self.layers.note_gradient(k, v)
-        return without_gradient(out, q, self.layers.history)
+        return without_gradient(out, q, options.sink_logits, self.layers.history)
 
 
 class Prefill(Step):
@@ -159,7 +159,7 @@ class Prefill(Step):
             return self.attend_to_new(q, k, values, options).contiguous()
         with torch.no_grad():
             out = self._by_rows(q, k, values, options, layer)
-        return without_gradient(out, q, self.layers.history)
+        return without_gradient(out, q, options.sink_logits, self.layers.history)
 
     def attend_to_new(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """The attention of a first prefill, which needs no cache and keeps its gradient."""

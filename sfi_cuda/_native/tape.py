@@ -28,9 +28,12 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _SILENT_READS = {Tensor.tolist, Tensor.numpy, Tensor.data_ptr, Tensor.__array__, Tensor.__dlpack__}
 
 
-def capture(run: Callable[[], Any], device: torch.device) -> tuple[Tape, Any]:
-    """Runs `run`. Returns what replays it, and its result, whose tensors each replay fills."""
-    tape, kept_casts = Tape(), torch.is_autocast_cache_enabled()
+def capture(run: Callable[[], Any], room: int) -> tuple[Tape, Any]:
+    """Runs `run`. Returns what replays it, and its result, whose tensors each replay fills.
+
+    The tensors that it makes may take `room` bytes.
+    """
+    tape, kept_casts = Tape(room), torch.is_autocast_cache_enabled()
     try:
         # Hazard: a cast that autocast has kept from an earlier step would be no op of this one.
         torch.set_autocast_cache_enabled(False)
@@ -45,8 +48,8 @@ def capture(run: Callable[[], Any], device: torch.device) -> tuple[Tape, Any]:
 
 
 class Tape:
-    def __init__(self) -> None:
-        self.native = extension.Tape()
+    def __init__(self, room: int) -> None:
+        self.native, self._room = extension.Tape(), room
         self._alive: list[object] = []
 
     def __call__(self) -> None:
@@ -60,9 +63,12 @@ class Tape:
         outputs = _tensors([result])
         self._alive += inputs, outputs
         is_plain = all(map(_is_plain, (*inputs, *outputs)))
-        if name.startswith(("_bind_", "empty", "new_empty")) or (
-            not op._schema.is_mutable and outputs and all(_is_view(x, inputs) for x in outputs)
-        ):
+        new = [x for x in outputs if not _is_view(x, inputs)]
+        self._room -= sum(x.numel() * x.element_size() for x in new)
+        if self._room < 0:
+            raise CaptureError("a recording would hold too much memory")
+        is_only_a_view = outputs and not (new or op._schema.is_mutable)
+        if is_only_a_view or name.startswith(("_bind_", "empty", "new_empty")):
             return
         if is_plain and len(outputs) == 1:
             if not inputs or name.startswith("new_") or name.endswith("_like"):

@@ -14,7 +14,7 @@ from sfi_cuda._local.cache import LocalCache
 from sfi_cuda.config import Config
 from sfi_cuda.integrations.transformers import _hybrid
 from sfi_cuda.integrations.transformers._host_layers import CountsEdits, counting_edits
-from sfi_cuda.integrations.transformers._layer import PagedLayer, Shared
+from sfi_cuda.integrations.transformers._layer import PagedLayer, Shared, require_level_hybrid
 
 _HYBRID = (_hybrid.DYNAMIC, _hybrid.STATIC, _hybrid.PagedHybridLayer)
 _FULL = (cache_utils.DynamicLayer, cache_utils.StaticLayer, PagedLayer, *_HYBRID)
@@ -53,6 +53,7 @@ def layers_of(cache: Any, model_config: Any) -> tuple[list[Any], list[int]]:
         raise ValueError(f"sfi_cuda cannot use a {kind}: pass a DynamicCache or a StaticCache")
     if getattr(cache, "offloading", False):
         raise ValueError("sfi_cuda cannot use an offloaded cache")
+    require_level_hybrid(cache.layers)
     usual = DynamicCache(config=model_config).layers
     # A cache that was made without a config keeps every token, in sliding-window layers too.
     plain = (cache_utils.DynamicLayer() if type(x) in _SLIDING else x for x in usual)
@@ -90,11 +91,15 @@ def adopt(layers: list[Any], numbers: list[int], mask: Tensor, latent: bool) -> 
             else:
                 step.store(number, k, v, None)
         owner.commit()
+    stock = [getattr(layers[number], "unpaged", layers[number]) for number in numbers if width]
+    given = [x for layer in stock if layer is not None for x in (layer.keys, layer.values)]
     for layer in (layers[number] for number in numbers if not width):
         if not isinstance(layer, PagedLayer):
             # An empty static layer may have all its memory already, which ours would double.
             vars(layer).update(keys=None, values=None, is_initialized=False)
-    return dress(layers, numbers, owner)
+    shared = dress(layers, numbers, owner)
+    shared.watch(given)
+    return shared
 
 
 def dress(layers: list[Any], numbers: list[int], owner: LocalCache) -> Shared:

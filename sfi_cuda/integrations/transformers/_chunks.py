@@ -58,16 +58,18 @@ def _is_exact_in_chunks(decoder: Any, planner: Planner, inputs: Inputs, found: A
             return False
     # These rotary embeddings depend on the last position of the pass.
     rope = str(getattr(config, "rope_parameters", None))
+    # RoBERTa and its like count positions by the tokens that are no padding.
+    pad = getattr(config, "pad_token_id", None) if kwargs.get("position_ids") is None else None
     return not (
         torch.is_grad_enabled()
         or planner.is_latent
         or planner.config.cache_dtype is not None  # Later chunks would read rounded keys.
-        or "dynamic" in rope
-        or "longrope" in rope
+        or any(word in rope for word in ("dynamic", "longrope", "long_mscale"))
+        or (pad is not None and inputs.ids is not None and pad in inputs.ids)
         or kwargs.get("return_dict", config.return_dict) is False
         or any(x is True for name, x in vars(config).items() if name.startswith("output_"))
         or not getattr(config, "is_causal", True)
         or getattr(config, "use_bidirectional_attention", None) in (True, "all")
         or not can_roll_back(found.host_layers)
-        or users_code_in(decoder)
+        or users_code_in(decoder, inputs.cache)
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import zlib
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +33,9 @@ def save(model: Any, cache: Any, path: Path, prompt: str | None) -> None:
             f"cache is a {type(cache).__name__}, but must be a DynamicCache or a StaticCache"
         )
     if (found := find_adopted(cache)) is None or not found.shared.owner.width:
-        raise ValueError("the cache is empty, or a patched model was not the last to use it")
+        raise ValueError(
+            "the cache is empty, or was edited or used by a stock model since its last patched pass"
+        )
     if (filled_by := found.shared.filled_by) is not None:
         decoder, adapters = filled_by[0](), filled_by[1]
         if not any(module is decoder for module in model.modules()):
@@ -66,9 +67,8 @@ def load(model: Any, config: Config, path: Path, prompt: str | None) -> DynamicC
             header = json.loads(text)
             saved.require_format(header["format"])
             _identity.require_same("another model", header["model"], _identity.describe(model))
-            _identity.require_same(
-                "other settings", _settings(saved.config_of(header["settings"])), _settings(config)
-            )
+            configs = saved.config_of(header["settings"]), config
+            _identity.require_same("other settings", *map(saved.selection_settings, configs))
             if prompt is not None and header.get("prompt") != prompt:
                 raise ValueError(
                     "it was saved for another document, system prompt, or date in the chat template"
@@ -103,11 +103,6 @@ def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> int:
             tensors[name].cpu().flatten().view(torch.uint8).numpy().data, checksum
         )
     return checksum
-
-
-def _settings(config: Config) -> dict[str, Any]:
-    """Those that a file must share with the model."""
-    return vars(replace(config, dense_until=None, prefill_queries=None))
 
 
 def _devices(model: Any) -> dict[str, torch.device]:

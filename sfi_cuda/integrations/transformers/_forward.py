@@ -111,6 +111,8 @@ class Forward(Override):
             for chunk, end in chunks_of(self.owner, self.planner, inputs, found, mask):
                 step = self.planner.growing(chunk, shared, mask[:, :end], end == mask.shape[1])
                 outputs.append(self._run(chunk, found, step, is_static=False))
+        if not owner.capacity:  # A stock cache that grows has new tensors now.
+            shared.stale_copies = []
         if len(outputs) > 1:
             outputs[-1].last_hidden_state = torch.cat([x.last_hidden_state for x in outputs], 1)
         if inputs.tokens.shape[1] > 1:
@@ -134,6 +136,8 @@ class Forward(Override):
                 output = self.replayer.run(decode, step, inputs, found)
             else:
                 output = decode(step, inputs.kwargs)
+            if not torch.compiler.is_compiling():
+                found.shared.require_no_late_edit()
             owner.commit()
         except BaseException as error:
             if owner.step is not None:  # Once the commit has begun, there is no way back.
@@ -198,6 +202,7 @@ def _undone_on_failure(cache: Any, found: Adopted, end: int) -> Iterator[None]:
             snapshot.restore()
             owner.is_whole = True
         raise
+    snapshot.keep_identities()
 
 
 def _linears(is_wanted: bool, tokens: Any) -> AbstractContextManager[object]:

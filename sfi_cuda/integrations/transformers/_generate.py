@@ -32,6 +32,11 @@ class Generation:
     drafts: bool = False
     """Whether it verifies drafts, from an assistant or from prompt lookup."""
 
+    @property
+    def splits_passes(self) -> bool:
+        """Whether a pass of several tokens can hold decode steps. Any other is all prompt."""
+        return self.drafts or not self.prompt_width
+
     def refuse_second_reading(self, cached: int, new: int) -> None:
         if self.drafts and self.cache is None and cached and new >= self.prompt_width:
             raise ValueError(
@@ -122,11 +127,6 @@ class Generate(Override):
         given = [*args[:1], *(kwargs.get(name) for name in names)]
         widths = [x.shape[1] for x in given if isinstance(x, Tensor) and x.dim() > 1]
         generation = Generation(self._decoder, max(widths, default=1))
-        configs = (*args[1:2], kwargs.get("generation_config"), self.owner.generation_config)
-        generation.drafts = any(
-            kwargs.get(name) is not None or any(getattr(c, name, None) for c in configs)
-            for name in ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
-        )
         caches = [kwargs.get("cache"), kwargs.get("past_key_values")]
         try:
             for shared in _shared_of(*caches):
@@ -146,6 +146,19 @@ class Generate(Override):
         with LOCK:
             self.total = self.total or Tally(tally.sums.device, tally.layers)
             self.total.merge(tally)
+
+
+class NoteDrafts(Override):
+    """`generate` asks for a source of drafts once it has the whole prompt."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model, "_get_candidate_generator")
+
+    def call(self, *args: Any, input_ids: Tensor, **kwargs: Any) -> Any:
+        if (generation := _generation.get()) is not None:
+            generation.drafts = True
+            generation.prompt_width = input_ids.shape[1] or generation.prompt_width
+        return self.stock(*args, input_ids=input_ids, **kwargs)
 
 
 class CompileOnlyDecoding(Override):

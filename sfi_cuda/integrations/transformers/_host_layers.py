@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC
 from collections.abc import Callable
 from typing import Any
 
@@ -57,8 +58,16 @@ class Snapshot:
         assign(self._windows, self._state)
         self._cache.layers[:] = self._layers
 
+    def keep_identities(self) -> None:
+        """Each layer that has been replaced becomes its successor, since a user may hold it."""
+        layers = self._cache.layers
+        for number, old in enumerate(self._layers):
+            if (new := layers[number]) is not old:
+                old.__class__, old.__dict__ = type(new), vars(new)
+                layers[number] = old
 
-class CountsEdits:
+
+class CountsEdits(ABC):  # noqa: B024  As the stock layers are, so that they can become one.
     """transformers edits a cache layer by layer. A step checks that no layer was left behind."""
 
     edit_count = 0

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from types import FunctionType
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from sfi_cuda.integrations.transformers._override import Override
 _LIBRARIES = ("torch", "transformers", "peft", "torchao", "bitsandbytes", "kernels", "sfi_cuda")
 _HELPERS = {*sys.stdlib_module_names, "typing_extensions", "numpy", "einops"}
 _HELPERS |= {"huggingface_hub", "accelerate", "safetensors"}
+_FUNCTIONS = (FunctionType, MethodType, partial)
 # Attributes of a module that a forward pass never reads.
 _IDLE = (
     "_backward",
@@ -33,8 +35,10 @@ _IDLE = (
 )
 
 
-def _package_of(code: object) -> str:
+def _package_of(code: Any) -> str:
     """A wrapper takes the name of the function that it wraps, but keeps its own globals."""
+    while isinstance(code, partial):
+        code = code.func
     name = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "")
     return str(name).partition(".")[0]
 
@@ -44,10 +48,10 @@ def _is_library(code: object) -> bool:
 
 
 def _users_function_in(namespace: object) -> str | None:
-    functions = ((name, x) for name, x in vars(namespace).items() if type(x) is FunctionType)
-    return next(
-        (n for n, x in functions if not (_is_library(x) or _package_of(x) in _HELPERS)), None
-    )
+    for name, x in vars(namespace).items():
+        if type(x) in _FUNCTIONS and not (_is_library(x) or _package_of(x) in _HELPERS):
+            return name
+    return None
 
 
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
@@ -85,24 +89,23 @@ def runs_stock_linear(module: Any) -> bool:
     )
 
 
-def has_users_hook(module: nn.Module) -> bool:
+def has_users_code(module: nn.Module) -> bool:
     """On it or inside it. accelerate's way to offload weights is none."""
     code = [
         *everywhere._global_forward_hooks.values(),
         *everywhere._global_forward_pre_hooks.values(),
     ]
     for part in module.modules():
-        code += [*hooks_of(part), *([part.forward] if "forward" in vars(part) else [])]
-    packages = (_package_of(getattr(x, "func", x)) for x in code)
-    return not {*_LIBRARIES, "accelerate"}.issuperset(packages)
+        code += [*hooks_of(part), part.forward, type(part).forward]
+    return not {*_LIBRARIES, "accelerate"}.issuperset(map(_package_of, code))
 
 
-def users_code_in(decoder: nn.Module) -> str | None:
+def users_code_in(decoder: nn.Module, cache: object) -> str | None:
     """Says where it is, if there is any. Hooks on the decoder itself run around it."""
     if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
         return "there is a forward hook on all modules"
-    if not _is_library(nn.functional.linear) or has_users_mode():
-        return "a torch mode is active, or F.linear is replaced"
+    if has_users_mode():
+        return "a torch mode is active"
     if decoder.training:
         return "the model is in training mode"
     own = vars(decoder).get("forward")
@@ -118,16 +121,17 @@ def users_code_in(decoder: nn.Module) -> str | None:
         if module._compiled_call_impl is not None or hasattr(module, "_torchdynamo_orig_callable"):
             return f"the module {name} is compiled"
     parts = list(decoder.modules())[1:]
-    for namespace in (*parts, *_definitions(parts)):
+    for namespace in (*parts, *_definitions(parts), cache, *type(cache).__mro__, torch, Tensor):
         if function := _users_function_in(namespace):
-            return f"the model's function {function} has been replaced"
+            return f"the function {function} has been replaced"
     return None
 
 
 def _definitions(modules: list[nn.Module]) -> list[object]:
-    """Their classes, and the Python modules of those."""
+    """Their classes, the Python modules of those, and torch's functions."""
     kinds = {type(module) for module in modules}
-    return [*kinds, *{sys.modules[x.__module__] for x in kinds if x.__module__ in sys.modules}]
+    files = {sys.modules[x.__module__] for x in kinds if x.__module__ in sys.modules}
+    return [*{base for kind in kinds for base in kind.__mro__[:-1]}, *files, nn.functional]
 
 
 class Watch:
@@ -135,10 +139,9 @@ class Watch:
 
     def __init__(self, decoder: Any) -> None:
         modules = list(decoder.modules())
-        self._live: list[Any] = [vars(decoder.config), vars(nn.functional)]
+        self._live: list[Any] = [*map(vars, _definitions(modules))]
         self._live += [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
-        self._live += map(vars, _definitions(modules))
-        for attributes in map(vars, modules):
+        for attributes in map(vars, (decoder.config, *modules)):
             self._live.append(attributes)
             self._live += [
                 x
@@ -146,19 +149,23 @@ class Watch:
                 if isinstance(x, dict | list | set) and not name.startswith(_IDLE)
             ]
         self._seen = [x.copy() for x in self._live]
-        tensors = (*decoder.parameters(), *decoder.buffers())
-        self._tensors = [x for tensor in tensors for x in plain_tensors(tensor)]
-        self._addresses = self._addresses_now()
+        weights = (*decoder.parameters(), *decoder.buffers())
+        self._quantized = [x for x in weights if type(x) not in (Tensor, nn.Parameter)]
+        self._their_parts = [vars(x).copy() for x in self._quantized]
+        self._tensors = [x for weight in weights for x in plain_tensors(weight)]
+        self._memory = [x.detach() for x in self._tensors]
+        self.weight_bytes = sum(x.nbytes for x in self._tensors)
 
     def has_changed(self) -> bool:
         with torch._C.DisableTorchFunction():
-            try:  # Objects are compared by identity first, so only a new tensor is looked at.
-                return self._live != self._seen or self._addresses != self._addresses_now()
-            except RuntimeError:
+            try:  # Objects are compared by identity first, so only a new array is looked at.
+                return (
+                    self._live != self._seen
+                    or list(map(vars, self._quantized)) != self._their_parts
+                    or not all(map(Tensor.is_set_to, self._tensors, self._memory))
+                )
+            except (RuntimeError, ValueError):
                 return True
-
-    def _addresses_now(self) -> list[int]:
-        return list(map(Tensor.data_ptr, self._tensors))
 
 
 def plain_tensors(weight: Any) -> list[Tensor]:

@@ -5,7 +5,7 @@ Pickles hold the paths of this module's classes, which must stay importable.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 from weakref import ref
@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, StaticLayer
 
 from sfi_cuda._local.cache import LocalCache
+from sfi_cuda.integrations.transformers._host_layers import CountsEdits
 
 if TYPE_CHECKING:
     from sfi_cuda.integrations.transformers._pass import Pass
@@ -58,13 +59,16 @@ class Shared:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.edits = [_Edit(*edit) for edit in state["edits"]]
 
+    def as_host_counts(self, edits: int) -> int:
+        """The host's layers count from -1 after a reset."""
+        resets = [i for i, edit in enumerate(self.edits[:edits]) if edit.argument is None]
+        return edits - (resets[-1] + 2 if resets else 0)
+
     def require_level(self, paged: list[PagedLayer], others: list[Any]) -> None:
         """Checks, before a step, that all layers have been asked for all edits."""
         if not (self.edits or any(layer.edit_count for layer in others)):
             return
-        # The host's layers count from -1 after a reset.
-        resets = [i for i, edit in enumerate(self.edits) if edit.argument is None]
-        count = len(self.edits) - (resets[-1] + 2 if resets else 0)
+        count = self.as_host_counts(len(self.edits))
         if any(layer.edit_count != len(self.edits) for layer in paged) or any(
             layer.edit_count != count for layer in others
         ):
@@ -74,14 +78,28 @@ class Shared:
         for layer in (*paged, *others):
             layer.edit_count = 0
 
+    def watch(self, tensors: Iterable[Tensor]) -> None:
+        """The pages now hold what these do, so an edit to them would be lost."""
+        self.stale_copies += [(ref(x), x._version) for x in tensors if not x.is_inference()]
+
     def require_no_late_edit(self) -> None:
         self.stale_copies = [(x, version) for x, version in self.stale_copies if x() is not None]
         if any((held := x()) is not None and held._version != n for x, n in self.stale_copies):
             self.stale_copies = []
             raise ValueError(
-                "keys or values that were taken from the StaticCache before its last step were "
-                "edited, and the cache does not have that edit: take them from the layer again"
+                "keys or values were edited after a step of their cache had begun, and the cache "
+                "does not have that edit: take them from the layer again between steps"
             )
+
+
+def require_level_hybrid(layers: list[Any]) -> None:
+    """For a cache that is read in again, because some of its layers have left the pages."""
+    counts = {layer.edit_count for layer in layers if isinstance(layer, CountsEdits)}
+    for layer in (x for x in layers if counts and isinstance(x, PagedLayer)):
+        own = layer.edit_count
+        counts.add(layer.shared.as_host_counts(own) if layer.is_paged else own)
+    if len(counts) > 1:
+        raise ValueError(_PARTLY_EDITED)
 
 
 def _or_unpaged(is_edit: bool) -> Callable[[_Method], _Method]:
@@ -92,9 +110,12 @@ def _or_unpaged(is_edit: bool) -> Callable[[_Method], _Method]:
         def choose(self: PagedLayer, *args: Any, **kwargs: Any) -> Any:
             if self.unpaged is None:
                 return method(self, *args, **kwargs)
-            if is_edit:
-                self._leave_pages()
-            return getattr(self.unpaged, method.__name__)(*args, **kwargs)
+            if not is_edit:
+                return getattr(self.unpaged, method.__name__)(*args, **kwargs)
+            length = int(self._leave_pages().get_seq_length())
+            getattr(self.unpaged, method.__name__)(*args, **kwargs)
+            self.edit_count += method.__name__ != "crop" or self.get_seq_length() != length
+            return None
 
         return cast("_Method", choose)
 
@@ -158,8 +179,7 @@ class PagedLayer(CacheLayerMixin):
             for x, own in zip(given, held, strict=True):
                 if x.requires_grad > own.requires_grad or not torch.equal(x, own):
                     return False
-            if self.is_compileable:
-                self.shared.stale_copies += [(ref(x), x._version) for x in given]
+            self.shared.watch(given)
         self.unpaged = None
         return True
 
@@ -189,6 +209,7 @@ class PagedLayer(CacheLayerMixin):
         if not (self.is_compileable and self.is_paged):
             self.unpaged = self._empty_stock()
             self._leave_pages()
+            self.edit_count = -1
             return
         # A reset also mends a cache whose layers were edited differently.
         edits, self.unpaged, self.shared.stale_copies = self.shared.edits, None, []
@@ -252,6 +273,7 @@ class PagedLayer(CacheLayerMixin):
     def _leave_pages(self) -> Any:
         unpaged = self._unpage()
         if self.is_paged:
+            self.edit_count = self.shared.as_host_counts(self.edit_count)
             del self.shared, self.owner
         return unpaged
 

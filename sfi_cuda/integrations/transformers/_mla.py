@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sfi_cuda._core.gradients import without_gradient
 from sfi_cuda._core.latent import Projection
 from sfi_cuda._core.layer import AttentionOptions
 from sfi_cuda._local.steps import Chain, Prefill, Step
-from sfi_cuda.integrations.transformers._inspect import has_users_hook, hooks_of, runs_stock_linear
+from sfi_cuda.integrations.transformers._inspect import has_users_code, hooks_of, runs_stock_linear
 from sfi_cuda.integrations.transformers._override import Override
 
 _PROBES = 4
@@ -56,7 +57,7 @@ class KeepLatent(Override):
         if runs_stock_linear(module):
             weight: Tensor = module.weight
             return weight
-        return self._matrix_by_running(module, like)
+        return without_gradient(self._matrix_by_running(module, like), *module.parameters())
 
     @torch.no_grad()
     def _matrix_by_running(self, module: nn.Module, like: Tensor) -> Tensor:
@@ -66,8 +67,8 @@ class KeepLatent(Override):
         """
         if any("adapter_names" in getattr(x, "keywords", ()) for x in hooks_of(module)):
             raise ValueError("kv_b_proj cannot be absorbed with adapter_names, one for each row")
-        if has_users_hook(module):  # It might treat each row or position differently.
-            raise ValueError("kv_b_proj cannot be absorbed while it has a hook or its own forward")
+        if has_users_code(module):  # It might treat each row or position differently.
+            raise ValueError("kv_b_proj cannot be absorbed while it has a hook or code of its own")
         if self._computed is not None:
             probes, results, matrix = self._computed
             is_alike = (probes.dtype, probes.device) == (like.dtype, like.device)

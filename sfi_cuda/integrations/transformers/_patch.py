@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from sfi_cuda.config import Config
 from sfi_cuda.integrations.transformers import _file, _gemma4
 from sfi_cuda.integrations.transformers._attention import NAMES
 from sfi_cuda.integrations.transformers._forward import Forward, ModelForward
-from sfi_cuda.integrations.transformers._generate import CompileOnlyDecoding, Generate
+from sfi_cuda.integrations.transformers._generate import CompileOnlyDecoding, Generate, NoteDrafts
 from sfi_cuda.integrations.transformers._layer import PagedLayer
 from sfi_cuda.integrations.transformers._mla import KeepLatent
 from sfi_cuda.integrations.transformers._override import Override
@@ -60,7 +61,11 @@ class _Patch:
         self.forward = Forward(decoder, self.planner, replayer, linear)
         self.generate = Generate(model, self.forward)
         self._overrides = [self.forward, self.generate, ModelForward(model, decoder, linear)]
-        self._overrides += [CompileOnlyDecoding(model), _ContinuousBatching(self)]
+        self._overrides += [
+            NoteDrafts(model),
+            CompileOnlyDecoding(model),
+            _ContinuousBatching(self),
+        ]
         self._overrides += map(KeepLatent, self._latent)
         if hasattr(decoder, _gemma4.SLICES):
             self._overrides.append(_gemma4.KeepLastQueries(decoder, _gemma4.SLICES))
@@ -109,13 +114,14 @@ class _ContinuousBatching(Override):
             self._resume()
             raise
 
-        def stop(*args: Any, **kwargs: Any) -> None:
+        def end(method: Any, *args: Any, **kwargs: Any) -> None:
             try:
-                type(manager).stop(manager, *args, **kwargs)
+                method(manager, *args, **kwargs)
             finally:
                 self._resume()
 
-        manager.stop = stop
+        for name in {"stop", "destroy"}.intersection(dir(manager)):
+            setattr(manager, name, partial(end, getattr(type(manager), name)))
         return manager
 
     def _resume(self) -> None:

@@ -88,7 +88,9 @@ class Planner:
         owner, generation = shared.owner, generation_of(self._decoder, inputs.cache)
         end = mask.shape[1]
         width = end - inputs.tokens.shape[1]
-        if generation is None or (inputs.ids is None and end - width > 1):
+        if generation is None or (
+            end - width > 1 and not (generation.splits_passes and inputs.ids is not None)
+        ):
             prompt_end = end if end - width > 1 or not width else width
         else:
             prompt_end = min(max(generation.prompt_width, width), end)

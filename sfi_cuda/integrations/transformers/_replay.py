@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -35,7 +36,9 @@ Decoder = Callable[[Decode, Keywords], Any]
 # up whatever libraries set up at their first call.
 _EAGER_STEPS = 4
 _WORTH_IT = 16  # replays. After a recording that served fewer, the next waits twice as long.
-_NOT_YET = "it was not yet recorded and checked"
+_NOT_YET = "it was not yet recorded and checked, or its shapes still changed"
+# A tape keeps every intermediate tensor. It may take this much, plus an eighth of the weights.
+_TAPE_BYTES = 128 << 20
 
 
 class Replayer:
@@ -116,19 +119,19 @@ class _Replay:
                 self._patience = (
                     _EAGER_STEPS if recording.replays >= _WORTH_IT else 2 * self._patience
                 )
-            is_growing = self._repeats == 1 and bool(state)
             self._signature, self._recording, self._repeats = signature, None, 1
-            reason = "its sliding windows are still growing" if is_growing else _NOT_YET
-            return decode(step, inputs.kwargs), reason
+            return decode(step, inputs.kwargs), _NOT_YET
 
         self._repeats += 1
         if recording is None:
-            if self._repeats > self._patience:
-                self._record(decode, step, inputs.cache, keywords, found)
+            is_due = self._repeats > self._patience
+            refusal = self._record(decode, step, inputs.cache, keywords, found) if is_due else None
             # The first replay is the next step's, where a number that was frozen is out of date.
-            return decode(step, inputs.kwargs), self.refusal or _NOT_YET
+            output = decode(step, inputs.kwargs)
+            self.refusal = refusal  # Only now is it clear that the input was not at fault.
+            return output, refusal or _NOT_YET
         leaves, after = recording.replay(step, keywords, state)
-        if recording.replays > 1:
+        if recording.is_checked:
             _host_layers.assign(found.host_layers, after)
             step.plan.count_as(recording.step.plan)
             leaves = [inputs.cache if x is Cache else x for x in leaves]
@@ -137,21 +140,24 @@ class _Replay:
         output = decode(step, inputs.kwargs)
         expected = [*_flattened(output)[0], *_host_layers.state_of(found.host_layers).values()]
         actual = [*leaves, *after.values()]
-        if len(actual) != len(expected) or not all(map(_agree, actual, expected)):
+        recording.is_checked = len(actual) == len(expected) and all(map(_agree, actual, expected))
+        if not recording.is_checked:
             self._recording, self.refusal = None, "its first replay differed from an eager step"
         return output, self.refusal or _NOT_YET
 
     def _record(
         self, decode: Decoder, step: Decode, cache: Any, keywords: Keywords, found: Adopted
-    ) -> None:
-        self.refusal = users_code_in(self._decoder)
+    ) -> str | None:
+        """Returns why it cannot."""
         if any(isinstance(x, StaticSlidingWindowLayer) for x in found.host_layers):
-            self.refusal = "its static sliding windows count on the host"
-        if self.refusal is None:
-            try:
-                self._recording = _Recording(self._decoder, decode, step, cache, keywords, found)
-            except CaptureError as error:
-                self.refusal = str(error)
+            return "its static sliding windows count on the host"
+        if refusal := users_code_in(self._decoder, cache):
+            return refusal
+        try:
+            self._recording = _Recording(self._decoder, decode, step, cache, keywords, found)
+        except CaptureError as error:
+            return str(error)
+        return None
 
     def _signature_of(self, step: Decode, keywords: Keywords, state: State) -> object:
         """All that a recording freezes, beside the model."""
@@ -180,7 +186,8 @@ class _Recording:
         keywords: Keywords,
         found: Adopted,
     ) -> None:
-        self.watch, self.step, self.replays = Watch(decoder), step.frozen(), 0
+        self.watch, self.step = Watch(decoder), step.frozen()
+        self.replays, self.is_checked = 0, False
         device, host = step.after.mask.device, found.host_layers
         self._position = torch.full((), found.shared.owner.width, device=device)
         self._keywords = tree_map_only(Tensor, torch.clone, keywords)
@@ -193,8 +200,11 @@ class _Recording:
             _host_layers.assign(host, self._before)
             for layer in asked:
                 layer.get_seq_length = self._position.clone
-            capture = graphs.capture if is_cuda else tape.capture
-            self._replay, output = capture(lambda: decode(self.step, self._keywords), device)
+            run = partial(decode, self.step, self._keywords)
+            room = _TAPE_BYTES + self.watch.weight_bytes // 8
+            self._replay, output = (
+                graphs.capture(run, device) if is_cuda else tape.capture(run, room)
+            )
             self._after = _host_layers.state_of(host)
         finally:
             for layer in asked:
