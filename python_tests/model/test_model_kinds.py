@@ -45,6 +45,18 @@ def test_a_covering_budget_gives_the_stock_logits(kind, options):
     assert_like_stock(build(kind), **options)
 
 
+@pytest.mark.parametrize("family", ["stablelm", "nemotron"])
+def test_decoder_layers_that_drop_their_keywords(family):
+    model = build(family, head_dim=16, partial_rotary_factor=0.5)
+    assert_like_stock(model, count=9)
+    assert not any(module._forward_pre_hooks for module in model.modules())
+    with patch(model, SCOUTING):
+        patch(model, budget=None).__exit__()
+        twin = copy.deepcopy(model)
+    generate(twin, [prompt(140)], 12)
+    assert min(sfi_cuda.stats(twin).fast_steps, sfi_cuda.stats(twin).replayed_steps) > 0
+
+
 @every_kind
 def test_steps_follow_the_method(kind):
     stats = assert_follows_the_method(build(kind), [prompt(140)], 14, SCOUTING)

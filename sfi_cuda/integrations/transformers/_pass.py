@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
 from weakref import ref
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from sfi_cuda._local.steps import Chain, Step
 from sfi_cuda.integrations.transformers._layer import PagedLayer
@@ -45,3 +46,11 @@ class Pass:
             self.attended.append(-self._readers if layer.number in self.attended else layer.number)
             return layer, self.attended[-1]
         return None
+
+
+def hand_on_pass(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A hook for attention modules whose decoder layers drop their keywords, as StableLM's do."""
+    layers = getattr(kwargs.get("cache", kwargs.get("past_key_values")), "layers", ())
+    paged = next((x for x in layers if isinstance(x, PagedLayer) and x.is_paged), None)
+    running = None if paged is None else paged.shared.running
+    return args, kwargs if running is None else kwargs | {"sfi_pass": running}

@@ -29,6 +29,7 @@ from sfi_cuda.integrations.transformers._generate import CompileOnlyDecoding, Ge
 from sfi_cuda.integrations.transformers._layer import PagedLayer
 from sfi_cuda.integrations.transformers._mla import KeepLatent
 from sfi_cuda.integrations.transformers._override import Override
+from sfi_cuda.integrations.transformers._pass import hand_on_pass
 from sfi_cuda.integrations.transformers._planner import Planner
 from sfi_cuda.integrations.transformers._replay import Replayer
 
@@ -54,6 +55,7 @@ class _Patch:
         self.planner = Planner(self.decoder, config, boundaries, bool(self._latent))
         self.paged: list[int] = []
         """The numbers of the full-attention layers."""
+        self._hooked: list[nn.Module] = []
 
     def install(self) -> None:
         model, decoder, (replay, cuda_graph, linear) = self.model, self.decoder, self._switches
@@ -73,12 +75,19 @@ class _Patch:
         setattr(model, _ATTRIBUTE, self)
         for override in self._overrides:
             override.install()
+        self.hook(self._hooked)
         self.set_active(True)
+
+    def hook(self, attentions: list[nn.Module]) -> None:
+        self._hooked = attentions
+        self._hooks = [
+            x.register_forward_pre_hook(hand_on_pass, with_kwargs=True) for x in attentions
+        ]
 
     def remove(self) -> None:
         delattr(self.model, _ATTRIBUTE)
         self.set_active(False)
-        for override in self._overrides:
+        for override in (*self._overrides, *self._hooks):
             override.remove()
 
     def set_active(self, is_active: bool) -> None:
@@ -167,7 +176,11 @@ def install(
             raise ValueError("model shares its config with a patched model: give it a copy")
         new = _Patch(model, config, boundaries, switches or Switches())
         new.install()
-        layers = _probe(model, config)
+        try:
+            layers = _probe(model, config)
+        except ValueError:  # Perhaps only because its layers do not hand the pass on.
+            new.hook([x for x in new.decoder.modules() if type(x).__name__.endswith("Attention")])
+            layers = _probe(model, config)
         new.planner.too_wide, new.paged = layers.too_wide, sorted(layers.by_number)
         new.forward.tally = None
     except BaseException:
