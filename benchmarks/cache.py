@@ -25,13 +25,14 @@ import sfi_cuda
 from sfi_cuda import Config, ops
 from sfi_cuda._selftest.workload import Workload
 from sfi_cuda._tools.bench.kernels import SHAPES
-from sfi_cuda._tools.bench.memory import resident
 from sfi_cuda._tools.bench.timing import Machine
-from sfi_cuda._tools.cli.document import read_document
+from sfi_cuda._tools.documents import read_document
+from sfi_cuda._tools.driver import Models
 from sfi_cuda._tools.eval import intervals
 from sfi_cuda._tools.eval.measure import Examiner, Text, divergence
 from sfi_cuda._tools.eval.runner import Runner
 from sfi_cuda._tools.eval.tasks import MAX_QUESTIONS, make_documents
+from sfi_cuda._tools.memory import resident
 
 
 def kernel(args: argparse.Namespace) -> None:
@@ -135,7 +136,7 @@ def quality(args: argparse.Namespace) -> None:
     documents = make_documents(
         read_document(args.text), tokenizer, args.length, 4, MAX_QUESTIONS, args.seed
     )
-    runner = Runner(model, tokenizer)
+    runner = Runner(Models(model, tokenizer))
     plain: list[bool] = []
     fp8: list[bool] = []
     distances: dict[int | None, list[float]] = {2048: [], None: []}

@@ -1,4 +1,4 @@
-"""Asks examples/serve.py a question.
+"""Asks `sfi-cuda serve` a question.
 
 usage: python examples/client.py MODEL QUESTION [PORT]
 """

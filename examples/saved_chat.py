@@ -17,19 +17,18 @@ model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 sfi_cuda.patch(model)
 
 messages = [{"role": "system", "content": Path(document).read_text(encoding="utf-8-sig")}]
-# The file checks the model and the settings. That it is this document's is up to you.
-if not Path(file).exists():
-    start = tokenizer.apply_chat_template(messages, return_tensors="pt")
-    with torch.no_grad():
-        sfi_cuda.save_cache(model, model(**start, logits_to_keep=1).past_key_values, file)
+start = tokenizer.apply_chat_template(messages, return_tensors="pt").input_ids
+# If the document has changed since the file was saved, it is read from there on.
+cache = sfi_cuda.load_cache(model, file) if Path(file).exists() else None
+cache = sfi_cuda.prefill(model, start, cache)
+sfi_cuda.save_cache(model, cache, file)
 
 for question in questions:
     messages.append({"role": "user", "content": question})
     inputs = tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt"
     )
-    # Only the turns after the document are read.
-    cache = sfi_cuda.load_cache(model, file)
+    # Only what the cache does not hold yet is read.
     output = model.generate(**inputs, past_key_values=cache, max_new_tokens=24, do_sample=False)
     answer = tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
     messages.append({"role": "assistant", "content": answer})

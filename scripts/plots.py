@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from transformers import AutoTokenizer
 
 import sfi_cuda
-from sfi_cuda._tools.bench.models import Source, Stepper
+from sfi_cuda._tools.loading import Source
 
 _DOCS = Path(__file__).resolve().parents[1] / "docs"
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,13 +38,13 @@ def speed(args: argparse.Namespace) -> Figure:
 
 
 def selection(args: argparse.Namespace) -> Figure:
-    source = Source(_MODEL, _MODEL, torch.float32, torch.device("cpu"), random_weights=False)
+    source = Source(_MODEL, _MODEL, torch.float32, torch.device("cpu"))
     ids = torch.tensor(AutoTokenizer.from_pretrained(_MODEL).encode(topics["types"], verbose=False))
-    stepper = Stepper(source.twin(source.load(), sfi_cuda.Config(budget=256)))
-    stepper(ids[None, :_PROMPT])
-    with sfi_cuda.trace(stepper.model, [_LAYER]) as steps:
+    driver = source.load().driver(sfi_cuda.Config(budget=256))
+    driver.feed(ids[None, :_PROMPT])
+    with sfi_cuda.trace(driver.model, [_LAYER]) as steps:
         for token in ids[_PROMPT : _PROMPT + _STEPS]:
-            stepper(token[None, None])
+            driver.feed(token[None, None])
 
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes, marks = figure.subplots(), {}

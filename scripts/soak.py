@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import sfi_cuda
-from sfi_cuda._tools.bench.memory import resident
+from sfi_cuda._tools.memory import resident
 
 _ALLOWED = 2  # MiB; one leaked cache of average length has 4
 

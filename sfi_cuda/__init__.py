@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from importlib import import_module
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from os import PathLike
     from types import ModuleType
 
-    from torch import nn
+    from torch import Tensor, nn
 
     from sfi_cuda import ops
     from sfi_cuda._core.boundaries import Tokenizer
@@ -26,9 +27,11 @@ __all__ = [
     "Config",
     "Stats",
     "cmake_prefix_path",
+    "decoding",
     "load_cache",
     "ops",
     "patch",
+    "prefill",
     "save_cache",
     "stats",
     "trace",
@@ -47,6 +50,7 @@ def patch(
     replay: bool = True,
     cuda_graph: bool = True,
     linear: bool = True,
+    prefix_cache: int | None = None,
     **settings: Any,
 ) -> AbstractContextManager[Any]:
     """Makes a transformers model decode with Slow-Fast Inference, from now on.
@@ -54,15 +58,21 @@ def patch(
     `tokenizer` tells which tokens end a sentence; by default it is loaded from the model's name or
     folder. Decode steps are recorded once and replayed, unless `replay` is False; `cuda_graph`
     turns that off on CUDA alone. On the CPU, linear layers run on faster kernels unless `linear` is
-    False. Other keywords replace fields of `config`. Patching again replaces the settings. In a
-    `with` statement, the patch ends with the block.
+    False. With `prefix_cache`, `generate` keeps that many tokens of earlier calls, and reads only
+    what is new in a prompt. Other keywords replace fields of `config`. Patching again replaces the
+    settings. In a `with` statement, the patch ends with the block.
     """
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"config is a {type(config).__name__}, but must be an sfi_cuda.Config")
-    switches = _host().Switches(replay, cuda_graph, linear)
-    for name, switch in switches._asdict().items():
+    for name, switch in {"replay": replay, "cuda_graph": cuda_graph, "linear": linear}.items():
         if not isinstance(switch, bool):
             raise TypeError(f"{name} is {switch!r}, but must be True or False")
+    tokens = 0 if prefix_cache is None else prefix_cache
+    if isinstance(tokens, bool) or not isinstance(tokens, Integral):
+        raise TypeError(f"prefix_cache is {prefix_cache!r}, but must be a number of tokens")
+    if tokens < 0:
+        raise ValueError(f"prefix_cache is {tokens}, but must be at least 0")
+    switches = _host().Switches(replay, cuda_graph, linear, int(tokens))
     scope: AbstractContextManager[Any] = _host().patch(
         model, tokenizer, replace(config or Config(), **settings), switches
     )
@@ -92,15 +102,32 @@ def trace(
     return scope
 
 
+def prefill(model: nn.Module, input_ids: Tensor, cache: Any = None) -> Any:
+    """Returns a cache that holds these tokens, for `generate` or `save_cache`.
+
+    Given a `cache`, it keeps the start that the two have in common, and reads only the rest.
+    """
+    return _host().prefill(model, input_ids, cache)
+
+
+def decoding(model: nn.Module) -> AbstractContextManager[None]:
+    """In this `with` block, each token of a forward pass takes the decode step that it would alone.
+
+    So one pass scores a text as decoding would see it. The block's passes must share one cache.
+    """
+    scope: AbstractContextManager[None] = _host().decoding(model)
+    return scope
+
+
 def save_cache(model: nn.Module, cache: Any, path: str | PathLike[str]) -> None:
-    """Writes a patched model's cache as a safetensors file, which appears whole or not at all."""
+    """Writes a patched model's cache as a safetensors file, which only its owner can read."""
     _host().save_cache(model, cache, Path(path))
 
 
 def load_cache(model: nn.Module, path: str | PathLike[str]) -> Any:
     """Opens `save_cache`'s file as a `DynamicCache` on the model's devices. It runs no code.
 
-    It refuses the file of another model, or of other settings than the model is patched with.
+    It refuses the file of a model that differs in any weight, and one of another `cache_dtype`.
     """
     return _host().load_cache(model, Path(path))
 

@@ -6,11 +6,11 @@ from types import ModuleType
 _OLDEST_TRANSFORMERS = (5, 17)
 
 
-def require(module: str, extra: str) -> ModuleType:
+def require(module: str, extra: str, purpose: str = "this") -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise ImportError(f"this needs {module} ({error}): {_advice(extra)}") from error
+        raise ImportError(f"{purpose} needs {module} ({error}): {_advice(extra)}") from error
 
 
 def require_transformers() -> None:

@@ -13,7 +13,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import sfi_cuda
-from sfi_cuda._tools.ask import reader
+from sfi_cuda._tools import driver
+from sfi_cuda._tools.ask import answer
 from sfi_cuda._tools.ask.template import Template
 from sfi_cuda._tools.cli import main
 from sfi_cuda._tools.terminal import printable
@@ -34,9 +35,9 @@ def refusal(capsys, *arguments):
     return line
 
 
-def from_scratch(folder, messages):
+def from_scratch(folder, messages, budget=32):
     model, tokenizer = (x.from_pretrained(folder) for x in (AutoModelForCausalLM, AutoTokenizer))
-    sfi_cuda.patch(model, budget=32, recent=32)
+    sfi_cuda.patch(model, budget=budget, recent=32)
     inputs = tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt"
     )
@@ -62,22 +63,42 @@ def test_several_questions_read_the_document_once(capsys, make_talker, document,
     assert len(re.findall(r"Reading \d+ tokens +0%", report)) == 1
 
 
-def test_a_prompt_cache_serves_only_what_it_was_made_for(capsys, make_talker, talker, document):
-    option = f"--prompt-cache={document}.cache"
-    (first,), report = answers(capsys, talker, document, "Who sat?", option)
-    (second,), report = answers(capsys, talker, document, "Who sat?", option)
-    assert second["text"] == first["text"]
-    assert "Reading" not in report
+@pytest.mark.parametrize("family", ["llama", "granitemoehybrid with mamba"])
+def test_a_prompt_cache_follows_its_document(capsys, make_talker, document, family):
+    talker, option = make_talker("talker", family), f"--prompt-cache={document}.cache"
+    text = Path(document).read_text() * 2
 
-    stored, command = Path(f"{document}.cache").read_bytes(), [document, "Why?", option, *SMALL]
-    assert "another model" in refusal(
-        capsys, "generate", make_talker("other", rms_norm_eps=0.1), *command
+    def tokens_read(text, *options):
+        Path(document).write_text(text)
+        with mock.patch.object(driver, "_SHOWN_TOKENS", 0):
+            (cached,), report = answers(capsys, talker, document, "Who sat?", option, *options)
+        assert (
+            cached["text"] == answers(capsys, talker, document, "Who sat?", *options)[0][0]["text"]
+        )
+        return sum(map(int, set(re.findall(r"Reading (\d+)", report))))
+
+    assert tokens_read(text) > len(text)
+    assert tokens_read(text) == tokens_read(text, "--sink=9") == 0
+    assert 0 < tokens_read(text + "A bird flew.") < 40
+    assert tokens_read(text + "A bird flew.") == 0
+    assert tokens_read(text.replace("cat", "rat", 1)) > 500
+    assert tokens_read(text, "--system=Hi") > 500
+
+
+def test_a_prompt_cache_of_anything_else_is_refused_and_kept(capsys, make_talker, talker, document):
+    path = Path(f"{document}.cache")
+    command = [document, "Why?", f"--prompt-cache={path}", "--system=" + "Be brief. " * 60]
+    answers(capsys, talker, *command)
+    stored, remedy = path.read_bytes(), "Name another --prompt-cache"
+    assert re.search(
+        f"another model.*{remedy}", refusal(capsys, "generate", make_talker("b"), *command)
     )
-    assert "budget was 32" in refusal(capsys, "generate", talker, *command, "--budget=none")
-    assert "system prompt" in refusal(capsys, "generate", talker, *command, "--system=Hi")
-    Path(document).write_text(Path(document).read_text().replace("cat", "rat", 1))
-    assert "another document" in refusal(capsys, "generate", talker, *command)
-    assert Path(f"{document}.cache").read_bytes() == stored
+    Path(document).write_text("Nine barges wait below the weir for the tide to turn.")
+    assert re.search(f"another document.*{remedy}", refusal(capsys, "generate", talker, *command))
+    assert path.read_bytes() == stored
+    path.write_text("notes")
+    assert remedy in refusal(capsys, "generate", talker, *command)
+    assert path.read_text() == "notes"
 
 
 @pytest.mark.parametrize("settings", [[], ["--set=cache_dtype=fp8"]])
@@ -113,7 +134,7 @@ def test_a_model_cannot_drive_the_terminal(capsys, talker, document):
 
 def test_a_document_that_spells_a_special_token_stays_text(talker):
     tokenizer = AutoTokenizer.from_pretrained(talker)
-    template = Template(tokenizer, None, AutoConfig.from_pretrained(talker), 1)
+    template = Template(tokenizer, None, AutoConfig.from_pretrained(talker), {})
     ids = template.encode([template.question("Why?", "It says <end> here.")])
     assert ids.count(tokenizer.eos_token_id) == 1
     assert "It says <end> here." in tokenizer.decode(ids, skip_special_tokens=True)
@@ -122,33 +143,31 @@ def test_a_document_that_spells_a_special_token_stays_text(talker):
 def test_a_chat_goes_on_after_ctrl_c_and_after_a_question_that_is_too_long(
     capsys, monkeypatch, talker, document
 ):
-    put, said = reader._Streamer.put, []
+    put, said = answer._Stream.put, []
 
     def interrupted(self, value):
         if len(self.arrivals) == 3 and not said:
-            said.append(self.tokenizer.decode(self._answer.tokens))
+            said.append(self._tokenizer.decode(self._answer.tokens))
             raise KeyboardInterrupt
         put(self, value)
 
-    monkeypatch.setattr(reader._Streamer, "put", interrupted)
+    monkeypatch.setattr(answer._Stream, "put", interrupted)
     monkeypatch.setattr(
         sys, "stdin", io.StringIO(f"Who sat?\r\n\n{'x' * 3000}\nAnd then, who ran?\n")
     )
-    assert main(["chat", talker, document, *SMALL]) == 0
+    assert main(["chat", talker, document, *SMALL, "--budget=none"]) == 0
     out, err = capsys.readouterr()
     turns = [
         {"role": "assistant", "content": said[0]},
         {"role": "user", "content": "And then, who ran?"},
     ]
-    expected = from_scratch(talker, [asking(document, "Who sat?"), *turns])
+    expected = from_scratch(talker, [asking(document, "Who sat?"), *turns], None)
     assert out == printable(f"{said[0]}\n{expected}\n")
     assert "Stopped." in err
     assert "That question is left out" in err
 
 
 def test_what_a_model_would_silently_get_wrong_is_refused(capsys, make_talker, document):
-    deaf = make_talker("deaf", template="{{ messages[-1].content }}")
-    assert "system prompt out" in refusal(capsys, "generate", deaf, document, "Why?", "--system=Hi")
     small = make_talker("small", vocab_size=200)
     assert "the model has only 200" in refusal(capsys, "generate", small, document, "Why?")
 

@@ -14,10 +14,11 @@ import sfi_cuda
 from sfi_cuda import _native
 from sfi_cuda._tools import stock
 from sfi_cuda._tools.bench import peers
-from sfi_cuda._tools.bench.models import Prompt
 from sfi_cuda._tools.bench.names import OPS
+from sfi_cuda._tools.bench.prompt import Prompt
 from sfi_cuda._tools.bench.static import time_backends
 from sfi_cuda._tools.cli import main
+from sfi_cuda._tools.driver import Driver, Models
 
 SMALL = ["--device", "cpu", "--batch", "2", "--context", "512"]
 SETTINGS = ["--set=budget=32", "--set=recent=16", "--set=min_fast_steps=2"]
@@ -121,26 +122,25 @@ def test_linear(capsys, folder, flags, dtype):
 
 
 def test_a_static_stepper_holds_the_prompt():
-    model = build()
-    prompt = Prompt(model, torch.arange(1, 41), 40, 5, synthetic=False)
-    growing, static = prompt.stepper(model, 3).cache, prompt.static_stepper(model, 3).cache
+    stock = Driver(build(), None)
+    prompt = Prompt(Models(stock.model, None), torch.arange(1, 41), 40, 5, synthetic=False)
+    growing, static = prompt.fill(stock, 3).cache, prompt.fill_static(stock, 3).cache
     assert (static.get_seq_length(), static.layers[1].keys.shape[2]) == (40, 45)
     assert torch.equal(static.layers[1].keys[:, :, :40], growing.layers[1].keys)
 
 
 def test_each_back_end_of_sdpa_is_compiled_anew(capsys):
     """The CPU has only flash. The others would seem to run if they reused its code."""
-    stepper = Prompt(build(), torch.arange(1, 41), 40, 5, synthetic=False).static_stepper(
-        build(), 2
-    )
-    assert list(time_backends(stepper)) == ["flash"]
+    prompt = Prompt(Models(build(), None), torch.arange(1, 41), 40, 5, synthetic=False)
+    assert list(time_backends(prompt.fill_static(Driver(build(), None), 2))) == ["flash"]
     assert "cuDNN is left out" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v2"])
 def test_a_synthetic_prompt_has_its_length(family):
     model = build(family)
-    cache = Prompt(model, torch.arange(1, 17), 300, 0, synthetic=True).stepper(model, 3).cache
+    prompt = Prompt(Models(model, None), torch.arange(1, 17), 300, 0, synthetic=True)
+    cache = prompt.fill(Driver(model, None), 3).cache
     assert [layer.get_seq_length() for layer in cache.layers] == [300, 300]
     assert len(cache.layers[1].keys) == 3
 

@@ -1,13 +1,18 @@
 import codecs
+import io
 import re
+import zipfile
 from pydoc_data.topics import topics
 
+import matplotlib
 import pytest
+from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.figure import Figure
 
 from sfi_cuda import ops
 from sfi_cuda._native import kernels
 from sfi_cuda._tools.cli import check, main
-from sfi_cuda._tools.cli.document import read_document
+from sfi_cuda._tools.documents import read_document
 
 TEXT = "Zoë's café opened in 1923.\n\nIt sells 茶.\n"
 CRLF = TEXT.replace("\n", "\r\n")
@@ -24,8 +29,6 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
         TEXT.replace("é", "e\u0301").encode(),
         codecs.BOM_UTF16_LE + CRLF.encode("utf-16-le"),
         codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
-        TEXT.encode("utf-16-le"),
-        TEXT.encode("utf-16-be"),
         TEXT.encode("utf-32"),
     ],
 )
@@ -35,11 +38,73 @@ def test_every_encoding_gives_the_same_text(tmp_path, data):
 
 
 @pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("crème", "cp1252"),
+        ("It\u2019s £5.", "cp1252"),
+        ("Zoë says “hi”", "cp1252"),
+        ("Größe und Übermaß", "cp1252"),
+        ("Привет, как дела? Это тестовый документ.", "cp1251"),
+        ("これは日本語の文書です。", "shift_jis"),
+        ("# coding: latin-1\né", "utf-8"),
+        ("a" * 300_000 + "é", "utf-8"),
+    ],
+    ids=lambda x: ascii(x[:12]),
+)
+def test_older_encodings_are_read_and_named(tmp_path, capsys, text, encoding):
+    (tmp_path / "text").write_bytes(text.encode(encoding))
+    assert read_document(str(tmp_path / "text")) == text
+    assert ("is read as" in capsys.readouterr().err) == (encoding != "utf-8")
+
+
+def pdf_of(*pages):
+    file = io.BytesIO()
+    with matplotlib.rc_context({"pdf.fonttype": 42}), PdfPages(file) as pdf:
+        for text in pages:
+            (page := Figure()).text(0.1, 0.5, text)
+            pdf.savefig(page)
+    return file.getvalue()
+
+
+def test_a_pdf_gives_its_text_and_names_its_scans(tmp_path, capsys):
+    (path := tmp_path / "no suffix").write_bytes(pdf_of("Crème is dear.", "", "It shuts at six."))
+    assert read_document(str(path)).split() == ["Crème", "is", "dear.", "It", "shuts", "at", "six."]
+    assert "give no text: 2." in capsys.readouterr().err
+    path.write_bytes(pdf_of(""))
+    with pytest.raises(ValueError, match="PDF without text"):
+        read_document(str(path))
+
+
+def test_a_docx_gives_its_paragraphs_and_tables(tmp_path):
+    def paragraph(text):
+        return f"<w:p><w:r><w:t>{text}</w:t></w:r></w:p>"
+
+    site, body = "http://schemas.openxmlformats.org", paragraph("Crème &amp; tea")
+    body += f"<w:tbl><w:tr><w:tc>{paragraph('at six')}</w:tc></w:tr></w:tbl>"
+    with zipfile.ZipFile(tmp_path / "a.docx", "w") as file:
+        file.writestr(
+            "_rels/.rels",
+            f'<Relationships xmlns="{site}/package/2006/relationships"><Relationship Id="a" '
+            f'Type="{site}/officeDocument/2006/relationships/officeDocument" '
+            'Target="word/document.xml"/></Relationships>',
+        )
+        file.writestr(
+            "word/document.xml",
+            f'<w:document xmlns:w="{site}/wordprocessingml/2006/main"><w:body>{body}</w:body>'
+            "</w:document>",
+        )
+    assert read_document(str(tmp_path / "a.docx")) == "Crème & tea\n\nat six"
+
+
+@pytest.mark.parametrize(
     ("data", "options", "message"),
     [
         (None, [], "No such file"),
         (b" \n", [], "is empty"),
-        ("café au lait".encode("latin-1"), [], "not UTF-8 or UTF-16"),
+        (TEXT.encode("utf-16-le"), [], "UTF-16 without a byte order mark"),
+        (b"%PDF-1.7\nno more", [], "PDF that is damaged"),
+        (b"PK\3\4 no more", [], "no readable .docx"),
+        (b"\xd0\xcf\x11\xe0\xa1", [], "save it as .docx"),
         (b"\0\0\0\0", [], "not a text file"),
         (b"plain text, then a stray byte\n\n\0", [], "not a text file"),
         ("他是一个人。一天".encode("utf-16-le"), [], "UTF-16"),

@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 
-from sfi_cuda import Stats
+from sfi_cuda import Config, Stats
 from sfi_cuda._tools.ask import comparison
-from sfi_cuda._tools.ask.comparison import MODES, Outcome, contains
-from sfi_cuda._tools.ask.reader import Answer
+from sfi_cuda._tools.ask.answer import Answer
+from sfi_cuda._tools.ask.comparison import Outcome, Result, contains
 from sfi_cuda._tools.ask.verdict import verdict
 from sfi_cuda._tools.cli import main
 
@@ -40,7 +40,10 @@ def test_a_file_as_people_save_it_gives_the_clean_ones_result(compare):
     (out, _), clean = compare("\n".join(LINES).encode())
     assert "Verdict: too short to gain." in out
     assert [len(set(own.values())) for own in texts(clean)] == [1, 1, 1]
-    assert [own["modes"]["sfi"]["right"] for own in clean["prompts"]] == [None, False, None]
+    assert [own["modes"]["sfi"]["right"] for own in clean["prompts"]] == [None] * 3  # all are cut
+    assert out.count("cut off") == 12
+    _, array = compare(json.dumps(list(map(json.loads, LINES)), indent=2).encode("utf-16"))
+    assert texts(array) == texts(clean)
     _, saved = compare(("\r\n" + "\r\n \r\n".join(LINES) + "\r\n").encode("utf-8-sig"))
     assert texts(saved) == texts(clean)
     assert [own["name"] for own in saved["prompts"]] == ["line 2", "line 4", "line 6"]
@@ -56,6 +59,8 @@ def test_a_file_as_people_save_it_gives_the_clean_ones_result(compare):
         ('{"prompt": "a", "Expected": "b"}', "would be ignored"),
         ('[{"role": "assistant", "content": "a"}]', "last message is an answer"),
         ('[{"role": "user"}]', '"messages" must be'),
+        ('[{"role": "user", "content": [{"type": "image_url"}]}]', "a part that is no text"),
+        ('{"prompt": "a", "tools": [{"name": "gauge"}]}', "leaves out the tool gauge"),
         ('[{"role": "tool", "content": "a"}]', "refuses the messages: no tools"),
         ('{"prompt": "a", "expected": {}}', '"expected" must be'),
         ('"\\ud800"', "not valid Unicode"),
@@ -82,10 +87,13 @@ def test_a_budget_that_loses_is_advised_against(compare):
         "--recent=1",
         "--sink=0",
     ]
-    with mock.patch("sfi_cuda._tools.ask.verdict._MOST_KL", 1e-3):  # Random weights care little.
+    with mock.patch(
+        "sfi_cuda._tools.ask.verdict._MOST_MEAN_KL", 1e-3
+    ):  # Random weights care little.
         (out, _), result = compare(LONG.encode(), *options)
     assert result["verdict"] == "use budget=None"
     assert "parts at token" in out
+    assert "SFI loses badly on Who" in out
     assert "Dense:" in out
 
 
@@ -113,39 +121,64 @@ def test_an_interrupted_run_leaves_the_former_results(compare, tmp_path):
     assert (tmp_path / "out.json").read_text() == "former"
 
 
+def result(
+    name="line 1", speed=20, first=0.1, memory=100, fast_steps=9, kl=(0.01,) * 50, right="yyyy"
+):
+    """`right` is by mode: yes, no, or cut off. Dense mode decodes at 10 tokens a second."""
+    figures = {"stock": (5, 0.1, 150), "dense": (10, 0.1, 100), "sfi": (speed, first, memory)}
+    figures["dense again"] = figures["dense"]
+    modes = {}
+    for (mode, (rate, wait, size)), mark in zip(figures.items(), right, strict=True):
+        timing = {"tokens_per_s": rate, "first_token_s": wait}
+        answer = Answer(tokens=[0] * 11, stats=Stats(fast_steps=fast_steps), **timing)
+        modes[mode] = Outcome(answer, size, {"y": True, "n": False}.get(mark))
+    return Result(name, right != "----", modes, list(kl))
+
+
 @pytest.mark.parametrize(
-    ("speed", "fast_steps", "kl", "right", "choice"),
+    ("odd", "choice", "says"),
     [
-        (20, 9, 0.01, (1, 1, 1, 1), "use SFI"),
-        (20, 9, 0.01, (1, 1, 0, 0), "use SFI"),
-        (20, 9, 0.01, (1, 1, 0, 1), "use budget=None"),
-        (20, 9, 0.2, (1, 1, 1, 1), "use budget=None"),
-        (10.2, 9, 0.01, (1, 1, 1, 1), "too short to gain"),
-        (20, 0, 0, (1, 1, 1, 1), "too short to gain"),
-        (None, 0, 0, (1, 1, 1, 1), "too short to gain"),
+        ({}, "use SFI", "1.83x dense mode's speed and 3.50x the stock speed, with 1.00x"),
+        ({}, "use SFI", "Use sfi_cuda.patch(model, budget=512)."),
+        ({"kl": [0.001] * 99 + [3], "right": "----"}, "use budget=None", "badly on line 9"),
+        ({"kl": [0.06] * 9}, "use budget=None", "again with --budget 1024"),
+        ({"kl": [0] * 49 + [0.3], "right": "yyny"}, "use budget=None", "only dense mode got right"),
+        ({"kl": [0] * 49 + [0.3], "right": "yycy"}, "use budget=None", "cut off"),
+        ({"right": "yynn"}, "use SFI", "4 of 5 rightly"),
+        ({"right": "cccc"}, "use SFI", "Not scored, since an answer was cut off"),
+        ({"first": 2.6}, "too short to gain", "1.00x dense mode's speed"),
+        ({"memory": 200}, "too short to gain", "2.00x dense mode's memory"),
     ],
 )
-def test_verdicts(speed, fast_steps, kl, right, choice):
-    assert verdict([outcomes((5, 10, speed, 10), fast_steps, kl, right)]).choice == choice
-
-
-def outcomes(speeds, fast_steps=9, kl=0, right=(1, 1, 1, 1)):
-    def outcome(rate, is_right):
-        answer = Answer(tokens=[0] * 10, tokens_per_s=rate, stats=Stats(fast_steps=fast_steps))
-        return Outcome(answer, 0, bool(is_right), kl=(kl,))
-
-    return dict(zip(MODES, map(outcome, speeds, right), strict=True))
+def test_one_prompt_of_five_can_decide(odd, choice, says):
+    own = verdict([result()] * 4 + [result("line 9", **odd)], Config(budget=512))
+    assert (own.choice, says in " ".join(own.reasons)) == (choice, True)
 
 
 def test_neither_noise_nor_short_prompts_decide():
-    speeds = (5, 10, 20, 10)
-    good, lost = outcomes(speeds), outcomes(speeds, right=(1, 1, 0, 1))
-    unsteady = [outcomes(speeds, right=(1, a, 1, 1 - a)) for a in (0, 1)]
-    assert verdict([good] * 199 + [lost]).choice == "use SFI"
-    assert verdict([good] * 190 + [lost] * 10).choice == "use budget=None"
-    assert verdict(unsteady + [lost] * 2).choice == "use SFI"
-    assert verdict([good] + [outcomes((5, 10, 10, 10), 0)] * 40).choice == "use SFI"
-    assert "the stock model is the fastest" in verdict([outcomes((40, 20, 22, 20))]).reason
+    def choice(results):
+        return verdict(results, Config()).choice
+
+    good, flipped = result(), result(right="yyny")  # Its texts part at a near tie.
+    assert choice([good] * 199 + [flipped]) == "use SFI"
+    assert choice([good] * 190 + [flipped] * 10) == "use budget=None"
+    assert choice([result(right="yyyn"), result(right="ynyy"), flipped, flipped]) == "use SFI"
+    assert choice([good] + [result(speed=10, fast_steps=0)] * 40) == "use SFI"
+    assert choice([result(speed=None, fast_steps=0)]) == "too short to gain"
+
+
+def test_the_verdict_says_what_it_has_not_seen():
+    few, many = (" ".join(verdict([result(right="----")] * n, Config()).reasons) for n in (1, 5))
+    assert "was not checked" in few
+    assert ("evidence is thin" in few, "evidence is thin" in many) == (True, False)
+
+
+def test_the_verdicts_ratio_is_the_tables(compare):
+    (out, _), stored = compare(LINES[0].encode(), "--budget=200", "--recent=64", "--sink=4")
+    seconds = {mode: x["request_s"] for mode, x in stored["prompts"][0]["modes"].items()}
+    assert all(f"| {x:.2f} " in out for x in seconds.values())
+    ours = seconds["dense" if stored["verdict"] == "use budget=None" else "sfi"]
+    assert f"{seconds['stock'] / ours:.2f}x the stock speed" in stored["reason"]
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ BLOCK = re.compile(r"^(?:<!-- (needs .*?) -->\n)?```(\w+)\n(.*?)^```", re.MULTIL
 ELSEWHERE = {
     r"ncu |nsys |scripts/gpu|PYTHONPATH=\S+ python -m emulator": "it needs a GPU; scripts/gpu",
     r"vllm serve|vllm=": "it needs vLLM; scripts/test-vllm",
+    r"sfi-cuda serve": "it runs until it is stopped; test_serve.py",
     r"llama=": "it needs llama.cpp",
     r"pip install": "scripts/check-install",
     r"cmake |build/example": "python_tests/package",
@@ -53,7 +54,7 @@ COMMANDS = [x for *_, code in blocks("sh") for x in code.replace("\\\n", "").spl
 def test_a_command(line, talker, document, tmp_path, monkeypatch):
     for script in re.findall(r"\b(?:scripts|benchmarks)/[\w.-]+", line):
         assert (ROOT / script).exists()
-    if not line.startswith("sfi-cuda "):
+    if not re.match("sfi-cuda (?!serve)", line):
         pytest.skip(next(why for start, why in ELSEWHERE.items() if re.match(start, line)))
     words = [word for word in shlex.split(line, comments=True)[1:] if not word.startswith(">")]
     make_parser().parse_args(words)

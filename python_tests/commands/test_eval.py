@@ -1,3 +1,4 @@
+import copy
 import hashlib
 import json
 import random
@@ -15,7 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import sfi_cuda
 from sfi_cuda._tools.cli import main
-from sfi_cuda._tools.cli.document import read_document
+from sfi_cuda._tools.documents import read_document
+from sfi_cuda._tools.driver import Models
 from sfi_cuda._tools.eval import intervals, measure
 from sfi_cuda._tools.eval.hard import HARD_TASKS, make_hard_documents
 from sfi_cuda._tools.eval.runner import Runner
@@ -71,11 +73,11 @@ def test_a_dense_model_must_beat_guessing(task, enough):
 )
 def test_forced_tokens_take_the_steps_of_a_plain_loop(family):
     model, text, more = build(family), prompt(200), prompt(140)
+    runner = Runner(Models(copy.deepcopy(model), Tokenizer()))
     patch(model, SCOUTING, scout=0)
     cache = DynamicCache(config=model.config)
     expected = torch.cat([feed(model, cache, [part]) for part in (text, *([t] for t in more))])
     stats = sfi_cuda.stats(model)
-    runner = Runner(model, Tokenizer())
     runner.read(text)
     for config in (measure.DENSE, sfi_cuda.Config(**vars(SCOUTING) | {"scout": 0})):
         ours = torch.cat([runner.start(config), *runner.force(more)])

@@ -1,9 +1,5 @@
-import os
 import runpy
-import socket
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import gguf
@@ -58,24 +54,3 @@ def test_quantized_weights(example, talker, kind):
     if kind.endswith("gguf"):
         save_as_gguf(talker)
     assert "fast_steps=6" in example("quantized.py", talker, kind)
-
-
-def test_transformers_serve_with_the_openai_client(example, talker, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, EXAMPLES / "serve.py", talker, "--host=127.0.0.1", f"--port={port}"]
-    log, deadline = tmp_path / "log", time.monotonic() + 300
-    with log.open("w") as file:
-        environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-        server = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
-    try:
-        while "Uvicorn running" not in log.read_text():
-            assert server.poll() is None, log.read_text()
-            assert time.monotonic() < deadline
-            time.sleep(0.2)
-        assert len(example("client.py", talker, "Who sat?", port)) > 8
-    finally:
-        server.kill()
-        server.wait()
-    assert "sfi_cuda has patched" in log.read_text()
-    assert "Traceback" not in log.read_text()

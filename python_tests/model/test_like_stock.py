@@ -21,7 +21,7 @@ from transformers import DynamicCache, StaticCache
 
 import sfi_cuda
 from sfi_cuda._lock import LOCK
-from sfi_cuda._tools.bench.memory import start_over
+from sfi_cuda._tools.memory import start_over
 from sfi_cuda.integrations.transformers import _chunks
 
 

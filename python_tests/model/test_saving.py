@@ -3,6 +3,10 @@
 import copy
 import io
 import json
+import os
+import pickle
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -15,10 +19,12 @@ from peft import LoraConfig, get_peft_model
 from second_device import DEVICE, SecondDevice
 from tiny import SCOUTING, build, feed, generate, patch, prompt
 from tolerances import LOGITS_FP8, assert_logits
-from transformers import Cache, DynamicCache, StaticCache
+from torch.nn.utils import prune
+from transformers import AutoModelForCausalLM, Cache, DynamicCache, StaticCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 import sfi_cuda
-from sfi_cuda.integrations.transformers import _file, _identity
+from sfi_cuda.integrations.transformers import _checkpoints, _file, _identity
 
 HERE = Path(__file__).parent
 FAMILIES = ["llama", "gemma3_text", "deepseek_v2", "granitemoehybrid with mamba", "falcon_h1"]
@@ -111,8 +117,9 @@ def test_each_layer_is_loaded_onto_its_own_device(tmp_path):
     with SecondDevice() as device:
         device.place(model.model.layers[1])
         with (
-            mock.patch.object(_identity, "require_same"),
-            mock.patch.object(_file, "_devices", return_value={"1": DEVICE}),
+            mock.patch.object(_identity, "require_match"),
+            mock.patch.object(_identity, "origin_of"),
+            mock.patch.object(_checkpoints, "devices_of", return_value={"1": DEVICE}),
         ):
             loaded = sfi_cuda.load_cache(model, tmp_path / "cache")
         assert loaded.layers[0].owner.layers.by_number[1].device == DEVICE
@@ -132,9 +139,122 @@ def test_a_file_holds_nothing_of_cropped_tokens(cache_dtype, tmp_path):
     assert files[0] == files[1]
 
 
-def test_a_file_has_the_permissions_of_any_other(saved):
-    (other := saved[2].with_name("other")).touch()
-    assert saved[2].stat().st_mode == other.stat().st_mode
+def test_plain_pickle_takes_an_fp8_cache():
+    model, cache = started(cache_dtype="fp8")
+    loaded = pickle.loads(pickle.dumps(cache))
+    assert torch.equal(feed(model, loaded, [[1], [2]]), feed(model, cache, [[1], [2]]))
+
+
+@both_forms
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_loaded_cache_goes_back_to_where_the_prompt_differs(reloaded, family, tmp_path):
+    model, text = build(family), prompt(150)
+    edited = [*text[:140], *prompt(30)]
+    expected = generate(model, [edited], 3)[1]
+    patch(model, budget=None)
+    loaded = reloaded(model, sfi_cuda.prefill(model, torch.tensor([text])), tmp_path)
+    assert_logits(generate(model, [edited], 3, loaded)[1], expected)
+    assert 134 <= sfi_cuda.stats(model).reused_tokens <= 141
+
+
+@pytest.mark.parametrize(
+    ("family", "first"),
+    [("gemma3_text", DynamicLayer), ("llama", partial(DynamicSlidingWindowLayer, 24))],
+)
+def test_layers_of_other_kinds_than_the_config_implies(family, first, tmp_path):
+    model, cache = build(family), DynamicCache()
+    cache.layers[:] = first(), DynamicLayer()
+    patch(model, budget=None)
+    feed(model, cache, [prompt(20)])
+    loaded = through_a_file(model, cache, tmp_path)
+    assert list(map(type, loaded.layers)) == list(map(type, cache.layers))
+    assert torch.equal(feed(model, loaded, [[1]]), feed(model, cache, [[1]]))
+
+
+@pytest.mark.parametrize("settings", [{"budget": 40}, {"budget": None}, {"scout": 0, "sink": 9}])
+def test_settings_of_the_selection_need_not_match(saved, settings):
+    model, cache, path = saved
+    patch(model, SCOUTING, **settings)
+    loaded = sfi_cuda.load_cache(model, path)
+    for token in (1, 2):
+        assert_logits(feed(model, loaded, [[token]] * 2), feed(model, cache, [[token]] * 2))
+
+
+def one_number(model):
+    model.model.layers[1].mlp.up_proj.weight.data[17, 5] *= 1.001
+
+
+def swapped_rows(model):
+    weight = model.model.embed_tokens.weight.data
+    weight[[8, 9]] = weight[[9, 8]]
+
+
+EDITS = [
+    one_number,
+    swapped_rows,
+    lambda model: prune.l1_unstructured(model.model.layers[0].self_attn.k_proj, "weight", 3),
+    lambda model: model.model.rotary_emb.inv_freq.mul_(1.01),
+]
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_every_weight_counts(saved, edit):
+    model, cache, path = saved
+    edit(model)
+    with pytest.raises(ValueError, match=r"another model: the (weights|buffer) model"):
+        sfi_cuda.load_cache(model, path)
+    for own in (cache, copy.deepcopy(cache), pickled(model, cache, None)):
+        with pytest.raises(ValueError, match="filled with other weights"):
+            sfi_cuda.save_cache(model, own, path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("edit", [torch.neg, torch.fliplr, torch.flipud, lambda x: x.roll(2, 1)])
+def test_the_sums_that_stand_for_a_weight_on_a_gpu(dtype, edit):
+    weight = torch.randn(8, 16).to(dtype)
+    for part in ((slice(None), slice(1, None, 2)), (slice(2, 4), slice(None))):
+        other = weight.clone()
+        other[part] = edit(weight[part])
+        assert not torch.equal(_identity._sums(other), _identity._sums(weight))
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+@pytest.mark.parametrize("form", ["offloaded", "compiled"])
+def test_weights_are_checked_wherever_they_are(saved, tmp_path, form, is_edited):
+    model, _, path = saved
+    if is_edited:
+        one_number(model)
+    model.save_pretrained(tmp_path / "model")
+    places = dict.fromkeys(
+        ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
+    )
+    options = {"device_map": places | {"model.layers": "disk"}, "offload_folder": tmp_path / "disk"}
+    other = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "model", **options if form == "offloaded" else {}
+    )
+    patch(other, SCOUTING)
+    if form == "compiled":
+        other.model.layers[1] = torch.compile(other.model.layers[1], backend="eager")
+    if is_edited:
+        with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj\.weight differ"):
+            sfi_cuda.load_cache(other, path)
+    else:
+        assert sfi_cuda.load_cache(other, path).get_seq_length() == 140
+
+
+def test_the_drafts_of_a_killed_save_go_with_the_next_but_not_those_of_a_running_one(saved):
+    model, cache, path = saved
+    code = "import sys, pathlib; from sfi_cuda._files import replacing\n"
+    code += "with replacing(pathlib.Path(sys.argv[1])): print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, path], **pipes) as writer:
+        writer.stdout.readline()
+        sfi_cuda.save_cache(model, cache, path)
+        assert len(os.listdir(path.parent)) == 2
+        writer.kill()
+        writer.wait()
+    sfi_cuda.save_cache(model, cache, path)
+    assert os.listdir(path.parent) == [path.name]
 
 
 @pytest.fixture
@@ -150,9 +270,8 @@ def saved(tmp_path):
         (lambda m: build("qwen2"), {}, "another model: model_type was 'llama', and is now 'qwen2'"),
         (lambda m: build(num_hidden_layers=3), {}, "another model: num_hidden_layers was 2"),
         (lambda m: build(rope_theta=5e5), {}, "another model: rope_parameters.rope_theta was"),
-        (lambda m: build(), {}, "another model: the digest of the weights"),
+        (lambda m: build(), {}, "another model: the weights"),
         (lambda m: m.bfloat16(), {}, "another model: dtype was 'float32'"),
-        (lambda m: m, {"budget": 32}, "other settings: budget was 24, and is now 32"),
         (lambda m: m, {"cache_dtype": "fp8"}, "other settings: cache_dtype was None"),
     ],
 )
@@ -186,7 +305,10 @@ def test_a_truncated_file(saved, kept):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda header, tensors: header.update(format=2), "has format 2, but this release reads 1"),
+        (
+            lambda header, tensors: header.update(format=3),
+            "format 3, but this release reads 1 to 2",
+        ),
         (lambda header, tensors: header.pop("layers"), "damaged"),
         (lambda header, tensors: header["settings"].update(new=1), "damaged"),
         (lambda header, tensors: tensors.pop("1.v_cache"), "damaged"),
@@ -227,18 +349,18 @@ def test_only_what_filled_a_cache_can_save_it(tmp_path):
 
     model, louder = tuned(8), tuned(64)
     feed(model, cache := DynamicCache(), [prompt(9)])
-    with pytest.raises(ValueError, match="filled by another model"):
+    with pytest.raises(ValueError, match="filled with other weights, settings or adapters"):
         sfi_cuda.save_cache(louder, cache, tmp_path / "cache")
-    with model.disable_adapter(), pytest.raises(ValueError, match="filled with the adapters"):
+    with model.disable_adapter(), pytest.raises(ValueError, match="or adapters"):
         sfi_cuda.save_cache(model, cache, tmp_path / "cache")
     sfi_cuda.save_cache(model, cache, tmp_path / "cache")
     with pytest.raises(ValueError, match="scaling was"):
         sfi_cuda.load_cache(louder, tmp_path / "cache")
 
 
-def test_saving_keeps_a_link_and_a_files_mode(saved):
+def test_saving_keeps_a_link_and_makes_the_file_private(saved):
     model, cache, path = saved
-    path.chmod(0o600)
+    path.chmod(0o644)
     (link := path.with_name("link")).symlink_to(path)
     sfi_cuda.save_cache(model, cache, link)
     assert link.is_symlink()
@@ -287,8 +409,9 @@ def format_1_model():
     return model, [[7 * i % 120 + 6 for i in range(70)]]
 
 
-@pytest.mark.parametrize("name", ["cache_format_1.safetensors", "cache_format_1.pt"])
-def test_the_files_of_format_1_still_open(name):
+@pytest.mark.parametrize("name", ["1.safetensors", "1.pt", "2.safetensors"])
+def test_the_files_of_each_format_still_open(name):
+    name = f"cache_format_{name}"
     model, text = format_1_model()
     if name.endswith(".pt"):
         cache = Cache(layers=torch.load(HERE / name, weights_only=False))
@@ -298,3 +421,17 @@ def test_the_files_of_format_1_still_open(name):
     expected, actual = feed(model, fresh, [[1]]), feed(model, cache, [[1]])
     assert sfi_cuda.stats(model).fast_steps == 1
     assert (actual - expected).norm() < LOGITS_FP8 / 10 * expected.norm()
+
+
+def test_format_1_checks_the_samples_of_its_weights(tmp_path):
+    with safetensors.safe_open(HERE / "cache_format_1.safetensors", "pt") as file:
+        header = json.loads(file.metadata()["sfi_cuda"])
+        tensors = {name: file.get_tensor(name) for name in header["tensors"]}
+    name = "the digest of the weights model.layers.0.self_attn.k_proj.weight"
+    header["model"][name] = "79ece9b9"  # as release 0.1.0 computes it
+    safetensors.torch.save_file(tensors, tmp_path / "cache", {"sfi_cuda": json.dumps(header)})
+    model, _ = format_1_model()
+    assert sfi_cuda.load_cache(model, tmp_path / "cache").get_seq_length() == 70
+    EDITS[2](model)
+    with pytest.raises(ValueError, match=r"k_proj\.weight differ"):
+        sfi_cuda.load_cache(model, tmp_path / "cache")

@@ -207,7 +207,7 @@ def test_a_row_owns_every_page_that_it_will_write(data):
 
 MEMORY = """
 import resource, torch, transformers as t, sfi_cuda
-from sfi_cuda._tools.bench.memory import resident
+from sfi_cuda._tools.memory import resident
 config = t.LlamaConfig(vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=32,
     head_dim=128, num_attention_heads=8, num_key_value_heads=8, max_position_embeddings=10**7)
 model = t.LlamaForCausalLM(config).bfloat16().eval()

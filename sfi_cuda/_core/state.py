@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 import torch
 from torch import Tensor
 
@@ -96,10 +98,13 @@ class SlotState:
         self.forget()
         self._selections = {}
 
-    def take_slots(self, slots: Tensor, tally: Tally) -> SlotState:
+    def take_slots(self, slots: Tensor, tally: Tally, selections: bool = True) -> SlotState:
         """A copy of these slots, which may repeat."""
+        source = self if selections else copy.copy(self)
+        if not selections:
+            source._fast_left, source._selections = torch.zeros_like(self._fast_left), {}
         new = SlotState(self.config, len(slots), self._fast_left.device, tally)
-        new._copy_slots(self, slots, torch.arange(len(slots), device=slots.device))
+        new._copy_slots(source, slots, torch.arange(len(slots), device=slots.device))
         return new
 
     def copy_slots(self, sources: Tensor, targets: Tensor) -> None:

@@ -25,6 +25,8 @@ class Stats:
     """Steps of any kind that replayed a recording, and so ran none of the decoder's Python."""
     eager_steps: dict[str, int] = field(default_factory=dict, compare=False)
     """The others, by the reason why. Compiled steps are in neither count."""
+    reused_tokens: int = field(default=0, compare=False)
+    """The prompt's tokens that came from the caller's cache or from the prefix cache."""
 
 
 def new_counters(like: Tensor) -> Tensor:
@@ -36,7 +38,7 @@ class Tally:
     """Adds up the kernels' counters on the device, so that counting never makes a step wait."""
 
     def __init__(self, device: torch.device, layers: int) -> None:
-        self.layers = layers
+        self.layers, self.reused = layers, 0
         self.runs: Counter[str | None] = Counter()
         """Steps by the reason why they were eager. Replayed ones have none."""
         with torch.inference_mode(False):
@@ -48,8 +50,10 @@ class Tally:
     def merge(self, other: Tally) -> None:
         self.add(other.sums)
         self.runs += other.runs
+        self.reused += other.reused
 
     def reset(self) -> None:
+        self.reused = 0
         self.runs.clear()
         self.sums.zero_()
 
@@ -58,4 +62,4 @@ class Tally:
         slow, fast, dense = (count // self.layers for count in rows)  # each layer counts its rows
         eager = {reason: count for reason, count in self.runs.items() if reason is not None}
         share = bytes_read / dense_bytes if dense_bytes else 1.0
-        return Stats(slow, fast, dense, share, self.runs[None], eager)
+        return Stats(slow, fast, dense, share, self.runs[None], eager, self.reused)

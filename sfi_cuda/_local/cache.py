@@ -20,6 +20,7 @@ from sfi_cuda._local import saved as _saved
 from sfi_cuda._local.layers import Layers
 from sfi_cuda._local.steps import Chain, Decode, Prefill, Sequences, Step, steps_of
 from sfi_cuda._local.table import Ints
+from sfi_cuda._local.transcript import PADDING, UNKNOWN, Transcript
 from sfi_cuda._lock import LOCK
 from sfi_cuda._native.device import ints, mark_static
 from sfi_cuda._native.faults import CHANGED_MASK, FULL_CACHE, mark_invalid
@@ -67,6 +68,7 @@ class LocalCache:
         with torch.inference_mode(False):
             mask = torch.zeros(batch, capacity, dtype=torch.bool, device=device)
             seq_lens, prompt_tokens = (mask.new_zeros(batch, dtype=torch.int32) for _ in range(2))
+            self.transcript = Transcript(mask.new_full(mask.shape, UNKNOWN, dtype=torch.long), {})
             self._hold(mask, seq_lens, QueryWindow(prompt_tokens, {}), 0)
 
     @property
@@ -89,6 +91,27 @@ class LocalCache:
     def mask(self) -> Tensor:
         """[batch, width], False at padding."""
         return self._mask[:, : self.width] if self.capacity else self._mask
+
+    @property
+    def ids(self) -> Tensor:
+        """[batch, width]. `transcript` has the ids that stand for padding and unknown tokens."""
+        return self._ids_to(self.width).masked_fill(~self.mask, PADDING)
+
+    def note_ids(self, ids: Tensor | None, count: int) -> None:
+        """Those of a step's new tokens. Like the tokens, they count only once it commits."""
+        held = self.transcript.ids
+        ids = held.new_full((len(held), count), UNKNOWN) if ids is None else ids.to(held)
+        if self.capacity:
+            columns = self.position + torch.arange(count, device=held.device)
+            held.index_copy_(1, columns.clamp(max=self.capacity - 1), ids)
+        else:
+            held = torch.cat([self._ids_to(self.width), ids], 1)
+            self.transcript = self.transcript._replace(ids=held)
+
+    def forget_ids(self) -> None:
+        held = self.transcript.ids
+        held = held.fill_(UNKNOWN) if self.capacity else held[:, :0]
+        self.transcript = self.transcript._replace(ids=held)
 
     def require_whole(self) -> None:
         if self.step is not None:
@@ -207,6 +230,7 @@ class LocalCache:
                 self._take_back(undone)
             else:
                 self._shorten(width)
+            self.transcript = self.transcript.up_to(width)
             self.layers.cropped()
         self.is_whole = True
         self._settle_static()
@@ -216,6 +240,7 @@ class LocalCache:
         self.is_whole, self.step = False, None
         self.layers.history = None
         self._shorten(0)
+        self.transcript = self.transcript.up_to(0)
         self.layers.cropped()
         self.is_whole = True
 
@@ -235,6 +260,25 @@ class LocalCache:
                 self._copy_rows(self, taken, self.tally)
         self.is_whole = True
         self._settle_static()
+
+    def branch(self, rows: list[int], mask: Tensor) -> LocalCache:
+        """A copy of these rows' first tokens, as many as `mask` shows and padded as it says.
+
+        It shares their pages, and has no selection. The cache must be one that grows.
+        """
+        self.require_whole()
+        new = LocalCache(self.config, len(rows), self._mask.device, depth=self.layers.depth)
+        new.tally.layers, taken, mask = self.tally.layers, np.array(rows), mask.to(self._mask)
+        seq_lens = mask.sum(1, dtype=torch.int32)
+        with LOCK:
+            new._state = self._state.take_slots(self.layers.slots_of(taken), new.tally, False)
+            new.layers = self.layers.take_rows(new._state, taken, np.array(seq_lens.tolist()))
+        new._advance(mask.clone(), seq_lens, new._window, 0)
+        transcript, real = self.transcript.take_rows(rows), self._mask[rows]
+        tokens = self.ids[rows][real & (real.cumsum(1) <= seq_lens[:, None])]
+        ids = tokens.new_full(mask.shape, PADDING).masked_scatter(mask, tokens)
+        new.transcript = transcript._replace(ids=ids).up_to(mask.shape[1])
+        return new
 
     def unshare(self) -> None:
         """Gives each row pages of its own, as rows of different prompts have."""
@@ -272,18 +316,29 @@ class LocalCache:
         self.require_whole()
         sequences = Sequences(self.mask, self._seq_lens, self._fast_left(), self._window)
         with LOCK:
-            return _saved.store(self.config, self.capacity, sequences, self.layers)
+            transcript = self.transcript._replace(ids=self.ids)
+            return _saved.store(self.config, self.capacity, sequences, self.layers, transcript)
 
     def __setstate__(self, stored: _saved.Stored) -> None:
         config, self.capacity, depth, (mask, seq_lens, fast_left, window) = _saved.outline(stored)
         LocalCache.__init__(self, config, len(mask), mask.device, self.capacity, depth)
         with torch.inference_mode(False):
+            transcript = _saved.transcript_of(stored)
+            self.note_ids(transcript.ids, transcript.ids.shape[1])
+            self.transcript = transcript._replace(ids=self.transcript.ids)
             self._advance(mask.clone(), seq_lens.clone(), window, mask.shape[1])
         _saved.fill(
             stored, self.layers, self.capacity or self.width, mask, self._seq_lens, fast_left
         )
         self._state.set_fast_left(fast_left)
         self._is_loaded = True
+
+    def _ids_to(self, width: int) -> Tensor:
+        held = self.transcript.ids
+        missing = width - held.shape[1]
+        if missing <= 0:
+            return held[:, :width] if missing else held
+        return torch.nn.functional.pad(held, (0, missing), value=UNKNOWN)
 
     def _fast_left(self) -> Tensor:
         return self._state.fast_left(self.layers.slots)
@@ -308,7 +363,13 @@ class LocalCache:
         self._mask, self._seq_lens, self._window = mask, seq_lens, window
         if self.capacity:
             self.position = torch.tensor(width, device=mask.device)
-            for tensor in (mask, seq_lens, window.prompt_tokens, self.position):
+            for tensor in (
+                mask,
+                seq_lens,
+                window.prompt_tokens,
+                self.position,
+                self.transcript.ids,
+            ):
                 mark_static(tensor)
             _static_caches[self.position.device, self.position.data_ptr()] = self
 
@@ -357,6 +418,7 @@ class LocalCache:
         queries = {number: x[rows.to(x.device)] for number, x in window.queries.items()}
         with torch.inference_mode(False):
             window = QueryWindow(window.prompt_tokens[rows], queries)
+            self.transcript = source.transcript.take_rows(taken.tolist())
             self._hold(source._mask[rows], source._seq_lens[rows], window, width)
 
 

@@ -212,17 +212,30 @@ class Layers:
         self.lease.table, self._is_unsettled = self.lease.table[rows], True
         self._send_table()
 
-    def take_rows(self, state: SlotState, rows: Ints) -> Layers:
-        """These rows over `state`, which share their pages with this object's."""
+    def take_rows(self, state: SlotState, rows: Ints, lengths: Ints | None = None) -> Layers:
+        """These rows over `state`, which share their pages with this object's.
+
+        With `lengths` they have only the pages for so many tokens, and no selection buffers.
+        """
         new = Layers(state, self.depth, self.is_static, self)
         new.lease.table, self._is_unsettled = (
             self.lease.table[rows],
             self._is_unsettled or not self.is_static,
         )
+        if lengths is not None:
+            table = new.lease.table[:, : pages_for(int(lengths.max()))]
+            is_held = np.arange(table.shape[1]) * PAGE_SIZE < lengths[:, None]
+            new.lease.table, new._room, new._selects = np.where(is_held, table, -1), 0, False
         if self.is_static:  # Its pages must stay where they are, so they cannot grow for a copy.
             new.lease.move_out()
         new._bind()
         return new
+
+    def shrink(self) -> None:
+        """For a cache that takes no steps: gives back the pages of copies that are gone."""
+        with LOCK:
+            if self.lease.is_wasteful(self.lease.table):
+                self.lease.move_out()
 
     def _wants_fp8(self, number: int) -> bool:
         return self._state.config.cache_dtype == "fp8" and number not in self.too_wide

@@ -74,12 +74,16 @@ class Lease:
         there = [x for x in self.layers.values() if device in (None, x.device)]
         return self._resident(sum(a[:1].nbytes for x in there for a in x.arrays().values()))
 
+    def is_wasteful(self, table: Ints) -> bool:
+        """Whether it is alone in a pool that is far larger than its own table and this one need."""
+        needed = len(named_pages(table, self.table)) + _LEAST_SPARE
+        return not (self._is_static or self._others()) and self._pool.extent > 2 * needed
+
     def apply(self, new: Assignment, width: int) -> bool:
         """Takes the table, for rows of up to `width` tokens. It is False after moving out."""
         pool, self._width = self._pool, width
         extent = int(new.table.max(initial=-1)) + 1
-        needed = len(named_pages(new.table, self.table))
-        if not (self._is_static or self._others()) and pool.extent > 2 * (needed + _LEAST_SPARE):
+        if self.is_wasteful(new.table):
             self.move_out()
             return False
         self._require_room(extent - pool.extent)

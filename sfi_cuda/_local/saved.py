@@ -17,20 +17,24 @@ from sfi_cuda._core.prefill import QueryWindow
 from sfi_cuda._local.layers import Layers, require_valid
 from sfi_cuda._local.steps import Sequences
 from sfi_cuda._local.table import Assignment, Ints, compacted
+from sfi_cuda._local.transcript import Checkpoint, Transcript
 from sfi_cuda.config import Config
 
-FORMAT = 1
+FORMAT = 2
 
 Stored = dict[str, Any]
 """`header` is what JSON can hold, and `tensors` are contiguous, by name."""
 
+CHECKPOINT = "checkpoint."
 _OF_PAGES = ("k_cache", "v_cache", "scales", "key_norms")
 _OF_ROWS = ("selection", "selection_lens", "value_fit", "exact_keys")
 
 
 def require_format(version: object) -> None:
-    if version != FORMAT:
-        raise ValueError(f"the saved cache has format {version}, but this release reads {FORMAT}")
+    if version not in range(1, FORMAT + 1):
+        raise ValueError(
+            f"the saved cache has format {version}, but this release reads 1 to {FORMAT}"
+        )
 
 
 def config_of(settings: dict[str, Any]) -> Config:
@@ -44,7 +48,9 @@ def selection_settings(config: Config) -> dict[str, Any]:
     return vars(config) | {"scout": config.scouted, "dense_until": None, "prefill_queries": None}
 
 
-def store(config: Config, capacity: int, sequences: Sequences, layers: Layers) -> Stored:
+def store(
+    config: Config, capacity: int, sequences: Sequences, layers: Layers, transcript: Transcript
+) -> Stored:
     mask, seq_lens, fast_left, window = sequences
     require_valid(seq_lens)
     lengths = np.array(seq_lens.tolist())
@@ -70,6 +76,10 @@ def store(config: Config, capacity: int, sequences: Sequences, layers: Layers) -
         if (ring := tensors.get(f"{number}.exact_keys")) is not None:
             layer.clear_stale_keys(ring, layers.table, seq_lens)
     tensors |= {f"{number}.queries": x for number, x in window.queries.items()}
+    tensors["ids"] = transcript.ids.int()
+    tensors |= {} if transcript.shifts is None else {"shifts": transcript.shifts.clone()}
+    for width, checkpoint in transcript.checkpoints.items():
+        tensors |= {f"{CHECKPOINT}{width}.{name}": x for name, x in checkpoint.by_row().items()}
 
     shapes = {
         str(number): own.shape._asdict() | {"dtype": str(own.shape.dtype).removeprefix("torch.")}
@@ -78,6 +88,7 @@ def store(config: Config, capacity: int, sequences: Sequences, layers: Layers) -
     header = {"format": FORMAT, "settings": vars(config), "capacity": capacity}
     header |= {"depth": layers.depth, "layers": shapes, "too_wide": sorted(layers.too_wide)}
     header["sources"] = {str(reader): source for reader, source in layers.sources.items()}
+    header |= {"media": transcript.media, "origin": transcript.origin}
     return {"header": header, "tensors": {name: x.contiguous() for name, x in tensors.items()}}
 
 
@@ -86,7 +97,12 @@ def _pages(buffer: Tensor, pages: Ints, tokens: Ints) -> Tensor:
     taken = buffer.transpose(1, 2).index_select(0, torch.from_numpy(pages).to(buffer.device))
     for page in np.flatnonzero(tokens < PAGE_SIZE):
         taken[page, :, tokens[page] :].zero_()
-    return taken
+    return _picklable(taken)
+
+
+def _picklable(x: Tensor) -> Tensor:
+    """Plain `pickle` cannot load an fp8 tensor."""
+    return x.view(torch.uint8) if x.dtype is torch.float8_e4m3fn else x
 
 
 def outline(stored: Stored) -> tuple[Config, int, int, Sequences]:
@@ -98,6 +114,22 @@ def outline(stored: Stored) -> tuple[Config, int, int, Sequences]:
     window = QueryWindow(tensors["prompt_tokens"].clone(), queries)
     sequences = Sequences(mask, mask.sum(1, dtype=torch.int32), tensors["fast_left"], window)
     return config_of(header["settings"]), header["capacity"], header["depth"], sequences
+
+
+def transcript_of(stored: Stored) -> Transcript:
+    """Format 1 has none, so its tokens are unknown."""
+    header, tensors, mask = stored["header"], stored["tensors"], stored["tensors"]["mask"]
+    if header["format"] == 1:
+        return Transcript(mask[:, :0].long(), {}, media=None)
+    if tensors["ids"].shape != mask.shape:
+        raise ValueError("the saved cache is damaged: its ids do not fit its mask")
+    checkpoints: dict[int, Checkpoint] = {}
+    for name in (name for name in tensors if name.startswith(CHECKPOINT)):
+        _, width, own = name.split(".", 2)
+        checkpoint = checkpoints.setdefault(int(width), Checkpoint({}, list(range(len(mask)))))
+        checkpoint.tensors[own] = tensors[name].to("cpu", copy=True)
+    shifts = tensors["shifts"].clone() if "shifts" in tensors else None
+    return Transcript(tensors["ids"], checkpoints, header["media"], shifts, header.get("origin"))
 
 
 def fill(
@@ -131,7 +163,7 @@ def fill(
 
 
 def _copy(target: Tensor, tensors: dict[str, Tensor], name: str) -> None:
-    given = tensors.get(name)
+    given, target = _picklable(tensors[name]) if name in tensors else None, _picklable(target)
     if given is None or (given.shape, given.dtype) != (target.shape, target.dtype):
         raise ValueError(f"the saved cache is damaged: {name} is missing, or has another shape")
     target.copy_(given)

@@ -6,11 +6,35 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from sfi_cuda._extras import require, require_transformers
+
+if TYPE_CHECKING:
+    from sfi_cuda._tools.driver import Models
+
+
+class Source(NamedTuple):
+    """All that it takes to load a model, in this process or in another."""
+
+    model: str
+    tokenizer: str
+    dtype: torch.dtype
+    device: torch.device
+    random_weights: bool = False
+    is_int8: bool = False
+
+    def load(self) -> Models:
+        from sfi_cuda._tools.driver import Models
+
+        own_tokenizer = tokenizer(self.tokenizer)
+        model = _weights(self).to(self.device).eval()
+        if self.is_int8:
+            torchao = require("torchao.quantization", "dev")
+            torchao.quantize_(model, torchao.Int8WeightOnlyConfig())
+        return Models(model, own_tokenizer)
 
 
 def model_config(name: str) -> Any:
@@ -26,20 +50,38 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def context_of(config: Any) -> int:
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**24
+    """Some configs give the length from before their rotary embedding was stretched."""
+    config = config.get_text_config()
+    context: int = getattr(config, "max_position_embeddings", None) or 2**24
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("yarn", "linear", "dynamic"):
+        return context
+    trained = rope.get("original_max_position_embeddings") or context
+    return max(context, int(trained * (rope.get("factor") or 1)))
 
 
 def tokenizer(name: str) -> Any:
     with _loading("tokenizer", name) as transformers:
         if _lacks_tokenizer(name) and _lacks_tokenizer(name := _base_of(name)):
             raise ValueError("the folder has no tokenizer's files")
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        loaded = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if loaded.chat_template is None:  # A vision-language model may keep it with its processor.
+            processor = transformers.ProcessorMixin.get_processor_dict(name)
+            loaded.chat_template = (processor[0] | processor[1]).get("chat_template")
+        return loaded
 
 
-def model(name: str, dtype: torch.dtype) -> Any:
-    with _loading("weights", name) as transformers:
-        loaded, facts = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+def _weights(source: Source) -> Any:
+    config = model_config(source.model)
+    with _loading("weights", source.model) as transformers:
+        kind = transformers.AutoModelForCausalLM
+        if type(config) not in kind._model_mapping and config.get_text_config() is not config:
+            kind = transformers.AutoModelForImageTextToText
+        if source.random_weights:
+            with source.device:
+                return kind.from_config(config, dtype=source.dtype)
+        loaded, facts = kind.from_pretrained(
+            source.model, dtype=source.dtype, trust_remote_code=False, output_loading_info=True
         )
         if missing := sorted(facts["missing_keys"]):  # transformers would make them up.
             raise ValueError(f"{len(missing)} are missing, such as {missing[0]}")

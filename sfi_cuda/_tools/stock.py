@@ -30,12 +30,11 @@ def fastest_stock(model: Any, prompt_tokens: int, new_tokens: int) -> Any:
 
 
 def stock_cache(cache: Any, dtype: torch.dtype) -> Any:
-    """A copy with transformers' own layers, whose tensors have at least this precision."""
+    """Gives it transformers' own layers, whose tensors have at least this precision."""
 
     def widened(x: Tensor) -> Tensor:
         return x.to(torch.promote_types(x.dtype, dtype)) if x.is_floating_point() else x
 
-    cache = copy.deepcopy(cache)
     cache.layers[:] = map(copy.copy, cache.layers)
     for layer in cache.layers:
         vars(layer).update(tree_map_only(Tensor, widened, vars(layer)))

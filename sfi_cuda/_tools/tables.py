@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Sequence
+
+from tabulate import tabulate
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Prints each row as soon as it is there."""
-    for row in itertools.chain([header, ["---"] * len(header)], rows):
-        print("| " + " | ".join(row) + " |", flush=True)
-    print(flush=True)
+    print(tabulate(list(rows), header, "github", disable_numparse=True), end="\n\n", flush=True)

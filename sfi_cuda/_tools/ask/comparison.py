@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import re
+import time
 import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from sfi_cuda._tools.ask.answer import Answer, Asker, Show
 from sfi_cuda._tools.ask.prompts import Prompt
-from sfi_cuda._tools.ask.reader import Answer, Reader, Speaker
 from sfi_cuda._tools.ask.template import shared_length
-from sfi_cuda._tools.bench.memory import peak, start_over
+from sfi_cuda._tools.driver import Driver, Models, divergence
+from sfi_cuda._tools.memory import peak, start_over
 from sfi_cuda.config import Config
 
-MODES = ("stock", "dense", "sfi", "dense again")
 _START, _END = r"(?<![^\W\u0e00-\uffff])", r"(?![^\W\u0e00-\uffff])"
 _JUDGED_STEPS = 256  # whose logits are kept
 
@@ -29,45 +30,131 @@ class Outcome:
     memory: int
     """The bytes of the cache and of decoding, above the loaded model."""
     is_right: bool | None
-    shared_tokens: int = 0
-    """The first tokens that are dense mode's too."""
-    kl: tuple[float, ...] = ()
-    """From dense mode, at each step that follows the same text."""
-
-    def as_json(self) -> dict[str, Any]:
-        own = {"memory_bytes": self.memory, "right": self.is_right}
-        return self.answer.as_json() | own | {"shared_tokens": self.shared_tokens}
+    """None if nothing is expected, or if the answer was cut off before it was right."""
+    logits: list[Tensor] = field(default_factory=list)
 
 
-Outcomes = dict[str, Outcome]
-"""By mode."""
+@dataclass
+class Result:
+    """One prompt's."""
+
+    name: str
+    has_expected: bool
+    modes: dict[str, Outcome]
+    kl: list[float]
+    """SFI's from dense mode, at each step that follows the same text."""
+
+    @property
+    def took_fast_steps(self) -> bool:
+        stats = self.modes["sfi"].answer.stats
+        return stats is not None and stats.fast_steps > 0
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether dense mode is right every time, and SFI is not."""
+        exact = all(x.is_right for mode, x in self.modes.items() if mode.startswith("dense"))
+        return exact and not self.modes["sfi"].is_right
+
+    def shared_tokens(self, mode: str) -> int:
+        """The first tokens that are dense mode's too."""
+        return shared_length(self.modes[mode].answer.tokens, self.modes["dense"].answer.tokens)
+
+    def request_s(self, mode: str) -> float:
+        """To the last token, had the answer been as long as dense mode's."""
+        own, dense = self.modes[mode].answer, self.modes["dense"].answer
+        rate = own.tokens_per_s or dense.tokens_per_s
+        return own.first_token_s + ((len(dense.tokens) - 1) / rate if rate else 0)
+
+    def as_json(self, mode: str) -> dict[str, Any]:
+        own = self.modes[mode]
+        facts = {"memory_bytes": own.memory, "right": own.is_right}
+        facts |= {"shared_tokens": self.shared_tokens(mode)}
+        return own.answer.as_json() | facts | {"request_s": self.request_s(mode)}
+
+
+class Reading:
+    """A driver that has read the start of some prompts. Its first answer is charged for that."""
+
+    def __init__(
+        self, driver: Driver, read: Callable[[Driver], None], is_judged: bool = False
+    ) -> None:
+        """If it `is_judged`, its answers come with their memory and their logits."""
+        self.driver, self.is_judged = driver, is_judged
+        before, began = self._in_use(), time.perf_counter()
+        read(driver)
+        self._unreported_s = time.perf_counter() - began
+        # An answer's copy of a stock cache is whole, and of ours it shares the pages.
+        self._held = self._in_use() - before if driver.config else 0
+
+    def continued_by(self, empty: Driver) -> Reading:
+        other = copy.copy(self)
+        other.driver = empty.continuing(self.driver)
+        return other
+
+    def answer(
+        self, asker: Asker, prompt: Prompt, ids: list[int], seed: int, show: Show | None = None
+    ) -> Outcome:
+        logits: list[Tensor] = []
+
+        def keep(input_ids: Tensor, scores: Tensor) -> Tensor:
+            if len(logits) < _JUDGED_STEPS and self.is_judged and self.driver.config:
+                logits.append(scores.clone())
+            return scores
+
+        before = self._in_use()
+        answer = asker.ask(self.driver.fork(), ids, seed, show, logits_processor=[keep])
+        most = peak(self.driver.model.device) if self.is_judged else 0
+        memory = self._held + most - before - sum(x.nbytes for x in logits)
+        answer.first_token_s, self._unreported_s = answer.first_token_s + self._unreported_s, 0
+        is_right = any(contains(answer.text, x) for x in prompt.expected)
+        is_scored = prompt.expected and (is_right or answer.finish_reason == "stop")
+        return Outcome(answer, max(memory, 0), is_right if is_scored else None, logits)
+
+    def _in_use(self) -> int:
+        return start_over(self.driver.model.device) if self.is_judged else 0
+
+
+def dense_reading(models: Models, sfi: Reading, start: list[int]) -> Reading:
+    """Without fp8 both read a prompt alike, so timing that twice would only add noise."""
+    driver = models.driver(Config(budget=None))
+    if sfi.driver.config and sfi.driver.config.cache_dtype:
+        return Reading(driver, partial(Driver.read, ids=start), sfi.is_judged)
+    return sfi.continued_by(driver)
 
 
 def compare(
-    speaker: Speaker,
+    models: Models,
+    asker: Asker,
     config: Config,
     start: list[int],
     prompts: list[tuple[Prompt, list[int]]],
     seed: int,
-) -> Iterator[Outcomes]:
+) -> Iterator[Result]:
     """The prompts share `start`. SFI takes its turn between the two of dense mode, against drift.
 
     The second of those has another seed, and so shows what sampling alone changes.
     """
-    stock = _Mode(speaker.stock(len(start)), None, start)
-    first = [stock.answer(*prompt, seed)[0] for prompt in prompts]
+    read, limit = partial(Driver.read, ids=start), asker.sampling["max_new_tokens"]
+    stock = Reading(models.stock_driver(len(start), limit), read, is_judged=True)
+    first = [stock.answer(asker, *prompt, seed) for prompt in prompts]
     del stock
-    dense, sfi = _Mode(speaker, Config(budget=None), start), _Mode(speaker, config, start)
-    for prompt, by_stock in zip(prompts, first, strict=True):
-        (exact, exact_logits), (ours, logits) = (x.answer(*prompt, seed) for x in (dense, sfi))
-        again = dense.answer(*prompt, seed + 1)[0]
-        outcomes = dict(zip(MODES, (by_stock, exact, ours, again), strict=True))
-        for own in outcomes.values():
-            own.shared_tokens = shared_length(own.answer.tokens, exact.answer.tokens)
+    sfi = Reading(models.driver(config), read, is_judged=True)
+    dense = dense_reading(models, sfi, start)
+    turns = {
+        "dense": (dense, seed),
+        "sfi": (sfi, seed),
+        "dense again": (copy.copy(dense), seed + 1),
+    }
+    for (prompt, ids), by_stock in zip(prompts, first, strict=True):
+        modes = {mode: x.answer(asker, prompt, ids, own) for mode, (x, own) in turns.items()}
+        result = Result(prompt.name, bool(prompt.expected), {"stock": by_stock} | modes, [])
         # The first token comes from the prompt, which both read densely.
-        steps = list(zip(logits, exact_logits, strict=False))[1 : ours.shared_tokens + 1]
-        ours.kl = tuple(_divergence(*pair) for pair in steps)
-        yield outcomes
+        steps = list(zip(modes["dense"].logits, modes["sfi"].logits, strict=False))
+        for pair in steps[1 : result.shared_tokens("sfi") + 1]:
+            result.kl += divergence(*pair)
+        for outcome in modes.values():
+            outcome.logits.clear()
+        yield result
 
 
 def contains(text: str, expected: str) -> bool:
@@ -83,32 +170,3 @@ def contains(text: str, expected: str) -> bool:
     before += r"(?<!\d[.,])(?<!(?<!\w)-)" * expected[0].isdigit()
     after += r"(?![.,]\d*[1-9]|,\d)" * expected[-1].isdigit()
     return re.search(before + re.escape(expected) + after, text) is not None
-
-
-class _Mode:
-    def __init__(self, speaker: Speaker, config: Config | None, start: list[int]) -> None:
-        self._reader, self._device = Reader(speaker, config), speaker.model.device
-        speaker.use(config)
-        before = start_over(self._device)
-        self._reader.read(start)
-        # An answer's copy of a stock cache is whole, and of ours it shares the pages.
-        self._held = 0 if config is None else start_over(self._device) - before
-
-    def answer(self, prompt: Prompt, ids: list[int], seed: int) -> tuple[Outcome, list[Tensor]]:
-        logits: list[Tensor] = []
-
-        def keep(input_ids: Tensor, scores: Tensor) -> Tensor:
-            if len(logits) < _JUDGED_STEPS:
-                logits.append(scores[0].clone())
-            return scores
-
-        before = start_over(self._device)
-        answer = self._reader.answer(ids, seed, logits_processor=[keep])
-        memory = self._held + peak(self._device) - before - sum(x.nbytes for x in logits)
-        is_right = any(contains(answer.text, x) for x in prompt.expected)
-        return Outcome(answer, max(memory, 0), is_right if prompt.expected else None), logits
-
-
-def _divergence(ours: Tensor, exact: Tensor) -> float:
-    ours, exact = (x.clamp(min=torch.finfo(x.dtype).min / 2).log_softmax(0) for x in (ours, exact))
-    return float(F.kl_div(ours, exact, reduction="sum", log_target=True))

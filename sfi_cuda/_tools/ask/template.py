@@ -1,28 +1,40 @@
-"""Turns messages into tokens."""
+"""Turns messages into tokens, and knows how the model marks the parts of its answer."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from types import SimpleNamespace
 from typing import Any
 
 from jinja2 import TemplateError  # torch needs it too
+from torch.utils._pytree import tree_map_only
 
 from sfi_cuda._tools.loading import context_of, encode_start, require_vocabulary
 
-Message = dict[str, str]
+Message = dict[str, Any]
 
-# A document cannot hold NUL, so no text is taken for this mark.
-_MARK = re.compile("\0(\\d+)\0")
+REASONING_FIELDS = ("reasoning_content", "thinking")
+# A document cannot hold NUL, so no text is taken for this mark. It also passes through JSON.
+_MARK = re.compile(r"(?:\0|\\u0000)sfi(\d+)(?:\0|\\u0000)")
+_PROBE = "Xylophones quiver"
 
 
 class Template:
-    def __init__(self, tokenizer: Any, system: str | None, config: Any, new_tokens: int) -> None:
-        self._tokenizer, self._config, self._new_tokens = tokenizer, config, new_tokens
-        self._context = context_of(config)
+    def __init__(
+        self, tokenizer: Any, system: str | None, config: Any, variables: dict[str, Any]
+    ) -> None:
+        self.tokenizer, self._config, self.context = tokenizer, config, context_of(config)
         self._system = [{"role": "system", "content": system}] if system else []
         self._is_chat = tokenizer.chat_template is not None
+        # A new date at midnight would change the start of the prompt.
+        self._variables = {"strftime_now": datetime.now().strftime} | variables
         added = tokenizer.added_tokens_decoder.values()
         self._special = sorted({x.content for x in added if x.special}, key=len, reverse=True)
+        self._spelt = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
+        self._has_system_role = bool(self._after_probe("system", "user"))
 
     def question(self, question: str, document: str | None = None) -> Message:
         """Only the first question of a conversation comes with the document."""
@@ -30,70 +42,104 @@ class Template:
         text = f"{document}\n\n{text}" if document else text
         return {"role": "user", "content": text if self._is_chat else f"{text}\nAnswer:"}
 
-    def shared_start(self, messages: list[Message], document: str | None = None) -> list[int]:
-        """The tokens that come before any next question."""
-        one, other = (self.encode([*messages, self.question(x, document)]) for x in "A1")
+    def shared_start(self, document: str) -> list[int]:
+        """The tokens that come before any question about the document."""
+        one, other = (self.encode([self.question(x, document)]) for x in "A1")
         return one[: max(shared_length(one, other) - 1, 0)]
 
-    def encode(self, messages: list[Message]) -> list[int]:
-        """It refuses a prompt that leaves no room for the answer, a huge one without reading it."""
+    def encode(self, messages: list[Message], tools: Sequence[Any] | None = None) -> list[int]:
+        """It refuses a prompt that leaves no room for an answer, a huge one without reading it."""
         if messages[0]["role"] != "system":
             messages = self._system + messages
         for text in (message["content"] for message in messages):
-            _require_text(text)
-            start = text[: 64 * self._context]
-            if len(text) > 8 * self._context and (
-                len(encode_start(self._tokenizer, start, self._context)) > self._context
+            start = text[: 64 * self.context]
+            if len(text) > 8 * self.context and (
+                len(encode_start(self.tokenizer, _checked(start), self.context)) > self.context
             ):
-                raise ValueError(
-                    f"the text is longer than the model's context, {self._context} tokens"
+                raise TooLongError(
+                    f"the text is longer than the model's context, {self.context} tokens"
                 )
-        ids = self._tokens(messages)
+        ids = self._tokens(messages, tools)
         require_vocabulary(self._config, ids)
         if not ids:
             raise ValueError("the prompt has no tokens")
-        if len(ids) + self._new_tokens > self._context:
-            raise ValueError(
-                f"the prompt would have {len(ids)} tokens and the answer {self._new_tokens} "
-                f"(--max-new-tokens), but the model's context is {self._context}"
+        if len(ids) >= self.context:
+            raise TooLongError(
+                f"the prompt would have {len(ids)} tokens and leave no room for an answer: the "
+                f"model's context is {self.context}"
             )
         return ids
 
-    def _tokens(self, messages: list[Message]) -> list[int]:
+    def end_tokens(self, generation_config: Any) -> list[int]:
+        """The checkpoint's, the tokenizer's, and the one with which the template ends an answer."""
+        own = generation_config.eos_token_id
+        ends = [*(own if isinstance(own, list) else [own]), self.tokenizer.eos_token_id]
+        if closing := self._spelt.match(self._after_probe("user", "assistant", probed=1).lstrip()):
+            ends.append(self.tokenizer.convert_tokens_to_ids(closing[0]))
+        return sorted({x for x in ends if x is not None})
+
+    def response_parser(self, prompt: list[int]) -> Any:
+        """transformers' parser for reasoning and the answer. None if the model has no template."""
+        from transformers.cli.serving.utils import get_response_template
+
+        # One version of transformers takes a model here, and another its config.
+        model = SimpleNamespace(config=self._config, model_type=self._config.model_type)
+        if (template := get_response_template(self.tokenizer, model)) is None:
+            return None
+        wanted = (*REASONING_FIELDS, "content")  # So a tool call stays in the answer, as text.
+        fields = {name: x for name, x in template["fields"].items() if name in wanted}
+        prefix = self.tokenizer.decode(prompt[-256:])
+        return self.tokenizer.get_response_parser(template | {"fields": fields}, prefix=prefix)
+
+    def _tokens(self, messages: list[Message], tools: Sequence[Any] | None) -> list[int]:
         """Where a text spells a special token, such as the end of a turn, it stays text."""
-        special = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
 
         def marked(text: str) -> str:
-            return special.sub(lambda found: f"\0{self._special.index(found[0])}\0", text)
+            return self._spelt.sub(lambda x: f"\0sfi{self._special.index(x[0])}\0", _checked(text))
 
-        messages = [x | {"content": marked(x["content"])} for x in messages]
-        rendered = self._render(messages)
-        if self._system and messages[0]["content"].strip() not in rendered:
-            raise ValueError("the model's chat template leaves the system prompt out")
-        parts = _MARK.split(rendered)
+        messages, tools = tree_map_only(str, marked, (messages, tools))
+        if messages[0]["role"] == "system" and len(messages) > 1 and not self._has_system_role:
+            system, first, *rest = messages
+            messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        rendered = self._render(messages, tools)
+        calls = [call["function"] for x in messages for call in x.get("tool_calls", ())]
+        for function in [*calls, *(x.get("function", x) for x in tools or ())]:
+            if function.get("name", "") not in rendered:
+                raise ValueError(
+                    f"the model's chat template leaves out the tool {function['name']}"
+                )
         ids: list[int] = []
-        for number, part in enumerate(parts):
+        for number, part in enumerate(_MARK.split(rendered)):
             is_quoted, adds = number % 2 == 1, not (number or self._is_chat)
             text = self._special[int(part)] if is_quoted else part
-            ids += self._tokenizer.encode(
+            ids += self.tokenizer.encode(
                 text, add_special_tokens=adds, split_special_tokens=is_quoted, verbose=False
             )
         return ids
 
-    def _render(self, messages: list[Message]) -> str:
+    def _render(self, messages: list[Message], tools: Any = None, opens: bool = True) -> str:
         if not self._is_chat:
-            gaps = ("" if x["role"] == "assistant" else "\n\n" for x in messages)
-            return "".join(
-                gap + x["content"] for gap, x in zip(gaps, messages, strict=True)
-            ).removeprefix("\n\n")
+            parts = (("" if x["role"] == "assistant" else "\n\n") + x["content"] for x in messages)
+            return "".join(parts).removeprefix("\n\n")
+        options = {"tools": tools or None} | self._variables
+        options |= {"add_generation_prompt": opens, "tokenize": False}
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    messages, add_generation_prompt=True, tokenize=False
-                )
-            )
-        except TemplateError as error:
+            return str(self.tokenizer.apply_chat_template(messages, **options))
+        except (TemplateError, TypeError) as error:
             raise ValueError(f"the model's chat template refuses the messages: {error}") from error
+
+    def _after_probe(self, *roles: str, probed: int = 0) -> str:
+        """What the template writes after one of these turns. Nothing, if it drops or refuses it."""
+        turns = [
+            {"role": x, "content": _PROBE if n == probed else "?"} for n, x in enumerate(roles)
+        ]
+        with suppress(ValueError):
+            return self._render(turns, opens=False).partition(_PROBE)[2]
+        return ""
+
+
+class TooLongError(ValueError):
+    pass
 
 
 def shared_length(one: list[int], other: list[int]) -> int:
@@ -102,6 +148,7 @@ def shared_length(one: list[int], other: list[int]) -> int:
     return next((n for n, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
-def _require_text(text: str) -> None:
+def _checked(text: str) -> str:
     if found := re.search("[\0\ud800-\udfff]", text):
         raise ValueError(f"the text holds {found[0]!a}, which is NUL or not valid Unicode")
+    return text

@@ -2,70 +2,99 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
 from statistics import fmean
 from typing import NamedTuple
 
-from sfi_cuda._tools.ask.comparison import Outcomes
+from sfi_cuda._tools.ask.comparison import Result
+from sfi_cuda.config import Config
 
-# In docs/quality.md, settings that keep their facts stay below 0.02.
-_MOST_KL = 0.05
+# In docs/quality.md, settings that keep their facts stay below a mean KL of 0.02.
+_MOST_MEAN_KL = 0.05
+_MOST_STEP_KL = 1.0  # Here a token that was nearly certain has fallen to about a third.
+_TIE_KL = 0.1  # Below this, texts part only where two tokens were about as likely.
 _MOST_LOSS = 0.02  # of the scored answers, beyond what dense mode changes against itself
 _LEAST_GAIN = 1.05
+_ENOUGH_PROMPTS, _ENOUGH_STEPS = 5, 200
+
+_DENSE = "Use sfi_cuda.patch(model, budget=None), which loses nothing."
 
 
 class Verdict(NamedTuple):
     choice: str
-    reason: str
+    reasons: list[str]
 
 
-def speed(results: list[Outcomes], *modes: str) -> float | None:
-    """Tokens a second, over all decode steps of these modes."""
-    answers = [own[mode].answer for own in results for mode in modes]
-    timed = [(len(x.tokens) - 1, x.tokens_per_s) for x in answers if x.tokens_per_s]
-    return sum(n for n, _ in timed) / sum(n / rate for n, rate in timed) if timed else None
-
-
-def right(results: list[Outcomes], mode: str) -> int:
-    return sum(bool(own[mode].is_right) for own in results)
-
-
-def divergence(results: list[Outcomes], is_fp8: bool) -> float:
-    """Over the prompts that can lose, so that short ones do not hide a loss."""
-    lossy = (own for own in results if is_fp8 or _takes_fast_steps(own))
-    return fmean([x for own in lossy for x in own["sfi"].kl] or [0])
-
-
-def verdict(results: list[Outcomes], is_fp8: bool = False) -> Verdict:
-    long = [own for own in results if _takes_fast_steps(own)]
-    timed = long or results
-    stock, sfi = speed(timed, "stock"), speed(timed, "sfi")
-    dense = speed(timed, "dense", "dense again")
-    if not (stock and dense and sfi):
-        return Verdict("too short to gain", "The answers ended at their first token.")
-    lossless = f"budget=None{' without fp8' * is_fp8} loses nothing, and decoded at "
-    lossless += f"{dense / stock:.2f}x the stock speed."
-    lossless += " So the stock model is the fastest here." * (stock > max(dense, sfi))
-    if not (long or is_fp8):
-        return Verdict("too short to gain", f"No step was fast. {lossless}")
-
-    scored, kl = (
-        sum(own["sfi"].is_right is not None for own in results),
-        divergence(results, is_fp8),
+def verdict(results: list[Result], config: Config) -> Verdict:
+    """Only the prompts that can lose count, so that short ones hide neither a loss nor a gain."""
+    lossy = [x for x in results if x.took_fast_steps or config.cache_dtype]
+    timed = lossy or results
+    stock, dense, sfi = (
+        sum(x.request_s(mode) for x in timed) for mode in ("stock", "dense", "sfi")
     )
-    exact, ours = min(right(results, "dense"), right(results, "dense again")), right(results, "sfi")
-    scores = f"SFI answered {ours} of {scored} rightly, and dense mode {exact}"
-    quality = f"{scores if scored else 'No answers were scored'}; the KL is {kl:.4f}."
-    unsteady = sum(own["dense"].is_right != own["dense again"].is_right for own in results)
-    if exact - ours > _MOST_LOSS * scored + 1.5 * unsteady**0.5 or kl > _MOST_KL:
-        return Verdict("use budget=None", f"{quality} {lossless}")
-    gain = f"SFI decoded at {sfi / dense:.2f}x dense mode's speed"
-    gain += f", and {sfi / stock:.2f}x the stock speed"
-    gain += f", on the {len(long)} long prompts." if 0 < len(long) < len(results) else "."
-    if not long or sfi < _LEAST_GAIN * max(dense, stock):
-        return Verdict("too short to gain", f"{gain} {quality} {lossless}")
-    return Verdict("use SFI", f"{gain} {quality}")
+    lossless = f"With budget=None, whole requests ran at {stock / dense:.2f}x the stock speed."
+    instead = "Use the stock model, which is the fastest here." if stock < dense else _DENSE
+    if not lossy:
+        cause = f"No step was fast: rows of up to {config.dense_limit} tokens stay dense"
+        return Verdict(
+            "too short to gain", [f"{cause}, and so does a first token.", lossless, instead]
+        )
+
+    loses, quality = _quality(lossy)
+    if loses:
+        larger = f" Or compare again with --budget {2 * config.budget}." if config.budget else ""
+        return Verdict("use budget=None", [*quality, lossless, instead + larger])
+    memory = [max(x.modes[mode].memory for x in lossy) for mode in ("sfi", "dense")]
+    growth = memory[0] / max(memory[1], 1)
+    gain = f"Whole requests, to their last token, ran at {dense / sfi:.2f}x dense mode's speed and "
+    gain += f"{stock / sfi:.2f}x the stock speed, with {growth:.2f}x dense mode's memory"
+    gain += f", on the {len(lossy)} long prompts." if len(lossy) < len(results) else "."
+    if min(dense, stock) / sfi < max(_LEAST_GAIN, growth):
+        rule = "SFI must gain 5% in speed, and as much as it adds in memory."
+        return Verdict("too short to gain", [gain, rule, *quality, lossless, instead])
+    changed = (x.name for x in fields(config) if getattr(config, x.name) != x.default)
+    settings = "".join(f", {name}={getattr(config, name)!r}" for name in changed)
+    return Verdict("use SFI", [gain, *quality, f"Use sfi_cuda.patch(model{settings})."])
 
 
-def _takes_fast_steps(own: Outcomes) -> bool:
-    stats = own["sfi"].answer.stats
-    return stats is not None and stats.fast_steps > 0
+def mean_divergence(results: list[Result], config: Config) -> float:
+    lossy = (x for x in results if x.took_fast_steps or config.cache_dtype)
+    return fmean([kl for x in lossy for kl in x.kl] or [0])
+
+
+def _quality(results: list[Result]) -> tuple[bool, list[str]]:
+    """Whether SFI loses, and the evidence."""
+    worst = max(results, key=_badness)
+    loses = _badness(worst) > 1
+    text = f"SFI loses badly on {worst.name}" if loses else f"The worst prompt is {worst.name}"
+    text += ", whose answer only dense mode got right" * worst.is_lost
+    text += f": its KL divergence from dense mode is {fmean(worst.kl or [0]):.4f} a step, and "
+    text += f"{max(worst.kl, default=0):.2f} at worst. 0 means the same predictions, and over "
+    reasons = [text + f"{_MOST_MEAN_KL} a step, or {_MOST_STEP_KL:.0f} at worst, is a loss."]
+
+    modes = ("sfi", "dense", "dense again")
+    marks = [[x.modes[mode].is_right for mode in modes] for x in results if x.has_expected]
+    if scored := [x for x in marks if None not in x]:
+        ours, *exact = (sum(map(bool, column)) for column in zip(*scored, strict=True))
+        unsteady = sum(x[1] != x[2] for x in scored)
+        loses |= min(exact) - ours > _MOST_LOSS * len(scored) + 1.5 * unsteady**0.5
+        reasons.append(
+            f"SFI answered {ours} of {len(scored)} rightly, and dense mode {min(exact)}."
+        )
+    if unscored := len(marks) - len(scored):
+        reasons.append(f"Not scored, since an answer was cut off by --max-new-tokens: {unscored}.")
+    if not scored:
+        reasons.append(
+            "Whether the answers are right was not checked: that needs expected answers."
+        )
+    steps = sum(len(x.kl) for x in results)
+    if not loses and (len(results) < _ENOUGH_PROMPTS or steps < _ENOUGH_STEPS):
+        thin = f"The evidence is thin (long prompts: {len(results)}; steps compared: {steps})"
+        reasons.append(f"{thin}, so only a large loss would have shown.")
+    return loses, reasons
+
+
+def _badness(result: Result) -> float:
+    """Above 1, the prompt loses badly."""
+    most = _TIE_KL if result.is_lost else _MOST_STEP_KL
+    return max(fmean(result.kl or [0]) / _MOST_MEAN_KL, max(result.kl, default=0) / most)

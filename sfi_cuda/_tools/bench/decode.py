@@ -14,13 +14,12 @@ from torch import Tensor
 import sfi_cuda
 from sfi_cuda._native import extension
 from sfi_cuda._tools import loading
-from sfi_cuda._tools.bench.engine import Engine
-from sfi_cuda._tools.bench.models import Prompt, Source, Stepper
+from sfi_cuda._tools.bench.engine import Engine, job_for
+from sfi_cuda._tools.bench.prompt import Prompt, pages_of
 from sfi_cuda._tools.bench.report import Row
 from sfi_cuda._tools.bench.static import on_fastest_backend
 from sfi_cuda._tools.bench.timing import WARM_UP, wall_time
-from sfi_cuda._tools.stock import fastest_stock
-from sfi_cuda.integrations.transformers._layer import PagedLayer
+from sfi_cuda._tools.driver import Driver
 
 # All steps of a dense mode cost the same, so it takes only every fourth turn.
 _DENSE_TURN = 4
@@ -42,29 +41,28 @@ COLUMNS = {
 
 
 class _Local:
-    def __init__(self, stepper: Stepper, config: sfi_cuda.Config | None) -> None:
-        self._stepper, self.dense = stepper, config is None or config.budget is None
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self.dense = driver, driver.config is None or driver.config.budget is None
         self._fast: list[tuple[float, float]] = []
 
     def step(self, ids: Tensor) -> float:
-        model, native = self._stepper.model, extension.kernel_seconds()
+        model, native = self._driver.model, extension.kernel_seconds()
         before = 0 if self.dense else sfi_cuda.stats(model).fast_steps
-        seconds = wall_time(partial(self._stepper, ids), model.device)
+        seconds = wall_time(partial(self._driver.feed, ids), model.device)
         if not self.dense and sfi_cuda.stats(model).fast_steps - before == len(ids):
             self._fast.append((seconds, 1 - (extension.kernel_seconds() - native) / seconds))
         return seconds
 
     def start_counting(self) -> None:
         self._fast.clear()
-        for layer in self._stepper.cache.layers:
-            if isinstance(layer, PagedLayer):
-                layer.owner.tally.reset()
+        for pages in pages_of(self._driver):
+            pages.tally.reset()
 
     def figures(self) -> Row:
-        row: Row = {"dtype": loading.name_of(self._stepper.model.dtype)}
+        row: Row = {"dtype": loading.name_of(self._driver.model.dtype)}
         if self.dense:
             return row
-        stats = sfi_cuda.stats(self._stepper.model)
+        stats = sfi_cuda.stats(self._driver.model)
         steps = stats.slow_steps + stats.fast_steps + stats.dense_steps
         row |= {"slow": stats.slow_steps / steps, "read": stats.kv_read_fraction}
         if self._fast:
@@ -76,18 +74,17 @@ class _Local:
 class Decoding:
     def __init__(
         self,
-        source: Source,
+        source: loading.Source,
         modes: dict[str, sfi_cuda.Config | None],
         engines: dict[str, str],
         settings: dict[str, Any],
         synthetic: bool,
     ) -> None:
-        self._source, self._modes, self._engines = source, modes, engines
-        self._settings = settings
-        self._stock, self._synthetic = source.load(), synthetic
-        baseline = fastest_stock(self._stock, 0, 1) if None in modes.values() else None
-        self._models = {
-            mode: source.twin(self._stock if config else baseline, config, linear=mode != "paged")
+        self._source, self._engines, self._settings = source, engines, settings
+        self._models, self._synthetic = source.load(), synthetic
+        stock = self._models.stock_driver(0, 1) if None in modes.values() else None
+        self._drivers: dict[str, Any] = {
+            mode: stock if config is None else self._models.driver(config, linear=mode != "paged")
             for mode, config in modes.items()
         }
 
@@ -96,18 +93,19 @@ class Decoding:
         steps += WARM_UP
         length = context - steps
         ids = text[:length]
-        prompt = Prompt(self._stock, ids, length, steps, self._synthetic)
+        prompt = Prompt(self._models, ids, length, steps, self._synthetic)
         for batch in batches:
             with ExitStack() as stack:
                 runners: dict[str, _Local | Engine] = {}
-                for mode, model in self._models.items():
+                for mode, empty in self._drivers.items():
                     if mode != "static":
-                        runners[mode] = _Local(prompt.stepper(model, batch), self._modes[mode])
-                if "static" in self._models:  # last, because it needs no room to spare
-                    static = prompt.static_stepper(self._models["static"], batch)
-                    runners[on_fastest_backend(static, text[:batch, None])] = _Local(static, None)
+                        runners[mode] = _Local(prompt.fill(empty, batch))
+                if "static" in self._drivers:  # last, because it needs no room to spare
+                    static = prompt.fill_static(self._drivers["static"], batch)
+                    runners[on_fastest_backend(static, text[:batch, None])] = _Local(static)
                 for name, command in self._engines.items():
-                    job = self._source.job(length, context, batch) | {"settings": self._settings}
+                    job = job_for(self._source, length, context, batch)
+                    job["settings"] = self._settings
                     engine = Engine(command, job)
                     runners[name] = stack.enter_context(closing(engine))
                 fed = text[-batch * steps :].view(batch, steps)

@@ -15,9 +15,18 @@ import subprocess
 import time
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from sfi_cuda._tools.loading import Source, name_of
+
 _SPIN = 0.03  # seconds for which a pool's idle threads may still hold the cores
+
+
+def job_for(source: Source, prompt: int, context: int, batch: int) -> dict[str, Any]:
+    job = {"model": source.model, "dtype": name_of(source.dtype), "device": str(source.device)}
+    sizes = {"prompt": prompt, "context": context, "batch": batch}
+    return {**job, **sizes, "threads": torch.get_num_threads()}
 
 
 class Engine:

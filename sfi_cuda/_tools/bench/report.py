@@ -16,6 +16,7 @@ import torch
 
 from sfi_cuda._native import device as _device
 from sfi_cuda._tools.tables import print_table
+from sfi_cuda._tools.terminal import note
 
 Row = dict[str, Any]
 Columns = dict[str, tuple[str, str]]
@@ -34,8 +35,11 @@ def report(
 
 
 def _cells(rows: Iterable[Row], columns: Columns) -> Iterator[list[str]]:
+    """A run can be long, so each row also goes to standard error as soon as it is known."""
     for row in rows:
-        yield [_cell(row.get(key), style) for key, (_, style) in columns.items()]
+        cells = [_cell(row.get(key), style) for key, (_, style) in columns.items()]
+        note("; ".join(f"{h}: {x}" for (h, _), x in zip(columns.values(), cells, strict=True) if x))
+        yield cells
 
 
 def _cell(value: Any, style: str) -> str:

@@ -12,12 +12,10 @@ import torch
 from torch import Tensor
 
 import sfi_cuda
-from sfi_cuda._tools import loading
-from sfi_cuda._tools.bench import memory
-from sfi_cuda._tools.bench.engine import Engine
-from sfi_cuda._tools.bench.models import Source, cache_keyword
+from sfi_cuda._tools import loading, memory
+from sfi_cuda._tools.bench.engine import Engine, job_for
 from sfi_cuda._tools.bench.report import Row
-from sfi_cuda._tools.stock import fastest_stock
+from sfi_cuda._tools.driver import Driver
 
 FOLLOW_UP_TOKENS = 32
 _WARM_UP_TOKENS = 32
@@ -43,56 +41,56 @@ class _Clock:
     def __init__(self) -> None:
         self._start = time.perf_counter()
         self.seconds: list[float] = []
+        self.tokens: list[int] = []
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
-        input_ids[0, -1].item()  # A GPU has finished only now.
+        self.tokens.append(int(input_ids[0, -1]))  # A GPU has finished only now.
         self.seconds.append(time.perf_counter() - self._start)
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 
 class _Local:
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, empty: Driver) -> None:
+        self._empty = empty
 
     def request(self, prompt: Tensor, new_tokens: int, follow_up: Tensor) -> Row:
         """The follow-up is a second question, which is added to the prompt and its answer."""
-        device, keyword = self._model.device, cache_keyword(self._model)
+        driver, device = self._empty.fork(), self._empty.model.device
         memory.start_over(device)
-        output, seconds = self._generate(prompt.to(device)[None], new_tokens)
+        first = _timed(driver, prompt.tolist(), new_tokens)
         extra = memory.peak(device) - memory.start_over(device)
-        ids = torch.cat([output.sequences, follow_up.to(device)[None]], 1)
-        _, (wait,) = self._generate(ids, 1, **{keyword: output[keyword]})
-        row = {"first_s": seconds[0], "last_s": seconds[-1]}
-        return row | {"follow_up_s": wait, "extra_mib": max(extra, 0) / 2**20}
+        second = _timed(driver, [*prompt.tolist(), *first.tokens, *follow_up.tolist()], 1)
+        row = {"first_s": first.seconds[0], "last_s": first.seconds[-1]}
+        return row | {"follow_up_s": second.seconds[0], "extra_mib": max(extra, 0) / 2**20}
 
-    def _generate(self, ids: Tensor, count: int, **options: Any) -> tuple[Any, list[float]]:
-        options |= {"do_sample": False, "num_beams": 1, "eos_token_id": None, "use_cache": True}
-        options |= {"attention_mask": torch.ones_like(ids), "return_dict_in_generate": True}
-        clock = _Clock()
-        output = self._model.generate(
-            ids, max_new_tokens=count, stopping_criteria=[clock], **options
-        )
-        return output, clock.seconds
+
+def _timed(driver: Driver, ids: list[int], count: int) -> _Clock:
+    options: dict[str, Any] = {"do_sample": False, "eos_token_id": None, "max_new_tokens": count}
+    driver.generate(ids, stopping_criteria=[clock := _Clock()], **options)
+    return clock
 
 
 class Requests:
     def __init__(
-        self, source: Source, modes: dict[str, sfi_cuda.Config | None], engines: dict[str, str]
+        self,
+        source: loading.Source,
+        modes: dict[str, sfi_cuda.Config | None],
+        engines: dict[str, str],
     ) -> None:
         self._source, self._modes, self._engines = source, modes, engines
-        self._stock = source.load()
+        self._models = source.load()
 
     def measure(self, text: Tensor, length: int, new_tokens: int, rounds: int) -> Iterator[Row]:
         """The modes take turns, request by request. Each figure is the median of the rounds."""
         prompt, follow_up = text[:length], text[length : length + FOLLOW_UP_TOKENS]
-        models = {
-            mode: fastest_stock(self._stock, length, new_tokens)
-            if config is None
-            else self._source.twin(self._stock, config)
+        drivers = {
+            mode: self._models.driver(config)
+            if config
+            else self._models.stock_driver(length, new_tokens)
             for mode, config in self._modes.items()
         }
-        runners: dict[str, _Local | Engine] = {name: _Local(x) for name, x in models.items()}
-        job = self._source.job(length, length + new_tokens, 1) | {"bench": "request"}
+        runners: dict[str, _Local | Engine] = {name: _Local(x) for name, x in drivers.items()}
+        job = job_for(self._source, length, length + new_tokens, 1) | {"bench": "request"}
         with ExitStack() as stack:
             for name, command in self._engines.items():
                 runners[name] = stack.enter_context(closing(Engine(command, job)))
@@ -110,7 +108,7 @@ class Requests:
         peers = [row for name, row in rows.items() if self._modes.get(name) is None]
         for name, row in rows.items():
             first, last = row["first_s"], row["last_s"]
-            dtype = loading.name_of(models[name].dtype) if name in models else None
+            dtype = loading.name_of(drivers[name].model.dtype) if name in drivers else None
             row |= {"prompt_tokens_s": length / first}
             row |= {"step_ms": (last - first) / (new_tokens - 1) * 1e3}
             for end in ("first", "last") if peers else ():

@@ -13,8 +13,8 @@ from torch._functorch import config as functorch_config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from sfi_cuda._tools.bench.models import Stepper
 from sfi_cuda._tools.bench.timing import wall_time
+from sfi_cuda._tools.driver import Driver
 
 _BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -24,26 +24,26 @@ _BACKENDS = {
 _TRIALS = 4  # The first compiles, and a model's second records a graph.
 
 
-def on_fastest_backend(stepper: Stepper, ids: Tensor) -> str:
+def on_fastest_backend(driver: Driver, ids: Tensor) -> str:
     """Returns the mode's name. On the CPU there is nothing to choose."""
-    if stepper.model.device.type != "cuda":
+    if driver.model.device.type != "cuda":
         return "static"
-    seconds = time_backends(stepper)
+    seconds = time_backends(driver)
     if not seconds:
         raise ValueError("no back end of SDPA runs the static mode")
     best = min(seconds, key=seconds.__getitem__)
-    stepper.context = partial(sdpa_kernel, _BACKENDS[best])
+    driver.context = partial(sdpa_kernel, _BACKENDS[best])
     with _compiling_for(best):
         for _ in range(_TRIALS):
-            stepper(ids)
+            driver.feed(ids)
     return f"static, {best}"
 
 
 @torch.no_grad()
-def time_backends(stepper: Stepper) -> dict[str, float]:
+def time_backends(driver: Driver) -> dict[str, float]:
     """One layer's attention, compiled, on each back end that takes it."""
-    k, v = stepper.cache.layers[0].keys, stepper.cache.layers[0].values
-    heads, module = stepper.model.config.get_text_config().num_attention_heads, nn.Module()
+    k, v = driver.cache.layers[0].keys, driver.cache.layers[0].values
+    heads, module = driver.model.config.get_text_config().num_attention_heads, nn.Module()
     vars(module)["num_key_value_groups"] = heads // k.shape[1]
     q = k.new_ones(len(k), heads, 1, k.shape[3])
     mask = k.new_ones(len(k), 1, 1, k.shape[2], dtype=torch.bool)

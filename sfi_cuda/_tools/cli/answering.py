@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sfi_cuda._extras import require_transformers
 from sfi_cuda._files import require_writable
 from sfi_cuda._native import device as _device
 from sfi_cuda._tools import loading
@@ -14,7 +16,8 @@ from sfi_cuda._tools.cli import options
 from sfi_cuda._tools.terminal import note, printable
 
 if TYPE_CHECKING:
-    from sfi_cuda._tools.ask.reader import Answer, Speaker
+    from sfi_cuda._tools.ask.answer import Answer, Asker
+    from sfi_cuda._tools.driver import Driver, Models
 
 
 class Setup:
@@ -27,34 +30,45 @@ class Setup:
         if args.seed >= 2**63:
             raise ValueError(f"--seed is {args.seed}, but must be below 2**63")
         self._device = _device.choose(args.device)
-        self._sampling = _sampling(args)
+        self._sampling, self._variables = _sampling(args), options.template_variables(args)
         self._file: Path | None = getattr(args, "prompt_cache", None)
         if self._file is not None and not self._file.is_file():
             require_writable(self._file)
         if not all(question.strip() for question in getattr(args, "questions", ())):
             raise ValueError("a question is empty")
+        require_transformers()
 
     def template(self) -> Template:
-        config = loading.model_config(self._args.model)
-        from sfi_cuda.integrations.transformers._file import saved_dtype
+        from sfi_cuda._tools.ask.prompt_cache import saved_dtype
 
-        resumed = self._file and saved_dtype(self._file)
-        self._dtype = options.dtype(self._args, config, self._device, resumed)
-        self._tokenizer = loading.tokenizer(self._args.model)
-        return Template(self._tokenizer, self._args.system, config, self._args.max_new_tokens)
+        args, config = self._args, loading.model_config(self._args.model)
+        self._dtype = options.dtype(
+            args, config, self._device, self._file and saved_dtype(self._file)
+        )
+        self._template = Template(
+            loading.tokenizer(args.model), args.system, config, self._variables
+        )
+        return self._template
 
-    def speaker(self) -> Speaker:
-        from sfi_cuda._tools.ask.reader import Speaker
+    def load(self) -> tuple[Models, Asker]:
+        from sfi_cuda._tools.ask.answer import Asker
 
-        note(f"Loading {self._args.model}, for {_device.describe(self._device)}")
-        model = loading.model(self._args.model, self._dtype).to(self._device)
-        # A checkpoint's own settings could ask for beams, or for another kind of cache.
-        fixed = {"num_beams": 1, "use_cache": True, "cache_implementation": None}
-        fixed |= {"num_return_sequences": 1, "prompt_lookup_num_tokens": None}
-        fixed["pad_token_id"] = self._tokenizer.eos_token_id
-        speaker = Speaker(model, self._tokenizer, self._sampling | fixed)
-        speaker.use(self.config)
-        return speaker
+        name = self._args.model
+        note(f"Loading {name}, for {_device.describe(self._device)}")
+        models = loading.Source(name, name, self._dtype, self._device).load()
+        own = models.stock.generation_config.repetition_penalty or 1.0
+        self._sampling.setdefault("repetition_penalty", float(own))
+        return models, Asker(self._template, self._sampling)
+
+    def read(self, driver: Driver, start: list[int], document: str) -> None:
+        """Through `--prompt-cache`, if that is given."""
+        from sfi_cuda._tools.ask.prompt_cache import read_through
+
+        if self._file is None:
+            driver.read(start)
+        else:
+            own = self._template.tokenizer.encode(document, add_special_tokens=False, verbose=False)
+            read_through(self._file, driver, start, own)
 
     def facts(self) -> dict[str, Any]:
         """The head of a JSON document."""
@@ -72,11 +86,24 @@ def _sampling(args: argparse.Namespace) -> dict[str, Any]:
     if given and not args.temperature:
         raise ValueError("--top-p and --top-k need a --temperature above 0")
     given |= {"temperature": args.temperature} if args.temperature else {}
+    if (penalty := args.repetition_penalty) is not None:
+        if not 0.01 <= penalty <= 100:
+            raise ValueError(f"--repetition-penalty is {penalty}, but must be 0.01 to 100")
+        given["repetition_penalty"] = penalty
     return {"max_new_tokens": args.max_new_tokens, "do_sample": bool(args.temperature)} | given
 
 
-def show(text: str) -> None:
-    print(printable(text), end="", flush=True)
+class Screen:
+    """Shows an answer as it comes. Reasoning goes to standard error, under a heading."""
+
+    def __init__(self) -> None:
+        self._is_reasoning = False
+
+    def __call__(self, text: str, is_reasoning: bool) -> None:
+        if is_reasoning != self._is_reasoning:
+            note("Reasoning:" if is_reasoning else "\n\nAnswer:")
+        self._is_reasoning = is_reasoning
+        print(printable(text), end="", file=sys.stderr if is_reasoning else sys.stdout, flush=True)
 
 
 def summary(answer: Answer) -> str:
@@ -86,4 +113,9 @@ def summary(answer: Answer) -> str:
         read += (
             f" ({stats.fast_steps} fast, {stats.slow_steps} slow, {stats.dense_steps} dense steps)"
         )
-    return f"{rate}, {read}"
+    text = f"{rate}, {read}; the first token took {answer.first_token_s:.2f} s"
+    if answer.finish_reason == "length":
+        part = "reasoning" if answer.reasoning and not answer.text else "answer"
+        limit = "which is all that --max-new-tokens and the model's context allow"
+        return f"The {part} is cut off after {len(answer.tokens)} tokens, {limit}.\n{text}"
+    return "Stopped." if answer.finish_reason == "interrupted" else text

@@ -24,7 +24,7 @@ from sfi_cuda._tools.bench.names import MODES, SHAPE_HELP
 from sfi_cuda._tools.bench.report import Row, report
 from sfi_cuda._tools.bench.timing import WARM_UP, Machine
 from sfi_cuda._tools.cli import options
-from sfi_cuda._tools.cli.document import read_document
+from sfi_cuda._tools.documents import read_document
 from sfi_cuda.config import Config
 
 _CASE = {
@@ -147,7 +147,7 @@ def run_linear(args: argparse.Namespace) -> int:
         raise ValueError("the linear kernel is for the CPU: pass --device cpu")
     from sfi_cuda._tools.bench import linear
 
-    model, machine = source.load(), Machine(source.device)
+    model, machine = source.load().stock, Machine(source.device)
     rows = (linear.measure(model, source.dtype, n, machine, args.rounds) for n in args.batch)
     report(rows, linear.COLUMNS, _model_facts(args, source), source.device, args.json)
     return 0
@@ -214,17 +214,15 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
     )
 
 
-def _source(args: argparse.Namespace) -> Any:
+def _source(args: argparse.Namespace) -> loading.Source:
     device = _device.choose(args.device)
     require_transformers()
-    from sfi_cuda._tools.bench.models import Source
-
     dtype = options.dtype(args, loading.model_config(args.model), device)
     tokenizer = args.tokenizer or args.model
-    return Source(args.model, tokenizer, dtype, device, args.random_weights, args.int8)
+    return loading.Source(args.model, tokenizer, dtype, device, args.random_weights, args.int8)
 
 
-def _model_facts(args: argparse.Namespace, source: Any) -> Row:
+def _model_facts(args: argparse.Namespace, source: loading.Source) -> Row:
     facts = {"model": args.model, "weights": "random" if args.random_weights else "trained"}
     facts |= {"quantized": "int8"} if args.int8 else {}
     settings = args.set + [f"budget={_config(args).budget}"] * (args.budget is not None)

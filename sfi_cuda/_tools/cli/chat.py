@@ -5,43 +5,69 @@ from __future__ import annotations
 import argparse
 import io
 import sys
+from contextlib import suppress
 
-from sfi_cuda._tools.cli.answering import Setup, show, summary
-from sfi_cuda._tools.cli.document import read_document
+from sfi_cuda._tools.ask.template import Message, Template, TooLongError
+from sfi_cuda._tools.cli.answering import Screen, Setup, summary
+from sfi_cuda._tools.documents import read_documents
 from sfi_cuda._tools.terminal import note
+
+Turns = list[tuple[str, str]]
+"""Questions with their answers."""
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.document == "-":
-        raise ValueError("the document must be a file, since standard input holds the questions")
-    setup, document = Setup(args), read_document(args.document)
+    if "-" in args.documents:
+        raise ValueError("a document must be a file, since standard input holds the questions")
+    setup, document = Setup(args), read_documents(args.documents)
     template = setup.template()
-    start = template.shared_start([], document)
-    from sfi_cuda._tools.ask.reader import Reader
-
-    reader = Reader(setup.speaker(), setup.config)
-    reader.read(start, args.prompt_cache)
+    start, (models, asker) = template.shared_start(document), setup.load()
+    setup.read(driver := models.driver(setup.config), start, document)
+    # Earlier turns give way to an answer, but keep half of what the document leaves.
+    longest = template.context - min(args.max_new_tokens, (template.context - len(start)) // 2)
     note("Ask about the document. Ctrl-C stops an answer, and Ctrl-D ends the chat.")
     if isinstance(sys.stdin, io.TextIOWrapper):  # A bad byte then costs only its question.
         sys.stdin.reconfigure(errors="surrogateescape")
-    messages: list[dict[str, str]] = []
+    turns: Turns = []
+    seed = args.seed
     while (line := _next_question()) is not None:
-        turn = [*messages, template.question(line, None if messages else document)]
         try:
-            ids = template.encode(turn)
+            kept, ids = _fitted(template, document, turns, line, longest)
         except ValueError as error:
             note(f"That question is left out: {error}")
             continue
-        try:
-            if messages:
-                reader.read(template.shared_start(messages))
-            answer = reader.answer(ids, args.seed + len(messages), show, can_stop=True)
-        except KeyboardInterrupt:
-            note("\nStopped before the answer began.")
-            continue
-        note("Stopped." if answer.is_interrupted else summary(answer))
-        messages = [*turn, {"role": "assistant", "content": answer.text.replace("\0", "")}]
+        if len(kept) < len(turns):
+            note(
+                f"The context is full, so the oldest turns are left out: {len(turns) - len(kept)}."
+            )
+        own = driver.fork()  # Ctrl-C in the middle of a step can spoil a cache.
+        answer = asker.ask(own, ids, seed, Screen(), can_stop=True)
+        print(flush=True)
+        note(summary(answer))
+        driver = driver if answer.finish_reason == "interrupted" else own
+        if answer.tokens:
+            turns, seed = [*kept, (line, answer.text.replace("\0", ""))], seed + 2
     return 0
+
+
+def _fitted(
+    template: Template, document: str, turns: Turns, question: str, longest: int
+) -> tuple[Turns, list[int]]:
+    """The latest turns that fit, and the prompt with them."""
+    for first in range(len(turns)):
+        with suppress(TooLongError):
+            ids = template.encode(_messages(template, document, turns[first:], question))
+            if len(ids) <= longest:
+                return turns[first:], ids
+    return [], template.encode(_messages(template, document, [], question))
+
+
+def _messages(template: Template, document: str, turns: Turns, question: str) -> list[Message]:
+    messages: list[Message] = []
+    for asked, answer in (*turns, (question, "")):
+        messages.append(template.question(asked, None if messages else document))
+        messages.append({"role": "assistant", "content": answer})
+    return messages[:-1]
 
 
 def _next_question() -> str | None:

@@ -12,14 +12,13 @@ from typing import Any
 
 import torch
 
-import sfi_cuda
 from sfi_cuda._core.free_memory import require_room
 from sfi_cuda._files import require_writable
 from sfi_cuda._native import device as _device
 from sfi_cuda._tools import loading
 from sfi_cuda._tools.cli import options
-from sfi_cuda._tools.cli.document import read_document
 from sfi_cuda._tools.cli.parser import DTYPES, EVAL_LENGTH
+from sfi_cuda._tools.documents import read_document
 from sfi_cuda._tools.eval.fingerprint import fingerprint
 from sfi_cuda._tools.eval.hard import make_hard_documents
 from sfi_cuda._tools.eval.store import Store, stored_run
@@ -77,19 +76,18 @@ def run(args: argparse.Namespace) -> int:
     store, dtype = Store(_path(args, facts), facts), getattr(torch, facts["dtype"])
     print(f"Results go to {store.path}. The same command resumes from there.", file=sys.stderr)
 
-    model = loading.model(args.model, dtype).to(device)
-    if outdated := store.measure_on(fingerprint(model, tokenizer)):
+    models = loading.Source(args.model, args.model, dtype, device).load()
+    if outdated := store.measure_on(fingerprint(models.stock, tokenizer)):
         print(
             f"{outdated} stored results came from other weights or an older rule, "
             "and are marked outdated.",
             file=sys.stderr,
         )
     settings = suite.settings_for(configs, args.skip)
-    with sfi_cuda.patch(model, tokenizer):
-        runner = Runner(model, tokenizer)
-        suite.examine(runner, tokenizer, documents, settings, store)
-        suite.examine(runner, tokenizer, hard, settings, store)
-        suite.reason(runner, tokenizer, args.reasoning_tokens, args.seed, settings, store)
+    runner = Runner(models)
+    suite.examine(runner, tokenizer, documents, settings, store)
+    suite.examine(runner, tokenizer, hard, settings, store)
+    suite.reason(runner, tokenizer, args.reasoning_tokens, args.seed, settings, store)
     summary = report.Report(store, settings, args.documents, bool(hard))
     rows, verdict = summary.rows(), summary.verdict(length)
     store.finish(rows, verdict)

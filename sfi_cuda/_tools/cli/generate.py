@@ -1,49 +1,60 @@
-"""`sfi-cuda generate`: answers questions about a document."""
+"""`sfi-cuda generate`: answers questions about documents."""
 
 from __future__ import annotations
 
 import argparse
 import json
+from functools import partial
 from typing import TYPE_CHECKING
 
+from sfi_cuda._tools.ask.prompts import Prompt
 from sfi_cuda._tools.ask.template import shared_length
-from sfi_cuda._tools.cli.answering import Setup, show, summary
-from sfi_cuda._tools.cli.document import read_document
+from sfi_cuda._tools.cli.answering import Screen, Setup, summary
+from sfi_cuda._tools.documents import read_documents
+from sfi_cuda._tools.loading import name_of
 from sfi_cuda._tools.terminal import note
-from sfi_cuda.config import Config
 
 if TYPE_CHECKING:
-    from sfi_cuda._tools.ask.reader import Answer
+    from sfi_cuda._tools.ask.answer import Answer
+
+_QUESTION_TOKENS = 32  # of a usual one
 
 
 def run(args: argparse.Namespace) -> int:
-    setup, document = Setup(args), read_document(args.document)
+    setup, document = Setup(args), read_documents(args.documents)
     template = setup.template()
     prompts = [template.encode([template.question(x, document)]) for x in args.questions]
-    start = template.shared_start([], document)
-    from sfi_cuda._tools.ask.reader import Reader
+    start, (models, asker) = template.shared_start(document), setup.load()
+    from sfi_cuda._tools.ask.comparison import Reading, dense_reading
 
-    sfi = Reader(setup.speaker(), setup.config)
-    sfi.read(start, args.prompt_cache)
+    def shown(heading: str, reading: Reading, prompt: Prompt, ids: list[int]) -> Answer:
+        note(heading)
+        answer = reading.answer(
+            asker, prompt, ids, args.seed, None if args.json else Screen()
+        ).answer
+        print(end="" if args.json else "\n", flush=True)
+        note(summary(answer))
+        return answer
+
+    sfi = Reading(models.driver(setup.config), partial(setup.read, start=start, document=document))
     if args.compare:
-        dense = sfi.with_config(Config(budget=None))
-        dense.read(start)
-        stock = dense.as_stock()
+        dense = dense_reading(models, sfi, start)
+        stock = dense.continued_by(models.stock_driver(_QUESTION_TOKENS, args.max_new_tokens))
+        dtype = name_of(stock.driver.model.dtype)
 
-    results, stream = [], None if args.json else show
+    results = []
     for question, ids in zip(args.questions, prompts, strict=True):
-        note(f"\n{question}\n\nSlow-Fast Inference:")
-        ours = sfi.answer(ids, args.seed, stream)
-        note(f"{summary(ours)}; the first token took {ours.first_token_s:.2f} s")
+        prompt = Prompt(question, [], [])
+        ours = shown(f"\n{question}\n\nSlow-Fast Inference:", sfi, prompt, ids)
         limit = setup.config.dense_limit
         if limit and ours.stats and ours.stats.dense_steps and not ours.stats.fast_steps:
             note(f"Up to {limit} tokens all steps are dense: --budget changes that.")
         results.append({"question": question, "prompt_tokens": len(ids)} | ours.as_json())
         if args.compare:
-            exact = dense.answer(ids, args.seed)
-            note(f"\nStock transformers, dense, in {stock.dtype}, its fastest dtype here:")
-            theirs = stock.answer(ids, args.seed, stream)
-            note(f"{summary(theirs)}\n\n{_agreement(ours, theirs)}{_gain(ours, exact, theirs)}")
+            exact = dense.answer(asker, prompt, ids, args.seed).answer
+            heading = f"\nStock transformers, in {dtype}, its fastest dtype here, on our cache:"
+            theirs = shown(heading, stock, prompt, ids)
+            note(f"\n{_agreement(ours, theirs)}{_gain(ours, exact, theirs)}")
             results[-1] |= {"dense": exact.as_json(), "stock": theirs.as_json()}
     if args.json:
         print(json.dumps(setup.facts() | {"answers": results}, indent=2))

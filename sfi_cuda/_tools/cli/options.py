@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import ast
+import json
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
@@ -52,6 +54,16 @@ def config(args: argparse.Namespace, **own: Any) -> Config:
         return Config(**settings(args, *own) | given)
     except TypeError as error:
         raise ValueError(error) from error
+
+
+def template_variables(args: argparse.Namespace) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(variables := json.loads(args.chat_template_kwargs), dict):
+            return variables
+    raise ValueError(
+        f"--chat-template-kwargs is {args.chat_template_kwargs!r}, but must be a JSON object, "
+        'such as {"enable_thinking": false}'
+    )
 
 
 def at_least(args: argparse.Namespace, **lowest: int) -> None:

@@ -6,6 +6,7 @@ Each command's `run` is the module and the function that carry it out.
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -18,7 +19,8 @@ from sfi_cuda.config import Config
 
 EVAL_LENGTH = 8192
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_DOCUMENT = "a text file in UTF-8 or UTF-16"
+_DOCUMENT = "a text, PDF or .docx file"
+_PREFIX_TOKENS = 32768
 DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -31,19 +33,31 @@ def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="sfi-cuda", description="Slow-Fast Inference")
     parser.add_argument("--version", action="version", version=f"sfi-cuda {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for add in (_add_generate, _add_chat, _add_compare, _add_check, _add_eval, _add_bench):
+    for add in (
+        _add_generate,
+        _add_chat,
+        _add_compare,
+        _add_serve,
+        _add_check,
+        _add_eval,
+        _add_bench,
+    ):
         add(commands)
     return parser
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    """Questions may stand between options."""
+    """Questions may stand between options. One that names a file is a further document."""
     parser = make_parser()
     args, rest = parser.parse_known_args(arguments)
     if rest and (not hasattr(args, "questions") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if rest:
-        args.questions = [*args.questions, *rest]
+    if hasattr(args, "questions"):
+        words = [*args.questions, *rest]
+        args.documents = [args.document, *filter(os.path.lexists, words)]
+        args.questions = [word for word in words if word not in args.documents[1:]]
+        if args.command == "generate" and not args.questions:
+            parser.error("there is no question: each argument names a file")
     return args
 
 
@@ -60,7 +74,8 @@ def _add_generate(commands: Any) -> None:
     _add_answering(parser)
     add = parser.add_argument
     add("document", help=f"{_DOCUMENT}, or - for standard input")
-    add("questions", nargs="+", metavar="question", help="the document is read once for all")
+    text = "further documents, and the questions; the documents are read once for all of them"
+    add("questions", nargs="+", metavar="document|question", help=text)
     add("--compare", action="store_true", help="also answer in dense mode and with the stock model")
     add("--json", action="store_true", help="print one JSON document in place of the answers")
     _add_prompt_cache(parser)
@@ -70,7 +85,7 @@ def _add_chat(commands: Any) -> None:
     parser = commands.add_parser("chat", help="hold a conversation over a document")
     parser.set_defaults(run="chat:run")
     _add_answering(parser, 512)
-    parser.add_argument("document", help=_DOCUMENT)
+    parser.add_argument("documents", nargs="+", metavar="document", help=_DOCUMENT)
     _add_prompt_cache(parser)
 
 
@@ -80,11 +95,24 @@ def _add_compare(commands: Any) -> None:
     parser.set_defaults(run="compare:run")
     _add_answering(parser)
     add = parser.add_argument
-    add("prompts", help=f"JSON Lines of prompts or chat messages; with questions, {_DOCUMENT}")
+    text = f"prompts or chat requests, as JSON Lines or a JSON array; with questions, {_DOCUMENT}"
+    add("document", metavar="prompts", help=text)
     add("questions", nargs="*", default=[], metavar="question")
     text = "what the answer must contain; once for each question"
     add("--expected", action="append", default=[], metavar="TEXT", help=text)
     add("--out", type=Path, metavar="FILE", help="also write the results as JSON")
+
+
+def _add_serve(commands: Any) -> None:
+    text = "serve a model over the OpenAI API, one request at a time"
+    parser = commands.add_parser("serve", help=text, description=text)
+    parser.set_defaults(run="serve:run")
+    _add_chat_model(parser)
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s, which only this machine reaches")
+    add("--port", type=int, default=8000, help="default: %(default)s")
+    text = "tokens of earlier requests to keep for reuse, or 0 for none (default: %(default)s)"
+    add("--prefix-cache", type=int, default=_PREFIX_TOKENS, metavar="N", help=text)
 
 
 def _add_check(commands: Any) -> None:
@@ -93,23 +121,31 @@ def _add_check(commands: Any) -> None:
     _add_device(parser)
 
 
-def _add_answering(parser: argparse.ArgumentParser, tokens: int = 128) -> None:
+def _add_chat_model(parser: argparse.ArgumentParser) -> None:
     _add_model(parser)
     _add_budget(parser)
     add = parser.add_argument
     for name, meaning in {"recent": "last", "sink": "first"}.items():
         text = f"{meaning} tokens that a fast step reads (default: {getattr(Config, name)})"
         add(f"--{name}", type=int, metavar="N", help=text)
+    text = """variables for the chat template, such as '{"enable_thinking": false}'"""
+    add("--chat-template-kwargs", default="{}", metavar="JSON", help=text)
+
+
+def _add_answering(parser: argparse.ArgumentParser, tokens: int = 128) -> None:
+    _add_chat_model(parser)
+    add = parser.add_argument
     add("--max-new-tokens", type=int, default=tokens, metavar="N", help="default: %(default)s")
     add("--system", metavar="TEXT", help="a system prompt")
     add("--temperature", type=float, default=0, metavar="T", help="default: 0, which is greedy")
     add("--top-p", type=float, metavar="P", help="with a temperature (default: the model's)")
     add("--top-k", type=int, metavar="K", help="with a temperature (default: the model's)")
+    add("--repetition-penalty", type=float, metavar="R", help="1 is none (default: the model's)")
     add("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
 
 
 def _add_prompt_cache(parser: argparse.ArgumentParser) -> None:
-    text = "the document's cache: it is made if it is missing, and saves reading the document"
+    text = "the document's cache: it is made if it is missing, and follows the document's edits"
     parser.add_argument("--prompt-cache", type=Path, metavar="FILE", help=text)
 
 
@@ -149,7 +185,7 @@ def _add_eval(commands: Any) -> None:
     parser.set_defaults(run="evaluate:run")
     _add_model(parser)
     add = parser.add_argument
-    add("text", help="a text file in UTF-8 or UTF-16, or - for standard input")
+    add("text", help=f"{_DOCUMENT}, or - for standard input")
     add("--budget", type=int, nargs="+", default=[2048, 512], help="default: 2048 512")
     add("--length", type=int, help=f"tokens of a document (default: {EVAL_LENGTH}, or the context)")
     add("--documents", type=int, default=1, help="default: %(default)s")

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
-_Z = 1.959964
+_Z = float(stats.norm.ppf(0.975))
 _BLOCK = 32  # neighbouring tokens are alike, so they are resampled together
 
 
@@ -20,10 +21,8 @@ class Estimate(NamedTuple):
 
 def share(hits: Sequence[bool]) -> Estimate:
     """Wilson's interval."""
-    n, p = len(hits), sum(hits) / len(hits)
-    centre, spread = p + _Z**2 / (2 * n), _Z * math.sqrt(p * (1 - p) / n + _Z**2 / (4 * n * n))
-    low, high = ((centre + side * spread) / (1 + _Z**2 / n) for side in (-1, 1))
-    return Estimate(p, max(min(low, p), 0), min(max(high, p), 1))
+    interval = stats.binomtest(sum(hits), len(hits)).proportion_ci(method="wilson")
+    return Estimate(sum(hits) / len(hits), *map(float, interval))
 
 
 def paired_difference(ours: Sequence[bool], theirs: Sequence[bool]) -> Estimate:
@@ -38,9 +37,11 @@ def mean(values: Sequence[float]) -> Estimate:
     """Of a figure for each token of a text, by a block bootstrap."""
     blocks = np.array_split(np.array(values, dtype=float), -(-len(values) // _BLOCK))
     means = np.array([block.mean() for block in blocks])
-    draws = np.random.default_rng(0).choice(means, (2000, len(means))).mean(1)
-    low, high = np.quantile(draws, [0.025, 0.975]).tolist()
-    return Estimate(sum(values) / len(values), low, high)
+    interval = [means[0]] * 2
+    if len(means) > 1:
+        options = {"n_resamples": 2000, "method": "percentile", "random_state": 0}
+        interval = stats.bootstrap([means], np.mean, **options).confidence_interval
+    return Estimate(sum(values) / len(values), *map(float, interval))
 
 
 def mean_run(agrees: Sequence[bool]) -> Estimate:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sfi_cuda._tools import driver
 from sfi_cuda._tools.eval.hard import HardDocument
 from sfi_cuda._tools.eval.runner import Runner
 from sfi_cuda._tools.eval.tasks import Document
@@ -32,10 +33,6 @@ def forced(runner: Runner, tokens: list[int]) -> Text:
     return Text(tokens, torch.cat(list(runner.force(tokens))).cpu())
 
 
-def _kl(dense: Tensor, ours: Tensor) -> list[float]:
-    return (dense.exp() * (dense - ours).nan_to_num(0)).sum(1).clamp(min=0).tolist()
-
-
 def divergence(runner: Runner, config: Config, text: Text) -> tuple[list[float], list[bool]]:
     """After each token: KL from the dense model, and whether the likeliest token is the same."""
     runner.start(config)
@@ -43,7 +40,7 @@ def divergence(runner: Runner, config: Config, text: Text) -> tuple[list[float],
     same: list[bool] = []
     for piece in runner.force(text.tokens):
         ours, dense = piece.cpu(), text.dense[len(kl) : len(kl) + len(piece)]
-        kl += _kl(dense, ours)
+        kl += driver.divergence(dense, ours)
         same += (dense.argmax(1) == ours.argmax(1)).tolist()
     return kl, same
 
@@ -65,7 +62,10 @@ class Examiner:
     def examine(self, config: Config) -> Result:
         ours = self._dense_answers if config == DENSE else self._predict_answers(config)
         result: Result = {"tasks": [q.task for q in self._document.questions]}
-        result |= {"right": self._judge(ours), "answer_kl": _kl(self._dense_answers, ours)}
+        result |= {
+            "right": self._judge(ours),
+            "answer_kl": driver.divergence(self._dense_answers, ours),
+        }
         return result | (self._as_reference() if config == DENSE else self._compared(config))
 
     def right(self, config: Config) -> list[bool]:

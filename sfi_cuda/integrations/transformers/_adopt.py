@@ -91,6 +91,7 @@ def adopt(layers: list[Any], numbers: list[int], mask: Tensor, latent: bool) -> 
             else:
                 step.store(number, k, v, None)
         owner.commit()
+        owner.transcript = owner.transcript._replace(media=None)
     stock = [getattr(layers[number], "unpaged", layers[number]) for number in numbers if width]
     given = [x for layer in stock if layer is not None for x in (layer.keys, layer.values)]
     for layer in (layers[number] for number in numbers if not width):

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
-from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +17,14 @@ from sfi_cuda._core.trace import Trace
 from sfi_cuda._local.steps import Chain, Decode, Step, steps_of
 from sfi_cuda.integrations.transformers._adopt import Adopted, find_adopted
 from sfi_cuda.integrations.transformers._attention import NAMES
+from sfi_cuda.integrations.transformers._checkpoints import take_checkpoint
 from sfi_cuda.integrations.transformers._chunks import chunks_of
-from sfi_cuda.integrations.transformers._generate import generation_of, is_generating, rereads
+from sfi_cuda.integrations.transformers._generation import current, generation_of, rereads
 from sfi_cuda.integrations.transformers._host_layers import Snapshot, can_roll_back
-from sfi_cuda.integrations.transformers._identity import adapters_of
-from sfi_cuda.integrations.transformers._layer import Shared
+from sfi_cuda.integrations.transformers._identity import origin_of
+from sfi_cuda.integrations.transformers._layer import Shared, shared_of
 from sfi_cuda.integrations.transformers._linear import faster_linears
+from sfi_cuda.integrations.transformers._media import Media
 from sfi_cuda.integrations.transformers._override import Override
 from sfi_cuda.integrations.transformers._pass import Pass
 from sfi_cuda.integrations.transformers._planner import Inputs, Planner
@@ -33,8 +34,9 @@ from sfi_cuda.integrations.transformers._replay import Replayer
 class ModelForward(Override):
     """Around the decoder: the head, and in a multimodal model the embeddings."""
 
-    def __init__(self, model: nn.Module, decoder: nn.Module, linear: bool) -> None:
+    def __init__(self, model: nn.Module, decoder: nn.Module, media: Media, linear: bool) -> None:
         super().__init__(model, "forward")
+        self._media = media
         self._linear, self._is_multimodal = linear, decoder.config is not model.config
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
@@ -42,16 +44,34 @@ class ModelForward(Override):
         if self._is_multimodal:  # Its decoder gets only embeddings, which show no sentence ends.
             kwargs["sfi_ids"] = ids
         with _linears(self._linear, kwargs.get("inputs_embeds") if ids is None else ids):
-            return self.stock(*args, **kwargs)
+            if torch.compiler.is_compiling() or current():
+                return self.stock(*args, **kwargs)
+            return self._with_media(args, kwargs)
+
+    def _with_media(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A pass of the user's own. `generate` does the same once for its whole prompt."""
+        for shared in shared_of(kwargs.get("cache"), kwargs.get("past_key_values")):
+            self._media.resume(shared.owner)
+        output = self.stock(*args, **kwargs)
+        if self._media.among(given := self._media.by_name(args, kwargs)):
+            for shared in shared_of(*(output.values() if hasattr(output, "values") else output)):
+                self._media.note(shared.owner, self._media.digest(given))
+        return output
 
 
 class Forward(Override):
     """Has a step planned, runs the decoder, and commits. A sequence's state lives on its cache."""
 
     def __init__(
-        self, decoder: nn.Module, planner: Planner, replayer: Replayer, linear: bool
+        self,
+        model: nn.Module,
+        decoder: nn.Module,
+        planner: Planner,
+        replayer: Replayer,
+        linear: bool,
     ) -> None:
         super().__init__(decoder, "forward")
+        self._model = model
         self.planner, self.replayer, self._linear = planner, replayer, linear
         self.tally: Tally | None = None
         self.traces: list[Trace] = []
@@ -115,13 +135,16 @@ class Forward(Override):
             shared.stale_copies = []
         if len(outputs) > 1:
             outputs[-1].last_hidden_state = torch.cat([x.last_hidden_state for x in outputs], 1)
-        if inputs.tokens.shape[1] > 1:
-            shared.filled_by = ref(self.owner), adapters_of(self.owner)
+        if current() is None:  # `generate` does this itself, if its cache outlives it.
+            if owner.transcript.origin is None:
+                owner.transcript = owner.transcript._replace(origin=origin_of(self._model))
+            if inputs.tokens.shape[1] > 1:
+                take_checkpoint(owner, inputs.cache.layers)
         if is_own_cache and self.tally and rereads(self.owner, inputs.tokens.shape[1]):
             owner.count_into(self.tally)
         if generation := generation_of(self.owner, inputs.cache):
             generation.cache = inputs.cache
-        if generation or not (is_own_cache or is_generating()):
+        if generation or not (is_own_cache or current()):
             self.tally = owner.tally
         return outputs[-1]
 
@@ -138,6 +161,9 @@ class Forward(Override):
                 output = decode(step, inputs.kwargs)
             if not torch.compiler.is_compiling():
                 found.shared.require_no_late_edit()
+            ids = inputs.ids
+            is_known = ids is not None and ids.shape == inputs.tokens.shape
+            owner.note_ids(ids if is_known else None, inputs.tokens.shape[1])
             owner.commit()
         except BaseException as error:
             if owner.step is not None:  # Once the commit has begun, there is no way back.

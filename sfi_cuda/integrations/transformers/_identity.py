@@ -1,14 +1,18 @@
-"""What a saved cache records of its model, and how a wrong model is told from the right one."""
+"""Tells the model that filled a cache from any other."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from xxhash import xxh3_64
 
 from sfi_cuda.integrations.transformers._inspect import plain_tensors
 
@@ -16,23 +20,37 @@ from sfi_cuda.integrations.transformers._inspect import plain_tensors
 _INCIDENTAL = {"transformers_version", "architectures", "dtype", "torch_dtype", "use_cache"}
 _INCIDENTAL |= {"bos_token_id", "eos_token_id", "pad_token_id", "return_dict", "initializer_range"}
 _INCIDENTAL |= {"output_attentions", "output_hidden_states", "id2label", "label2id", "auto_map"}
-_SAMPLES = 1024  # of each weight: hashing them all would take longer than loading the cache
+_WRAPPERS = re.compile(r"\b(base_layer|_orig_mod)\.")  # PEFT's and torch.compile's
+_SMALL = 1024  # numbers
+_PIECE = 1 << 24  # numbers that are widened at a time
+_SAMPLED = "the digest of the weights "  # in format 1, before a weight's name
 
 
 def describe(model: Any) -> dict[str, Any]:
-    """It is the same on every device."""
-    settings = json.loads(json.dumps(model.config.to_dict(), default=str))
+    """All but the weights."""
     adapters = adapters_of(model)
     own = {"model_type": model.config.model_type, "dtype": str(model.dtype).removeprefix("torch.")}
-    own |= dict(_flattened(settings)) | {"active adapters": sorted(adapters)}
-    return own | {"the adapters' scaling": adapters} | dict(_digests(model))
+    own |= settings_of(model.config)
+    return own | {"active adapters": sorted(adapters), "the adapters' scaling": adapters}
+
+
+def settings_of(config: Any, prefix: str = "") -> dict[str, Any]:
+    """Those of nested configs have dotted names."""
+    given = config if prefix else json.loads(json.dumps(config.to_dict(), default=str))
+    settings: dict[str, Any] = {}
+    for name, x in given.items():
+        if not (name.startswith("_") or name in _INCIDENTAL):
+            settings |= (
+                settings_of(x, f"{prefix}{name}.") if type(x) is dict else {prefix + name: x}
+            )
+    return settings
 
 
 def adapters_of(model: Any) -> dict[str, float]:
     """Each active PEFT adapter, with the sum of its scales over the layers."""
     adapters: dict[str, float] = {}
     for module in model.modules():
-        if hasattr(module, "base_layer") and not getattr(module, "disable_adapters", True):
+        if "base_layer" in module._modules and not getattr(module, "disable_adapters", True):
             scales = getattr(module, "scaling", None)
             for name in module.active_adapters:
                 scale = scales.get(name, 0) if isinstance(scales, dict) else 0
@@ -40,32 +58,131 @@ def adapters_of(model: Any) -> dict[str, float]:
     return adapters
 
 
-def require_same(kind: str, stored: dict[str, Any], own: dict[str, Any]) -> None:
-    """A name that one side lacks is passed over: it is offloaded, or new in transformers."""
-    for name, value in own.items():
-        if stored.get(name, value) != value:
-            raise ValueError(
-                f"it was saved with {kind}: {name} was {stored[name]!r}, and is now {value!r}"
-            )
+def digest_of(tensors: Iterable[Tensor]) -> str:
+    """Of every byte. It is the same on all devices."""
+    digest = xxh3_64()
+    for x in tensors:
+        digest.update(f"{x.dtype} {list(x.shape)}".encode())
+        digest.update(_bytes(x.cpu()).numpy().data)
+    return digest.hexdigest()
 
 
-def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        if name.startswith("_") or name in _INCIDENTAL:
-            continue
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
+def header_of(model: Any) -> dict[str, Any]:
+    """What a saved cache records of its model."""
+    return {"model": describe(model), "weights": _digests(model), "buffers": _buffers(model)}
 
 
-def _digests(model: Any) -> Iterator[tuple[str, str]]:
-    """An offloaded weight has none."""
-    for name, weight in model.state_dict().items():
-        parts = [x.detach() for x in plain_tensors(weight)] if isinstance(weight, Tensor) else []
-        if parts and not any(x.is_meta for x in parts):
-            # An odd step meets every column of a matrix.
-            samples = (x.flatten()[:: x.numel() // _SAMPLES | 1] for x in parts)
-            data = b"".join(x.to("cpu", torch.float32).numpy().tobytes() for x in samples)
-            key = f"the digest of the weights {name.replace('.base_layer', '')}"
-            yield key, hashlib.sha256(data).hexdigest()[:8]
+def require_match(model: Any, header: dict[str, Any]) -> None:
+    """A setting or a buffer that one side lacks is passed over: it is new in transformers."""
+    for name, value in describe(model).items():
+        if (stored := header["model"].get(name, value)) != value:
+            raise _another_model(f"{name} was {stored!r}, and is now {value!r}")
+    if header["format"] == 1:
+        _require_sampled_weights(model, header["model"])
+        return
+    weights = _digests(model)
+    for name in sorted(weights.keys() | header["weights"].keys()):
+        if weights.get(name) != header["weights"].get(name):
+            raise _another_model(f"the weights {name} differ, or only one of the two has them")
+    for name, values in _buffers(model).items():
+        stored = header["buffers"].get(name, values)
+        if len(stored) != len(values) or not np.allclose(stored, values, 1e-5, 0, equal_nan=True):
+            raise _another_model(f"the buffer {name} differs")
+
+
+def origin_of(model: Any) -> str:
+    """Changes with any weight, setting or adapter. It costs one read of the weights in place.
+
+    torch counts no edit that goes through `.data`, as PEFT's merge does, so only the values tell.
+    """
+    with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        idle, named = _idle_adapters(model), (*model.named_parameters(), *_stable_buffers(model))
+        weights = (x for name, x in named if not idle.intersection(name.split(".")))
+        parts = [x.detach() for weight in weights for x in plain_tensors(weight) if x.numel()]
+        sums = [_sums(x) for x in parts if not (x.is_cpu or x.is_meta)]
+        by_device = [
+            [x for x in sums if x.device == d] for d in dict.fromkeys(x.device for x in sums)
+        ]
+        hashed = [*(x for x in parts if x.is_cpu), *map(torch.cat, by_device)]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        digests = list(pool.map(digest_of, zip(hashed)))
+    return xxh3_64(json.dumps([describe(model), digests], sort_keys=True).encode()).hexdigest()
+
+
+def _sums(x: Tensor) -> Tensor:
+    """Stands for a weight on a GPU: the exact sums of its bits, by row and by column."""
+    rows = _bytes(x).view(len(x) if x.dim() > 1 else 1, -1)
+    if not (rows.shape[1] | int(rows.storage_offset())) % 4:
+        rows = rows.view(torch.int32)
+    pieces = (piece.long() for piece in rows.split(max(_PIECE // rows.shape[1], 1)))
+    return torch.cat([piece.sum(dim) for piece in pieces for dim in (0, 1)])
+
+
+def _bytes(x: Tensor) -> Tensor:
+    return x.detach().contiguous().view(-1).view(torch.uint8)
+
+
+def _another_model(cause: str) -> ValueError:
+    return ValueError(f"it was saved with another model: {cause}")
+
+
+def _idle_adapters(model: Any) -> set[str]:
+    return set(getattr(model, "peft_config", ())) - adapters_of(model).keys()
+
+
+def _digests(model: Any, digest: Callable[[list[Tensor]], str] = digest_of) -> dict[str, str]:
+    """By the weights' names. Those of adapters that are turned off do not count."""
+    idle, state = _idle_adapters(model), model.state_dict()
+
+    def of(name: str) -> str:
+        weight = state[name]
+        return digest(plain_tensors(_offloaded(model, name) if weight.is_meta else weight))
+
+    names = [n for n, x in state.items() if isinstance(x, Tensor) and not idle & {*n.split(".")}]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return {_WRAPPERS.sub("", n): x for n, x in zip(names, pool.map(of, names), strict=True)}
+
+
+def _offloaded(model: nn.Module, name: str) -> Any:
+    """accelerate keeps it with the hook of some module around it."""
+    path = name.split(".")
+    for depth in reversed(range(len(path))):
+        hook = getattr(model.get_submodule(".".join(path[:depth])), "_hf_hook", None)
+        for own in getattr(hook, "hooks", [hook]):
+            if getattr(own, "weights_map", None) is not None:
+                return own.weights_map[".".join(path[depth:])]
+    raise ValueError(f"the weights {name} are on the meta device, so they cannot be checked")
+
+
+def _stable_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Some rotary embeddings replace their frequencies as the length changes."""
+    for prefix, module in model.named_modules():
+        follows_length = re.search("dynamic|longrope", str(vars(module).get("rope_type")))
+        for name, x in module.named_buffers(prefix, recurse=False):
+            if not follows_length or "original" in name:
+                yield name, x
+
+
+def _buffers(model: nn.Module) -> dict[str, list[float]]:
+    """Those that no checkpoint holds are computed, so their last bits depend on the machine."""
+    state = model.state_dict().keys()
+    return {
+        _WRAPPERS.sub("", name): x.flatten().tolist()
+        for name, x in _stable_buffers(model)
+        if name not in state and x.is_floating_point() and x.numel() <= _SMALL and not x.is_meta
+    }
+
+
+def _require_sampled_weights(model: Any, stored: dict[str, Any]) -> None:
+    """Format 1 has a digest of some numbers of each weight that was not offloaded."""
+
+    def sampled(parts: list[Tensor]) -> str:
+        samples = (x.detach().flatten()[:: x.numel() // 1024 | 1] for x in parts)
+        data = b"".join(x.to("cpu", torch.float32).numpy().tobytes() for x in samples)
+        return hashlib.sha256(data).hexdigest()[:8]
+
+    own = _digests(model, sampled)
+    for key in (key for key in stored if key.startswith(_SAMPLED)):
+        name = _WRAPPERS.sub("", key.removeprefix(_SAMPLED))
+        if own.get(name, stored[key] if ".lora_" in name else None) != stored[key]:
+            raise _another_model(f"the weights {name} differ")

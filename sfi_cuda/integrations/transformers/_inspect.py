@@ -174,3 +174,17 @@ def plain_tensors(weight: Any) -> list[Tensor]:
         parts = (getattr(weight, name) for name in weight.__tensor_flatten__()[0])
         return [x for part in parts for x in plain_tensors(part)]
     return [weight] if weight.layout is torch.strided else [weight.values()]
+
+
+def behaviour_of(model: nn.Module) -> object:
+    """Equal to an earlier one while no code, hook or plain attribute of a module has changed."""
+    device = next(model.parameters()).device.type
+    seen: list[object] = [nn.functional.linear, *everywhere._global_forward_hooks.values()]
+    seen += everywhere._global_forward_pre_hooks.values()
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        seen.append(torch.get_autocast_dtype(device))
+    for module in model.modules():
+        own = vars(module)
+        seen += [type(module).forward, own.get("forward"), *hooks_of(module)]
+        seen += [x for x in own.values() if type(x) in (bool, int, float, str)]
+    return seen

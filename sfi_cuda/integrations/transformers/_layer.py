@@ -46,8 +46,6 @@ class Shared:
         self.edits: list[_Edit] = []
         """Since the last step."""
         self.running: Pass | None = None
-        self.filled_by: tuple[ref[Any], object] | None = None
-        """The decoder and the adapters that read its last prompt. A copy does not know them."""
         self.is_reading = False
         """Whether `generate` has more of its prompt to feed. A compiled step can see this."""
         self.stale_copies: list[tuple[ref[Tensor], int]] = []
@@ -78,6 +76,12 @@ class Shared:
         for layer in (*paged, *others):
             layer.edit_count = 0
 
+    def is_settled(self, layers: list[Any]) -> bool:
+        """Whether the pages are what the layers hold, with no step or edit half done."""
+        paged = [x for x in layers if isinstance(x, PagedLayer)]
+        is_level = all(x.unpaged is None and x.edit_count == len(self.edits) for x in paged)
+        return is_level and self.owner.is_whole and self.owner.width > 0
+
     def watch(self, tensors: Iterable[Tensor]) -> None:
         """The pages now hold what these do, so an edit to them would be lost."""
         self.stale_copies += [(ref(x), x._version) for x in tensors if not x.is_inference()]
@@ -90,6 +94,11 @@ class Shared:
                 "keys or values were edited after a step of their cache had begun, and the cache "
                 "does not have that edit: take them from the layer again between steps"
             )
+
+
+def shared_of(*caches: Any) -> set[Shared]:
+    layers = (layer for cache in caches for layer in getattr(cache, "layers", ()))
+    return {x.shared for x in layers if isinstance(x, PagedLayer) and x.is_paged}
 
 
 def require_level_hybrid(layers: list[Any]) -> None:
@@ -131,7 +140,7 @@ class PagedLayer(CacheLayerMixin):
 
     def __init__(self, shared: Shared, number: int) -> None:
         self.shared, self.owner, self.number = shared, shared.owner, number
-        self.edit_count = len(shared.edits)
+        self.edit_count: int = len(shared.edits)
         self.is_compileable = self.owner.capacity > 0
         self.max_cache_len = self.owner.capacity or -1
         self.unpaged: Any = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,11 +26,14 @@ from sfi_cuda.integrations.transformers import _file, _gemma4
 from sfi_cuda.integrations.transformers._attention import NAMES
 from sfi_cuda.integrations.transformers._forward import Forward, ModelForward
 from sfi_cuda.integrations.transformers._generate import CompileOnlyDecoding, Generate, NoteDrafts
+from sfi_cuda.integrations.transformers._generation import Generation, running
 from sfi_cuda.integrations.transformers._layer import PagedLayer
+from sfi_cuda.integrations.transformers._media import Media
 from sfi_cuda.integrations.transformers._mla import KeepLatent
 from sfi_cuda.integrations.transformers._override import Override
 from sfi_cuda.integrations.transformers._pass import hand_on_pass
 from sfi_cuda.integrations.transformers._planner import Planner
+from sfi_cuda.integrations.transformers._reading import ReadPrompt
 from sfi_cuda.integrations.transformers._replay import Replayer
 
 _ATTRIBUTE = "_sfi_patch"
@@ -43,6 +46,7 @@ class Switches(NamedTuple):
     replay: bool = True
     cuda_graph: bool = True
     linear: bool = True
+    prefix_cache: int = 0
 
 
 class _Patch:
@@ -58,12 +62,18 @@ class _Patch:
         self._hooked: list[nn.Module] = []
 
     def install(self) -> None:
-        model, decoder, (replay, cuda_graph, linear) = self.model, self.decoder, self._switches
-        replayer = Replayer(decoder, replay, replay and cuda_graph)
-        self.forward = Forward(decoder, self.planner, replayer, linear)
-        self.generate = Generate(model, self.forward)
-        self._overrides = [self.forward, self.generate, ModelForward(model, decoder, linear)]
+        model, decoder, (replay, cuda_graph, linear, prefix) = (
+            self.model,
+            self.decoder,
+            self._switches,
+        )
+        replayer, media = Replayer(decoder, replay, replay and cuda_graph), Media(model)
+        reading = ReadPrompt(model, decoder, media, prefix)
+        self.forward = Forward(model, decoder, self.planner, replayer, linear)
+        self.generate = Generate(model, self.forward, reading, media)
+        self._overrides = [self.forward, self.generate, reading]
         self._overrides += [
+            ModelForward(model, decoder, media, linear),
             NoteDrafts(model),
             CompileOnlyDecoding(model),
             _ContinuousBatching(self),
@@ -87,8 +97,10 @@ class _Patch:
     def remove(self) -> None:
         delattr(self.model, _ATTRIBUTE)
         self.set_active(False)
-        for override in (*self._overrides, *self._hooks):
+        for override in self._overrides:
             override.remove()
+        for hook in self._hooks:
+            hook.remove()
 
     def set_active(self, is_active: bool) -> None:
         """An inactive patch stays installed, and the model runs as a stock one."""
@@ -155,26 +167,18 @@ class _Scope:
             previous.forward.tally, previous.generate.total = counts
 
 
-def patch(model: Any, tokenizer: Tokenizer | None, config: Config, switches: Switches) -> _Scope:
-    inner, boundaries = _unwrapped(model), None
-    check(inner)
+def patch(given: Any, tokenizer: Tokenizer | None, config: Config, switches: Switches) -> _Scope:
+    model, boundaries = _unwrapped(given), None
+    _check(model)
     if config.budget is not None:
-        tokenizer = _find_tokenizer(inner) if tokenizer is None else tokenizer
-        boundaries = boundary_table(tokenizer, inner.get_input_embeddings().weight.shape[0])
-    return install(model, boundaries, config, switches)
-
-
-def install(
-    given: Any, boundaries: torch.Tensor | None, config: Config, switches: Switches | None = None
-) -> _Scope:
-    """For a model that `patch` has accepted."""
-    model = _unwrapped(given)
+        tokenizer = _find_tokenizer(model) if tokenizer is None else tokenizer
+        boundaries = boundary_table(tokenizer, model.get_input_embeddings().weight.shape[0])
     scope = _Scope(given, vars(model).get(_ATTRIBUTE))
     try:
         unpatch(model)
         if _decoder_of(model).config._attn_implementation in NAMES:
             raise ValueError("model shares its config with a patched model: give it a copy")
-        new = _Patch(model, config, boundaries, switches or Switches())
+        new = _Patch(model, config, boundaries, switches)
         new.install()
         try:
             layers = _probe(model, config)
@@ -201,13 +205,25 @@ def _installed(model: nn.Module, advice: str) -> _Patch:
     return installed
 
 
-def save_cache(model: nn.Module, cache: Any, path: Path, prompt: str | None = None) -> None:
-    _file.save(_installed(model, "save its cache before unpatch").model, cache, path, prompt)
+def prefill(model: nn.Module, ids: torch.Tensor, cache: Any) -> Any:
+    if not isinstance(ids, torch.Tensor) or ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError("input_ids must be a tensor of integers")
+    if ids.dim() != 2 or not ids.numel():
+        raise ValueError(f"input_ids has shape {list(ids.shape)}, but must be [batch, n]")
+    return _installed(model, "patch it before it reads a prompt").generate.prefill(ids, cache)
 
 
-def load_cache(model: nn.Module, path: Path, prompt: str | None = None) -> Any:
-    installed = _installed(model, "patch it with the settings that the cache was saved with")
-    return _file.load(installed.model, installed.config, path, prompt)
+def decoding(model: nn.Module) -> AbstractContextManager[None]:
+    return running(Generation(_installed(model, "patch it first").decoder, 0, reading=False))
+
+
+def save_cache(model: nn.Module, cache: Any, path: Path) -> None:
+    _file.save(_installed(model, "save its cache before unpatch").model, cache, path)
+
+
+def load_cache(model: nn.Module, path: Path) -> Any:
+    installed = _installed(model, "patch it before it loads a cache")
+    return _file.load(installed.model, installed.config, path)
 
 
 def stats(model: nn.Module, total: bool) -> Stats:
@@ -251,7 +267,7 @@ def _decoder_of(model: Any) -> Any:
     return decoder
 
 
-def check(model: Any) -> None:
+def _check(model: Any) -> None:
     name = type(model).__name__
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model is a {name}, but must be a transformers PreTrainedModel")

@@ -16,7 +16,7 @@ from sfi_cuda._native.faults import CHANGED_MASK, STEP_CAUSES
 from sfi_cuda.config import Config
 from sfi_cuda.integrations.transformers import _masks
 from sfi_cuda.integrations.transformers._adopt import Adopted, adopt, host_layers_of, layers_of
-from sfi_cuda.integrations.transformers._generate import generation_of, refuse_lost_context
+from sfi_cuda.integrations.transformers._generation import generation_of, refuse_lost_context
 from sfi_cuda.integrations.transformers._layer import Shared
 
 

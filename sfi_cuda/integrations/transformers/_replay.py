@@ -22,7 +22,7 @@ from sfi_cuda._native import graphs, tape
 from sfi_cuda._native.graphs import CaptureError
 from sfi_cuda.integrations.transformers import _host_layers, _masks
 from sfi_cuda.integrations.transformers._adopt import Adopted
-from sfi_cuda.integrations.transformers._generate import generation_of
+from sfi_cuda.integrations.transformers._generation import generation_of
 from sfi_cuda.integrations.transformers._host_layers import State
 from sfi_cuda.integrations.transformers._inspect import Watch, has_users_mode, users_code_in
 from sfi_cuda.integrations.transformers._layer import Shared

@@ -1,0 +1,66 @@
+"""`--prompt-cache`: a saved cache that follows its document. docs/caches.md has the format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+import sfi_cuda
+from sfi_cuda._tools.driver import Driver
+from sfi_cuda._tools.terminal import note
+
+_RUN = 8  # tokens
+
+
+def saved_dtype(path: Path) -> object:
+    """The name of the model's dtype. None for a file that `load_cache` would refuse."""
+    with suppress(OSError, SafetensorError, ValueError, KeyError, TypeError):
+        return _peek(path)[0]["model"]["dtype"]
+    return None
+
+
+def read_through(path: Path, driver: Driver, ids: list[int], document: list[int]) -> None:
+    """Makes the driver and the file hold `ids`, which have the `document` among them."""
+    if path.exists():
+        try:
+            driver.cache = sfi_cuda.load_cache(driver.model, path)
+            header, held = _peek(path)
+            if header["format"] == 1:  # It has only a digest of its tokens.
+                is_same = header.get("prompt") == hashlib.sha256(repr(ids).encode()).hexdigest()
+                held = ids if is_same else []
+            if not (held and _is_version_of(document, held, ids)):
+                raise ValueError(f"{path} was saved for another document")
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. Name another --prompt-cache, or delete this one."
+            ) from error
+        note(f"Loaded {len(held)} tokens from {path}")
+        if held == ids:
+            return
+    driver.read(ids)
+    sfi_cuda.save_cache(driver.model, driver.cache, path)
+    note(f"Saved {len(ids)} tokens to {path}")
+
+
+def _peek(path: Path) -> tuple[dict[str, Any], list[int]]:
+    """The header, and the tokens if there is one row and all are known."""
+    with safe_open(path, "pt") as file:
+        header = json.loads((file.metadata() or {})["sfi_cuda"])
+        rows = file.get_tensor("ids").tolist() if "ids" in header["tensors"] else []
+    return header, rows[0] if len(rows) == 1 and min(rows[0]) >= 0 else []
+
+
+def _is_version_of(document: list[int], held: list[int], prompt: list[int]) -> bool:
+    """Whether half the runs of the shorter text are in the other. The template's do not count."""
+    own = _runs(document)
+    other = _runs(held) - (_runs(prompt) - own)
+    return 2 * len(own & other) >= min(len(own), len(other))
+
+
+def _runs(ids: list[int]) -> set[tuple[int, ...]]:
+    return {tuple(ids[i : i + _RUN]) for i in range(len(ids) - _RUN + 1)}

@@ -1,0 +1,104 @@
+"""Compares a whole prompt with what a cache holds, and takes the cache back to where they part."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sfi_cuda._local.cache import LocalCache
+from sfi_cuda._local.transcript import PADDING, UNKNOWN, Checkpoint
+from sfi_cuda.integrations.transformers import _checkpoints
+from sfi_cuda.integrations.transformers._media import Media
+
+
+class Prompt(NamedTuple):
+    ids: Tensor
+    mask: Tensor
+    """Like `ids`, [batch, width]. False at padding."""
+    media: str
+    """A digest. It is empty for text alone."""
+
+
+def shared_width(held: Tensor, ids: Tensor) -> int:
+    """The columns before the first in which some row's known token differs."""
+    width = min(held.shape[1], ids.shape[1])
+    differs = ((held[:, :width] != ids[:, :width]) & (held[:, :width] != UNKNOWN)).any(0)
+    return int(differs.int().argmax()) if differs.any() else width
+
+
+def rotates_alike(config: Any, one: int, other: int) -> bool:
+    """Whether passes that end at these lengths give a token the same rotary embedding."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for own in (rope, *(x for x in rope.values() if isinstance(x, dict))):
+        if "dynamic" in str(own.get("rope_type")):
+            if max(one, other) > config.max_position_embeddings:
+                return False
+        elif own.get("rope_type") == "longrope" or "long_mscale" in own:
+            limit = own["original_max_position_embeddings"]
+            if (one > limit) != (other > limit):
+                return False
+    return True
+
+
+def rewind(
+    model: Any, media: Media, owner: LocalCache, layers: list[Any], prompt: Prompt, most: int
+) -> int:
+    """Leaves the cache with a prefix of the prompt, of at most `most` columns.
+
+    Returns the width that they had in common, which is more than it keeps if it went back to a
+    checkpoint. Tokens that it does not know stay, since nothing could read them again.
+    """
+    held, width, transcript = owner.ids, owner.width, owner.transcript
+    ids = prompt.ids.masked_fill(~prompt.mask, PADDING)
+    common = shared_width(held, ids)
+    is_edited = common < min(width, ids.shape[1])
+    if is_edited and _are_placeholders(ids, width):
+        owner.forget_ids()
+        return width
+    common = min(common, most)
+    if not rotates_alike(model.config.get_text_config(), width, ids.shape[1]) and common < width:
+        common = 0
+
+    host = _checkpoints.host_tensors(layers, width)
+    now = {width: Checkpoint(host, list(range(owner.batch)))}
+    kept, state = _checkpoints.nearest(transcript.checkpoints | now, common)
+    if prompt.media and transcript.media is not None:
+        reads_media = bool(media.places(ids)[:, kept:].any())
+        # Without an edit, media may be those of the new tokens alone, as stock takes them.
+        if kept < width if reads_media else prompt.media != transcript.media:
+            is_edited, common, kept, state = True, 0, 0, Checkpoint({}, [])
+    if kept == width:
+        return width
+    if (held[:, kept:] == UNKNOWN).any():
+        if is_edited:
+            raise ValueError(
+                f"the prompt differs from the cache at token {common}, and the cache cannot go "
+                "back there, since some of its tokens have no known ids: start from an empty cache"
+            )
+        return width
+    loses_media = transcript.media and media.places(held)[:, kept:].any()
+    if loses_media and not prompt.media and media.places(ids).any():
+        raise ValueError(
+            f"the cache must go back to token {kept}, which is before the end of an image or "
+            "another medium: pass all the prompt's media again"
+        )
+
+    new, size = prompt.ids[:, kept:], len(model.get_input_embeddings().weight)
+    if (((new < 0) | (new >= size)) & ~(media.places(new) & bool(prompt.media))).any():
+        raise ValueError(f"input_ids has a token outside the vocabulary of {size}")
+
+    tensors = state.by_row()
+    owner.crop(kept)
+    owner.is_whole = False
+    _checkpoints.restore(model, layers, tensors, kept)
+    if loses_media:
+        owner.transcript = owner.transcript._replace(media="", shifts=None)
+    owner.is_whole = True
+    return common
+
+
+def _are_placeholders(ids: Tensor, width: int) -> bool:
+    """Some programs pass one id over and over in place of the tokens that a cache holds."""
+    return 1 < width < ids.shape[1] and bool(torch.all(ids[:, :width] == ids[:, :1]))
