@@ -91,7 +91,8 @@ def test_a_prompt_cache_of_anything_else_is_refused_and_kept(capsys, make_talker
     answers(capsys, talker, *command)
     stored, remedy = path.read_bytes(), "Name another --prompt-cache"
     assert re.search(
-        f"another model.*{remedy}", refusal(capsys, "generate", make_talker("b"), *command)
+        f"another model.*{remedy}",
+        refusal(capsys, "generate", make_talker("b", rms_norm_eps=0.1), *command),
     )
     Path(document).write_text("Nine barges wait below the weir for the tide to turn.")
     assert re.search(f"another document.*{remedy}", refusal(capsys, "generate", talker, *command))

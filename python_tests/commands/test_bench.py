@@ -109,7 +109,7 @@ def test_the_paged_mode_keeps_torchs_linear_layers(capsys, folder):
         with counted_linear() as kernel:
             bench(capsys, "decode", folder, *SMALL, "--steps", 2, "--modes", mode, "--synthetic")
         counts.append(kernel.call_count)
-    assert counts[0] == 15 < counts[1]  # The stock model reads the prompt on the kernel, once.
+    assert counts[0] == 3 * 15 < counts[1]  # Dense mode is probed, and reads the prompt.
 
 
 @pytest.mark.parametrize(("flags", "dtype"), [([], torch.float32), (["--int8"], torch.int8)])

@@ -29,6 +29,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
         TEXT.replace("é", "e\u0301").encode(),
         codecs.BOM_UTF16_LE + CRLF.encode("utf-16-le"),
         codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+        TEXT.encode("utf-16-le"),
+        TEXT.encode("utf-16-be"),
         TEXT.encode("utf-32"),
     ],
 )
@@ -90,8 +92,8 @@ def test_a_docx_gives_its_paragraphs_and_tables(tmp_path):
         )
         file.writestr(
             "word/document.xml",
-            f'<w:document xmlns:w="{site}/wordprocessingml/2006/main"><w:body>{body}</w:body>'
-            "</w:document>",
+            f'<w:document xmlns:w="{site}/wordprocessingml/2006/main" xmlns:r="{site}/'
+            f'officeDocument/2006/relationships"><w:body>{body}</w:body></w:document>',
         )
     assert read_document(str(tmp_path / "a.docx")) == "Crème & tea\n\nat six"
 
@@ -101,7 +103,6 @@ def test_a_docx_gives_its_paragraphs_and_tables(tmp_path):
     [
         (None, [], "No such file"),
         (b" \n", [], "is empty"),
-        (TEXT.encode("utf-16-le"), [], "UTF-16 without a byte order mark"),
         (b"%PDF-1.7\nno more", [], "PDF that is damaged"),
         (b"PK\3\4 no more", [], "no readable .docx"),
         (b"\xd0\xcf\x11\xe0\xa1", [], "save it as .docx"),

@@ -159,7 +159,9 @@ class TestCheckpointsAsTheyAreShipped:
         vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
         vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
         text = build(vocab_size=258, max_position_embeddings=2048).config
-        config = transformers.LlavaConfig(vision, text, image_token_index=257)
+        config = transformers.LlavaConfig(
+            vision_config=vision, text_config=text, image_token_index=257
+        )
         transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
         Path(folder, "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
         result = run("generate", folder, document, "Who?", "--compare", says="A cat.<end>")
@@ -207,7 +209,7 @@ def test_the_stream_is_the_decoded_answer_where_a_decoder_strips_a_first_space()
         decoders.Fuse(),
         decoders.Strip(left=1),
     )
-    pieces.decoder = decoders.Sequence(steps)
+    pieces.decoder = decoders.Sequence(list(steps))
     tokenizer, shown = transformers.PreTrainedTokenizerFast(tokenizer_object=pieces), []
     own = template.Template(tokenizer, None, build().config, {})
     stream = answer._Stream(own, [0], [], answer.Answer(), lambda text, _: shown.append(text))

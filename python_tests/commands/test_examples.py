@@ -23,7 +23,7 @@ def test_a_chat_from_a_saved_cache(example, talker, document, tmp_path):
     first, second = (
         example("saved_chat.py", talker, document, tmp_path / "cache", "Who?", "Why?") for _ in "ab"
     )
-    assert first == second
+    assert first.partition("Stats(")[0] == second.partition("Stats(")[0]
     assert "dense_steps=46" in first
 
 

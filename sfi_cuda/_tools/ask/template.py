@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,6 +19,7 @@ Message = dict[str, Any]
 REASONING_FIELDS = ("reasoning_content", "thinking")
 # A document cannot hold NUL, so no text is taken for this mark. It also passes through JSON.
 _MARK = re.compile(r"(?:\0|\\u0000)sfi(\d+)(?:\0|\\u0000)")
+_NOW = re.compile(r"""strftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 _PROBE = "Xylophones quiver"
 
 
@@ -29,8 +30,9 @@ class Template:
         self.tokenizer, self._config, self.context = tokenizer, config, context_of(config)
         self._system = [{"role": "system", "content": system}] if system else []
         self._is_chat = tokenizer.chat_template is not None
+        self._variables = variables
         # A new date at midnight would change the start of the prompt.
-        self._variables = {"strftime_now": datetime.now().strftime} | variables
+        tokenizer.chat_template = tree_map_only(str, self._with_date, tokenizer.chat_template)
         added = tokenizer.added_tokens_decoder.values()
         self._special = sorted({x.content for x in added if x.special}, key=len, reverse=True)
         self._spelt = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
@@ -90,6 +92,14 @@ class Template:
         fields = {name: x for name, x in template["fields"].items() if name in wanted}
         prefix = self.tokenizer.decode(prompt[-256:])
         return self.tokenizer.get_response_parser(template | {"fields": fields}, prefix=prefix)
+
+    def _with_date(self, template: str) -> str:
+        def now(call: re.Match[str]) -> str:
+            options = {"chat_template": f"{{{{ {call[0]} }}}}", "tokenize": False}
+            turn = {"role": "user", "content": ""}
+            return json.dumps(self.tokenizer.apply_chat_template([turn], **options))
+
+        return _NOW.sub(now, template)
 
     def _tokens(self, messages: list[Message], tools: Sequence[Any] | None) -> list[int]:
         """Where a text spells a special token, such as the end of a turn, it stays text."""

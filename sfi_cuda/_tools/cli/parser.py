@@ -50,9 +50,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     """Questions may stand between options. One that names a file is a further document."""
     parser = make_parser()
     args, rest = parser.parse_known_args(arguments)
-    if rest and (not hasattr(args, "questions") or any(word.startswith("-") for word in rest)):
+    if rest and (not hasattr(args, "document") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if hasattr(args, "questions"):
+    if hasattr(args, "document"):
         words = [*args.questions, *rest]
         args.documents = [args.document, *filter(os.path.lexists, words)]
         args.questions = [word for word in words if word not in args.documents[1:]]

@@ -66,7 +66,6 @@ class Generate(Override):
         cache = own.cache = DynamicCache(config=self._decoder.config) if cache is None else cache
         with self._running(own, cache):
             for shared in shared_of(cache):  # There may be no pass to do this.
-                self._forward.tally = shared.owner.tally
                 shared.owner.tally.reset()
             self._reading.prefill(own, ids, cache)
         return cache
@@ -85,7 +84,7 @@ class Generate(Override):
                 shared.is_reading = False
                 self._forward.replayer.forget(shared)
             for shared in shared_of(cache):
-                tally = shared.owner.tally
+                self._forward.tally = tally = shared.owner.tally
                 tally.reused = generation.reused
                 self._count(tally)
                 if shared.is_settled(cache.layers):
