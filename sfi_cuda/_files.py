@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-_DRAFTS = ".sfi-cuda."
+_DRAFTS = ".sfi-cuda-draft."
 
 
 def require_writable(path: Path) -> None:

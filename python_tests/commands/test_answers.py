@@ -90,10 +90,8 @@ def test_a_prompt_cache_of_anything_else_is_refused_and_kept(capsys, make_talker
     command = [document, "Why?", f"--prompt-cache={path}", "--system=" + "Be brief. " * 60]
     answers(capsys, talker, *command)
     stored, remedy = path.read_bytes(), "Name another --prompt-cache"
-    assert re.search(
-        f"another model.*{remedy}",
-        refusal(capsys, "generate", make_talker("b", rms_norm_eps=0.1), *command),
-    )
+    other = make_talker("other", rms_norm_eps=0.1)
+    assert re.search(f"another model.*{remedy}", refusal(capsys, "generate", other, *command))
     Path(document).write_text("Nine barges wait below the weir for the tide to turn.")
     assert re.search(f"another document.*{remedy}", refusal(capsys, "generate", talker, *command))
     assert path.read_bytes() == stored

@@ -103,6 +103,8 @@ def test_a_docx_gives_its_paragraphs_and_tables(tmp_path):
     [
         (None, [], "No such file"),
         (b" \n", [], "is empty"),
+        ("Zoë\nà côté".encode()[:-1], [], "invalid byte in line 2"),
+        (rb"{\rtf1 a}", [], "is RTF"),
         (b"%PDF-1.7\nno more", [], "PDF that is damaged"),
         (b"PK\3\4 no more", [], "no readable .docx"),
         (b"\xd0\xcf\x11\xe0\xa1", [], "save it as .docx"),
@@ -150,14 +152,15 @@ def test_generate_and_compare(tmp_path, capsys):
 def test_check_passes_and_can_fail(capsys, monkeypatch):
     monkeypatch.setattr(check, "_TOKENS", 1024)
     assert main(["check", "--device", "cpu"]) == 0
-    assert capsys.readouterr().out.count(" ok ") == 43
+    assert capsys.readouterr().out.count(" ok ") == 46
 
     right = ops.topk_blocks
     monkeypatch.setattr(ops, "topk_blocks", lambda *args: right(*args).flip(2))
     linear = kernels._linear
     monkeypatch.setattr(kernels, "_linear", lambda *args: 1.1 * linear(*args))
+    monkeypatch.setattr("sfi_cuda._selftest.check._scouted_step_error", lambda *_: 2.0)
     assert main(["check", "--device", "cpu"]) == 1
-    assert capsys.readouterr().out.count("WRONG") == 6
+    assert capsys.readouterr().out.count("WRONG") == 9
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "tpu", "meta"])

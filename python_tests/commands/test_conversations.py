@@ -83,6 +83,44 @@ def test_reasoning_is_shown_apart_and_is_neither_kept_nor_scored(run, reasoner, 
     assert "The reasoning is cut off" in cut.err
 
 
+@pytest.mark.parametrize(
+    ("sign", "opening", "says"),
+    [
+        ("</think>", "", "<think>A dog?</think> A cat."),
+        ("</think>", "<think>\n", "A dog?</think> A cat."),
+        ("</think>", "<think></think>", "A cat."),
+        (
+            "<|channel|>final",
+            "",
+            "<|channel|>analysis<|message|>A dog?<|end|><|start|>assistant"
+            "<|channel|>final<|message|>A cat.",
+        ),
+    ],
+)
+def test_reasoning_without_a_response_template(run, make_talker, document, sign, opening, says):
+    chat = f"{{# {sign} <think> #}}{TEMPLATE}{{{{ {json.dumps(opening)} }}}}"
+    words = [document, "<think>Who?", "--json"]
+    own = run("generate", make_talker("t", template=chat), *words, says=says + "<end>").answer
+    assert (own["reasoning"], own["text"]) == ("A dog?" * ("dog" in says), "A cat.")
+
+
+def test_a_token_that_ends_both_reasoning_and_turns_is_no_end(run, make_talker, document):
+    chat = "{% for m in messages %}{{ m.reasoning + '<stop>' if m.reasoning }}{{ m.content }}<stop>"
+    folder = with_tokens(make_talker("t", template=chat + "{% endfor %}", vocab_size=258), "<stop>")
+    assert run("generate", folder, document, "Who?", says="Hm.<stop>Me.<end>").out == "Hm.Me.\n"
+
+
+def test_instructions_under_any_name_are_kept_or_refused(run, make_talker, tmp_path, capsys):
+    chat = "{% for m in messages %}{% if m.role == 'user' or m.role == 'system' and loop.first %}"
+    folder = make_talker("t", template=chat + "[{{ m.content }}]{% endif %}{% endfor %}")
+    turns = [{"role": x, "content": x} for x in ("developer", "system", "user")]
+    (path := tmp_path / "log").write_text(json.dumps(turns))
+    assert run("compare", folder, path, says="<end>").prompts[0] == "[developer\n\nsystem][user]"
+    path.write_text(json.dumps(turns * 2))
+    assert main(["compare", folder, str(path)]) == 2
+    assert "leaves out a system message" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("says", "reason"), [("abc<end>", "stop"), ("abcd", "length")])
 def test_an_answer_at_the_limit(run, talker, document, says, reason):
     result = run("generate", talker, document, "Who?", "--json", "--max-new-tokens=4", says=says)
@@ -120,7 +158,7 @@ def test_old_turns_give_way_and_the_limit_shrinks(run, make_talker, document):
 
 def test_a_chat_keeps_its_date(run, make_talker, document):
     folder = make_talker("dated", template="{{ strftime_now('%f') }}" + TEMPLATE)
-    first, second = run("chat", folder, document, says="<end>", asks="Who?\nWhy?\n").prompts
+    first, second = run("chat", folder, document, says="a<end>", asks="Who?\nWhy?\n").prompts
     assert second.startswith(first)
     assert first[:6].isdecimal()
 

@@ -358,7 +358,7 @@ def test_a_loop_of_the_users_replays_on_the_cpu():
             feed(model, cache := DynamicCache(config=model.config), [text[:60]])
             results.append(torch.cat([feed(model, cache, [[token]]) for token in text[60:]]))
             assert sfi_cuda.stats(model).replayed_steps == replay * (20 - EAGER)
-    assert torch.equal(*results)
+    assert_logits(*results)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "lfm2"])

@@ -180,6 +180,47 @@ class TestTheCallersCache:
             generate(ours, [[*prompt(30), VOCABULARY]], 2, cache)
         assert cache.get_seq_length() == 20
 
+    def test_placeholders_in_a_padded_batch(self):
+        stock, ours = pair()
+        texts, cache = [prompt(30), prompt(20)], DynamicCache()
+        generate(ours, texts, 1, cache)
+        logits = generate(ours, [[3] * len(x) + [8, 9] for x in texts], 2, cache)[1]
+        assert_logits(logits, generate(stock, [[*x, 8, 9] for x in texts], 2)[1])
+
+    @pytest.mark.parametrize("how", ["counted", "through data"])
+    def test_after_the_weights_change_it_is_read_again(self, how, tmp_path):
+        stock, ours = pair()
+        feed(ours, cache := DynamicCache(), [text := prompt(50)])
+        mixed = copy.deepcopy(cache)
+
+        def negate(model):
+            weight = model.model.layers[0].self_attn.v_proj.weight
+            weight.detach()[5].neg_() if how == "counted" else weight.data.neg_()
+
+        negate(stock), negate(ours)
+        assert check(stock, ours, [[*text, 9]], cache)[1] == 0
+        feed(ours, mixed, [[8, 9]])
+        negate(ours)
+        with pytest.raises(ValueError, match="filled with other weights"):
+            sfi_cuda.save_cache(ours, mixed, tmp_path / "cache")
+
+    @pytest.mark.parametrize("prefix_cache", [0, 1000])
+    def test_linear_layers_that_a_prompt_cannot_continue(self, prefix_cache):
+        changes = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
+        stock, ours = pair("jamba", changes | {"num_experts_per_tok": 1}, prefix_cache=prefix_cache)
+        text, cache = prompt(60), None if prefix_cache else DynamicCache(config=ours.config)
+        (answer,), _ = check(stock, ours, [text], cache)
+        check(stock, ours, [text + answer + prompt(5)], cache)
+
+    def test_a_prompt_that_cannot_be_meant_for_it(self):
+        _, ours = pair()
+        feed(ours, static := StaticCache(config=ours.config, max_cache_len=40), [[1, *prompt(30)]])
+        with pytest.raises(ValueError, match="larger max_cache_len"):
+            generate(ours, [[2, *prompt(50)]], 1, static)
+        assert static.get_seq_length() == 31
+        with pytest.warns(UserWarning, match="pass the whole prompt"):
+            generate(ours, [[2, 3]], 1, static)
+
     def test_prefill_reads_only_what_is_new(self):
         stock, ours = pair()
         text, read = prompt(80), []
@@ -387,6 +428,22 @@ class TestImages:
         calls = [(text, picture(0, text)), (text, picture(1, text)), (longer, picture(1, longer))]
         reused = [check(stock, ours, [x], cache, **media)[1] for x, media in [*calls, (plain, {})]]
         assert reused == [0, 0, 50, 15]
+
+    def test_a_second_image_with_the_first_passed_again(self):
+        patch(ours := copy.deepcopy(stock := qwen()), budget=None)
+        text, cache = [*words(5), 3, *[1] * 9, *words(5)], DynamicCache()
+        (answer,), _ = check(stock, ours, [text], cache, 1, **picture(0, text))
+        longer = [*text, max(answer[0], 4), 3, *[1] * 9, 9]
+        one, two = picture(0, longer), picture(1, longer)
+        both = {x: torch.cat([one[x], two[x]]) for x in ("pixel_values", "image_grid_thw")}
+        check(stock, ours, [longer], cache, **one | both)
+
+    def test_rows_with_the_same_text_keep_their_own_images(self):
+        patch(ours := copy.deepcopy(stock := qwen()), budget=None, prefix_cache=1000)
+        text = [*words(5), 3, *[1] * 9, *words(5)]
+        both = {x: torch.cat([picture(n, text)[x] for n in (0, 1)]) for x in picture(0, text)}
+        for _ in "ab":
+            check(stock, ours, [text, text], **both)
 
     def test_a_saved_cache_brings_the_shift_of_its_positions(self, tmp_path):
         patch(ours := copy.deepcopy(stock := qwen()), budget=None)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -254,7 +254,7 @@ def test_any_order_of_calls(family, reference):
     patch(patched, sfi_cuda.Config() if reference is Stock else SCOUTING, cache_dtype=dtype)
     run_state_machine_as_test(
         lambda: Machine(stock, patched, reference, seen),
-        settings=settings(max_examples=12, stateful_step_count=16),
+        settings=settings(max_examples=12, stateful_step_count=16, phases=[Phase.generate]),
     )
     assert min(seen["shared"], seen["loaded"]) > 0
     assert (seen["repeated"] > 0) == (reference is not Unshared)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -122,6 +123,13 @@ class LocalCache:
                 "or static sliding-window layers cannot take back: reset the cache"
             )
 
+    def require_capacity(self, width: int) -> None:
+        if 0 < self.capacity < width:
+            raise ValueError(
+                f"the input needs {width} tokens, but the StaticCache holds {self.capacity}: give "
+                "it a larger max_cache_len"
+            )
+
     def configure(self, config: Config, too_wide: set[int]) -> None:
         """`too_wide` are the layers that fp8 cannot hold. A loaded cache keeps its threshold."""
         if config is self.given:
@@ -219,7 +227,8 @@ class LocalCache:
         self.layers.end_step(is_committed=False)
         self.is_whole = host_is_whole
 
-    def crop(self, width: int) -> None:
+    def crop(self, width: int, host: Callable[[], None] = lambda: None) -> None:
+        """`host` takes back the layers that are not paged, in the same transaction."""
         self.require_whole()
         if width >= self.width:
             return
@@ -232,6 +241,7 @@ class LocalCache:
                 self._shorten(width)
             self.transcript = self.transcript.up_to(width)
             self.layers.cropped()
+        host()
         self.is_whole = True
         self._settle_static()
 

@@ -231,10 +231,14 @@ class Layers:
         new._bind()
         return new
 
-    def shrink(self) -> None:
-        """For a cache that takes no steps: gives back the pages of copies that are gone."""
+    def shrink(self, most: int) -> None:
+        """For a cache that takes no steps: leaves a pool that copies have made too large.
+
+        On CUDA a pool cannot give back single pages, so it leaves any of more than `most`.
+        """
         with LOCK:
-            if self.lease.is_wasteful(self.lease.table):
+            is_large = _device.is_async_device(self.table) and self.lease.pool_pages > most
+            if is_large or self.lease.is_wasteful(self.lease.table):
                 self.lease.move_out()
 
     def _wants_fp8(self, number: int) -> bool:

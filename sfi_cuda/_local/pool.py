@@ -63,6 +63,10 @@ class Lease:
     def layers(self) -> dict[int, LayerPages]:
         return self._pool.layers
 
+    @property
+    def pool_pages(self) -> int:
+        return self._pool.extent
+
     def other_tables(self) -> list[Ints]:
         return [user.table for user in self._others()]
 

@@ -41,6 +41,10 @@ class Transcript(NamedTuple):
     origin: str | None = None
     """A digest of the model that filled the cache."""
 
+    def filled_by(self, origin: str) -> Transcript:
+        """No model can save a cache that two have filled."""
+        return self._replace(origin=origin if self.origin in (None, origin) else "several")
+
     def take_rows(self, rows: list[int]) -> Transcript:
         checkpoints = {
             width: Checkpoint(x.tensors, [x.rows[row] for row in rows])

@@ -1,7 +1,7 @@
 """Records a function's work on the CPU, so that it can be replayed without its Python.
 
-Every tensor of the recorded run stays alive, so views cost nothing. A replay gives the same bits:
-the tape has kernels only for what is exact, and the rest runs torch's own.
+Every tensor of the recorded run stays alive, so views cost nothing. The tape has kernels only for
+what gives torch's very bits, and the rest runs torch's own.
 """
 
 from __future__ import annotations

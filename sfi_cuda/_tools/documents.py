@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import sys
 import unicodedata
 from collections.abc import Sequence
@@ -11,13 +12,14 @@ from pathlib import Path
 from sfi_cuda._extras import require
 from sfi_cuda._tools.terminal import note
 
-_OLD_OFFICE = b"\xd0\xcf\x11\xe0"
+_OLD_OFFICE = b"\xd0\xcf\x11\xe0", b"{\\rtf"
 
 
 def read_documents(paths: Sequence[str]) -> str:
     """Several stand each under its name."""
     if len(paths) == 1:
         return read_document(paths[0])
+    note(f"The documents are: {', '.join(paths)}")
     return "\n\n".join(f"File: {path}\n\n{read_document(path)}" for path in paths)
 
 
@@ -28,7 +30,7 @@ def read_document(path: str, keeps_lines: bool = False) -> str:
     """
     data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     if data.startswith(_OLD_OFFICE):
-        raise ValueError(f"{path} is an old or encrypted Office file: save it as .docx or as text")
+        raise ValueError(f"{path} is RTF, or an old or encrypted Office file: save it as .docx")
     if data.lstrip().startswith(b"%PDF-"):
         text = _pdf(path, data)
     elif data.startswith(b"PK\3\4"):
@@ -49,6 +51,10 @@ def _plain(path: str, data: bytes) -> str:
     if "\0" in text or found.contains_replacement_characters:
         raise ValueError(f"{path} is not a text file, or is UTF-16 without a byte order mark")
     if data and not found.original_encoding.startswith("utf"):
+        lenient = data.decode(errors="replace")
+        if len(re.findall("[^\0-\x7f\ufffd]", lenient)) > lenient.count("\ufffd"):
+            line = lenient.partition("\ufffd")[0].count("\n") + 1
+            raise ValueError(f"{path} is UTF-8 with an invalid byte in line {line}")
         note(f"{path} is not UTF-8, and is read as {found.original_encoding}.")
     return text
 

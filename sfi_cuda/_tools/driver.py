@@ -17,6 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 import sfi_cuda
 from sfi_cuda._tools.stock import fastest_stock, stock_cache
 
+_HUGE_KL = 1e3  # in place of NaN and infinity, which JSON lacks
 _SHOWN_TOKENS = 256  # A shorter reading needs no progress bar.
 
 
@@ -98,7 +99,8 @@ class Driver:
 def divergence(exact: Tensor, ours: Tensor) -> list[float]:
     """The KL divergence of each row of logits from the exact one's."""
     exact, ours = (x.float().log_softmax(1) for x in (exact, ours))
-    return (exact.exp() * (exact - ours).nan_to_num(0)).sum(1).clamp(min=0).tolist()
+    terms = (exact.exp() * (exact - ours)).masked_fill(exact.isneginf(), 0)
+    return terms.sum(1).nan_to_num(_HUGE_KL, _HUGE_KL).clamp(min=0).tolist()
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import sfi_cuda
 from sfi_cuda._tools.driver import Driver
 from sfi_cuda._tools.terminal import note
 
-_RUN = 8  # tokens
+_RUN, _SHARE = 8, 0.8  # tokens, and the share of such runs that two versions have in common
 
 
 def saved_dtype(path: Path) -> object:
@@ -32,7 +32,9 @@ def read_through(path: Path, driver: Driver, ids: list[int], document: list[int]
             header, held = _peek(path)
             if header["format"] == 1:  # It has only a digest of its tokens.
                 is_same = header.get("prompt") == hashlib.sha256(repr(ids).encode()).hexdigest()
-                held = ids if is_same else []
+                if not is_same:
+                    raise ValueError(f"{path} is of another document, system prompt or date")
+                held = ids
             if not (held and _is_version_of(document, held, ids)):
                 raise ValueError(f"{path} was saved for another document")
         except ValueError as error:
@@ -56,10 +58,10 @@ def _peek(path: Path) -> tuple[dict[str, Any], list[int]]:
 
 
 def _is_version_of(document: list[int], held: list[int], prompt: list[int]) -> bool:
-    """Whether half the runs of the shorter text are in the other. The template's do not count."""
+    """Whether most runs of the shorter text are in the other. The template's do not count."""
     own = _runs(document)
     other = _runs(held) - (_runs(prompt) - own)
-    return 2 * len(own & other) >= min(len(own), len(other))
+    return held == prompt or len(own & other) > _SHARE * min(len(own), len(other))
 
 
 def _runs(ids: list[int]) -> set[tuple[int, ...]]:

@@ -20,6 +20,14 @@ REASONING_FIELDS = ("reasoning_content", "thinking")
 # A document cannot hold NUL, so no text is taken for this mark. It also passes through JSON.
 _MARK = re.compile(r"(?:\0|\\u0000)sfi(\d+)(?:\0|\\u0000)")
 _NOW = re.compile(r"""strftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
+_SYSTEM_ROLES = ("system", "developer")
+_REASONING_MARKS = {
+    "</think>": ("<think>", "</think>"),
+    "<|channel|>final": (
+        r"<\|channel\|>analysis<\|message\|>",
+        r"<\|end\|><\|start\|>assistant<\|channel\|>final<\|message\|>",
+    ),
+}
 _PROBE = "Xylophones quiver"
 
 
@@ -51,7 +59,7 @@ class Template:
 
     def encode(self, messages: list[Message], tools: Sequence[Any] | None = None) -> list[int]:
         """It refuses a prompt that leaves no room for an answer, a huge one without reading it."""
-        if messages[0]["role"] != "system":
+        if messages[0]["role"] not in _SYSTEM_ROLES:
             messages = self._system + messages
         for text in (message["content"] for message in messages):
             start = text[: 64 * self.context]
@@ -77,7 +85,16 @@ class Template:
         own = generation_config.eos_token_id
         ends = [*(own if isinstance(own, list) else [own]), self.tokenizer.eos_token_id]
         if closing := self._spelt.match(self._after_probe("user", "assistant", probed=1).lstrip()):
-            ends.append(self.tokenizer.convert_tokens_to_ids(closing[0]))
+            thought = dict.fromkeys(("reasoning", *REASONING_FIELDS), _PROBE)
+            turns = [
+                {"role": "user", "content": "?"},
+                {"role": "assistant", "content": "§"} | thought,
+            ]
+            between = ""
+            with suppress(ValueError):  # Some models end their reasoning with the same token.
+                between = self._render(turns, opens=False).partition(_PROBE)[2].partition("§")[0]
+            if closing[0] not in between:
+                ends.append(self.tokenizer.convert_tokens_to_ids(closing[0]))
         return sorted({x for x in ends if x is not None})
 
     def response_parser(self, prompt: list[int]) -> Any:
@@ -86,12 +103,28 @@ class Template:
 
         # One version of transformers takes a model here, and another its config.
         model = SimpleNamespace(config=self._config, model_type=self._config.model_type)
-        if (template := get_response_template(self.tokenizer, model)) is None:
+        template = get_response_template(self.tokenizer, model) or self._usual_response()
+        if template is None:
             return None
         wanted = (*REASONING_FIELDS, "content")  # So a tool call stays in the answer, as text.
         fields = {name: x for name, x in template["fields"].items() if name in wanted}
+        is_thinker = (
+            "<think>" in f"{self.tokenizer.chat_template}{self.tokenizer.added_tokens_encoder}"
+        )
+        if not is_thinker and any(x.get("open") == "<think>" for x in fields.values()):
+            return None  # transformers gives Qwen2 the template of Qwen3.
         prefix = self.tokenizer.decode(prompt[-256:])
         return self.tokenizer.get_response_parser(template | {"fields": fields}, prefix=prefix)
+
+    def _usual_response(self) -> dict[str, Any] | None:
+        """A response template for the two usual ways to mark reasoning."""
+        for sign, (opening, closing) in _REASONING_MARKS.items():
+            if sign in str(self.tokenizer.chat_template):
+                reasoning = {"open_pattern": opening, "close_pattern": closing, "content": "text"}
+                fields = {"reasoning_content": reasoning, "content": {"content": "text"}}
+                # The template may have opened the reasoning itself, at the very end of the prompt.
+                return {"start_anchor_pattern": r"(?s)\A.*?(?=(?:<think>\s*)?\Z)", "fields": fields}
+        return None
 
     def _with_date(self, template: str) -> str:
         def now(call: re.Match[str]) -> str:
@@ -107,17 +140,10 @@ class Template:
         def marked(text: str) -> str:
             return self._spelt.sub(lambda x: f"\0sfi{self._special.index(x[0])}\0", _checked(text))
 
-        messages, tools = tree_map_only(str, marked, (messages, tools))
-        if messages[0]["role"] == "system" and len(messages) > 1 and not self._has_system_role:
-            system, first, *rest = messages
-            messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        messages, tools = tree_map_only(str, marked, (messages, tools or None))
+        messages = self._with_one_system_turn(messages)
         rendered = self._render(messages, tools)
-        calls = [call["function"] for x in messages for call in x.get("tool_calls", ())]
-        for function in [*calls, *(x.get("function", x) for x in tools or ())]:
-            if function.get("name", "") not in rendered:
-                raise ValueError(
-                    f"the model's chat template leaves out the tool {function['name']}"
-                )
+        self._require_whole(rendered, messages, tools)
         ids: list[int] = []
         for number, part in enumerate(_MARK.split(rendered)):
             is_quoted, adds = number % 2 == 1, not (number or self._is_chat)
@@ -126,6 +152,37 @@ class Template:
                 text, add_special_tokens=adds, split_special_tokens=is_quoted, verbose=False
             )
         return ids
+
+    def _with_one_system_turn(self, messages: list[Message]) -> list[Message]:
+        """If the template has no system role, the instructions open the first turn."""
+        messages = [x | {"role": "system"} if x["role"] in _SYSTEM_ROLES else x for x in messages]
+        count = next((n for n, x in enumerate(messages) if x["role"] != "system"), len(messages))
+        count += bool(count) and not self._has_system_role
+        if not (joined := messages[:count]):
+            return messages
+        return [
+            joined[-1] | {"content": "\n\n".join(x["content"] for x in joined)},
+            *messages[count:],
+        ]
+
+    def _require_whole(self, rendered: str, messages: list[Message], tools: Any) -> None:
+        """Templates drop without a word what they do not know. An old answer they may drop."""
+        probed = [
+            x | {"content": f"{x['content'][:99]}{_PROBE}{n}."} for n, x in enumerate(messages)
+        ]
+        seen = self._render(probed, tools)
+        for n, message in enumerate(messages):
+            if message["role"] != "assistant" and f"{_PROBE}{n}." not in seen:
+                raise ValueError(
+                    f"the model's chat template leaves out a {message['role']} message"
+                )
+        plain = [{key: x for key, x in own.items() if key != "tool_calls"} for own in messages]
+        for part, without in {"tools": (messages, None), "tool calls": (plain, tools)}.items():
+            is_same = False
+            with suppress(ValueError):
+                is_same = without != (messages, tools) and self._render(*without) == rendered
+            if is_same:
+                raise ValueError(f"the model's chat template leaves out the {part}")
 
     def _render(self, messages: list[Message], tools: Any = None, opens: bool = True) -> str:
         if not self._is_chat:

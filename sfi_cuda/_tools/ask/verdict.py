@@ -33,7 +33,7 @@ def verdict(results: list[Result], config: Config) -> Verdict:
         sum(x.request_s(mode) for x in timed) for mode in ("stock", "dense", "sfi")
     )
     lossless = f"With budget=None, whole requests ran at {stock / dense:.2f}x the stock speed."
-    instead = "Use the stock model, which is the fastest here." if stock < dense else _DENSE
+    instead = _DENSE + " Here the stock model is faster than that." * (stock < dense)
     if not lossy:
         cause = f"No step was fast: rows of up to {config.dense_limit} tokens stay dense"
         return Verdict(
@@ -50,7 +50,8 @@ def verdict(results: list[Result], config: Config) -> Verdict:
     gain += f"{stock / sfi:.2f}x the stock speed, with {growth:.2f}x dense mode's memory"
     gain += f", on the {len(lossy)} long prompts." if len(lossy) < len(results) else "."
     if min(dense, stock) / sfi < max(_LEAST_GAIN, growth):
-        rule = "SFI must gain 5% in speed, and as much as it adds in memory."
+        is_slow = min(dense, stock) / sfi < _LEAST_GAIN
+        rule = "That gains less than 5%." if is_slow else "That adds more memory than speed."
         return Verdict("too short to gain", [gain, rule, *quality, lossless, instead])
     changed = (x.name for x in fields(config) if getattr(config, x.name) != x.default)
     settings = "".join(f", {name}={getattr(config, name)!r}" for name in changed)
@@ -67,13 +68,16 @@ def _quality(results: list[Result]) -> tuple[bool, list[str]]:
     worst = max(results, key=_badness)
     loses = _badness(worst) > 1
     text = f"SFI loses badly on {worst.name}" if loses else f"The worst prompt is {worst.name}"
-    text += ", whose answer only dense mode got right" * worst.is_lost
     text += f": its KL divergence from dense mode is {fmean(worst.kl or [0]):.4f} a step, and "
     text += f"{max(worst.kl, default=0):.2f} at worst. 0 means the same predictions, and over "
     reasons = [text + f"{_MOST_MEAN_KL} a step, or {_MOST_STEP_KL:.0f} at worst, is a loss."]
 
     modes = ("sfi", "dense", "dense again")
+    if lost := [x.name for x in results if x.is_lost]:
+        reasons.append(f"Only dense mode got the right answer on: {', '.join(lost)}.")
     marks = [[x.modes[mode].is_right for mode in modes] for x in results if x.has_expected]
+    # An answer that runs on where dense mode has finished rightly is a loss, even if it was cut.
+    marks = [[bool(x[0]), True, True] if x[1] and x[2] else x for x in marks]
     if scored := [x for x in marks if None not in x]:
         ours, *exact = (sum(map(bool, column)) for column in zip(*scored, strict=True))
         unsteady = sum(x[1] != x[2] for x in scored)
@@ -83,7 +87,9 @@ def _quality(results: list[Result]) -> tuple[bool, list[str]]:
         )
     if unscored := len(marks) - len(scored):
         reasons.append(f"Not scored, since an answer was cut off by --max-new-tokens: {unscored}.")
-    if not scored:
+    if cut := sum(x.is_lost and x.modes["sfi"].is_right is None for x in results):
+        reasons.append(f"Counted as wrong, though SFI's answer was only cut off: {cut}.")
+    if not marks:
         reasons.append(
             "Whether the answers are right was not checked: that needs expected answers."
         )

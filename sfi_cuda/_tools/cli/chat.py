@@ -33,19 +33,20 @@ def run(args: argparse.Namespace) -> int:
     while (line := _next_question()) is not None:
         try:
             kept, ids = _fitted(template, document, turns, line, longest)
+            if dropped := len(turns) - len(kept):
+                note(f"The context is full, so the oldest turns are left out: {dropped}.")
+            own = driver.fork()  # Ctrl-C in the middle of a step can spoil a cache.
+            answer = asker.ask(own, ids, seed, Screen(), can_stop=True)
         except ValueError as error:
             note(f"That question is left out: {error}")
             continue
-        if len(kept) < len(turns):
-            note(
-                f"The context is full, so the oldest turns are left out: {len(turns) - len(kept)}."
-            )
-        own = driver.fork()  # Ctrl-C in the middle of a step can spoil a cache.
-        answer = asker.ask(own, ids, seed, Screen(), can_stop=True)
+        except KeyboardInterrupt:
+            note("\nStopped before the answer began.")
+            continue
         print(flush=True)
         note(summary(answer))
         driver = driver if answer.finish_reason == "interrupted" else own
-        if answer.tokens:
+        if answer.text.strip():
             turns, seed = [*kept, (line, answer.text.replace("\0", ""))], seed + 2
     return 0
 

@@ -40,11 +40,14 @@ def run(args: argparse.Namespace) -> int:
         lengths = [1500, 333, 130]
         by_head = [errors(device, dtype, d, lengths, v_dim) for d, v_dim in _HEADS.items()]
         large = Workload(Heads(32, 8, 128), dtype, [_TOKENS] * batch, device)
-        for op, (call, size, _) in large.calls(ops).items():
-            error, once = max(by_op[op] for by_op in by_head), timer(call, device)
-            seconds = statistics.median(once() for _ in range(5))
-            speed = f"{seconds * 1e6:10.0f}{size / seconds / 1e9:9.1f}"
-            failures += _report(op, name, error, speed)
+        calls = large.calls(ops)
+        for op in by_head[0]:
+            speed = ""
+            if op in calls:
+                once = timer(calls[op].run, device)
+                seconds = statistics.median(once() for _ in range(5))
+                speed = f"{seconds * 1e6:10.0f}{calls[op][1] / seconds / 1e9:9.1f}"
+            failures += _report(op, name, max(by_op[op] for by_op in by_head), speed)
         if dtype == torch.bfloat16:  # The fp8 kernels are the same for every dtype.
             worst = max(fp8_error(device, dtype, *head) for head in _HEADS.items())
             failures += _report("layer_step:fp8", name, worst)

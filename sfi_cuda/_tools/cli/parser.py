@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -20,6 +21,7 @@ from sfi_cuda.config import Config
 EVAL_LENGTH = 8192
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DOCUMENT = "a text, PDF or .docx file"
+_LIKE_A_FILE = re.compile(r"\S+\.(txt|md|pdf|docx|rst|csv|html?|json|log)", re.IGNORECASE)
 _PREFIX_TOKENS = 32768
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -56,6 +58,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         words = [*args.questions, *rest]
         args.documents = [args.document, *filter(os.path.lexists, words)]
         args.questions = [word for word in words if word not in args.documents[1:]]
+        for word in filter(_LIKE_A_FILE.fullmatch, args.questions):
+            parser.error(f"there is no file {word}")
         if args.command == "generate" and not args.questions:
             parser.error("there is no question: each argument names a file")
     return args

@@ -5,7 +5,8 @@ Their tensors have the names that a saved cache gives them.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,8 +47,28 @@ def checkpoint_of(tensors: HostTensors, rows: slice = slice(None)) -> Checkpoint
 
 
 def take_checkpoint(owner: LocalCache, layers: list[Any]) -> None:
-    if tensors := host_tensors(layers, owner.width):
-        owner.transcript = owner.transcript.with_checkpoint(owner.width, checkpoint_of(tensors))
+    if not (tensors := host_tensors(layers, owner.width)):
+        return
+    transcript = owner.transcript
+    if all(_holds_all(name, x, owner.width) for name, x in tensors.items()):
+        transcript = transcript._replace(checkpoints={})  # It gives every earlier state too.
+    owner.transcript = transcript.with_checkpoint(owner.width, checkpoint_of(tensors))
+
+
+def can_continue(run: Callable[[Any], Any], cache: Any) -> bool:
+    """Whether the states after `run`, a pass of several tokens, depend on those before it."""
+    if not any(map(_states_of, cache.layers)):
+        return True
+    results = []
+    for shift in (0, 1):
+        for name, x in host_tensors((own := copy.deepcopy(cache)).layers, 1).items():
+            if "recurrent" in name:
+                x += shift
+        run(own)
+        results.append(
+            [x for name, x in host_tensors(own.layers, 1).items() if "recurrent" in name]
+        )
+    return not any(map(torch.equal, *(x[:1] for x in results)))
 
 
 def nearest(checkpoints: dict[int, Checkpoint], wanted: int) -> tuple[int, Checkpoint]:
@@ -115,5 +136,5 @@ def _holds_all(name: str, x: Tensor, width: int) -> bool:
     return name.endswith((".keys", ".values")) and x.shape[2] == width
 
 
-def _states_of(layer: Any) -> Iterable[int]:
-    return range(layer.number_of_states) if isinstance(layer, LinearAttentionLayer) else ()
+def _states_of(layer: Any) -> range:
+    return range(layer.number_of_states if isinstance(layer, LinearAttentionLayer) else 0)

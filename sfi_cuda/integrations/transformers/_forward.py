@@ -14,6 +14,7 @@ from transformers import DynamicCache
 
 from sfi_cuda._core.stats import Tally
 from sfi_cuda._core.trace import Trace
+from sfi_cuda._local.cache import LocalCache
 from sfi_cuda._local.steps import Chain, Decode, Step, steps_of
 from sfi_cuda.integrations.transformers._adopt import Adopted, find_adopted
 from sfi_cuda.integrations.transformers._attention import NAMES
@@ -21,7 +22,7 @@ from sfi_cuda.integrations.transformers._checkpoints import take_checkpoint
 from sfi_cuda.integrations.transformers._chunks import chunks_of
 from sfi_cuda.integrations.transformers._generation import current, generation_of, rereads
 from sfi_cuda.integrations.transformers._host_layers import Snapshot, can_roll_back
-from sfi_cuda.integrations.transformers._identity import origin_of
+from sfi_cuda.integrations.transformers._identity import LONG_PROMPT, origin_of
 from sfi_cuda.integrations.transformers._layer import Shared, shared_of
 from sfi_cuda.integrations.transformers._linear import faster_linears
 from sfi_cuda.integrations.transformers._media import Media
@@ -136,10 +137,7 @@ class Forward(Override):
         if len(outputs) > 1:
             outputs[-1].last_hidden_state = torch.cat([x.last_hidden_state for x in outputs], 1)
         if current() is None:  # `generate` does this itself, if its cache outlives it.
-            if owner.transcript.origin is None:
-                owner.transcript = owner.transcript._replace(origin=origin_of(self._model))
-            if inputs.tokens.shape[1] > 1:
-                take_checkpoint(owner, inputs.cache.layers)
+            self._note(owner, inputs)
         if is_own_cache and self.tally and rereads(self.owner, inputs.tokens.shape[1]):
             owner.count_into(self.tally)
         if generation := generation_of(self.owner, inputs.cache):
@@ -147,6 +145,15 @@ class Forward(Override):
         if generation or not (is_own_cache or current()):
             self.tally = owner.tally
         return outputs[-1]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _note(self, owner: LocalCache, inputs: Inputs) -> None:
+        """What a later prompt, or `save_cache`, will need to know of a pass of the user's own."""
+        if (count := inputs.tokens.shape[1]) > 1:
+            take_checkpoint(owner, inputs.cache.layers)
+        if count > 1 or owner.transcript.origin is None:
+            origin = origin_of(self._model, may_recall=count < LONG_PROMPT)
+            owner.transcript = owner.transcript.filled_by(origin)
 
     def _run(self, inputs: Inputs, found: Adopted, step: Step | Chain, is_static: bool) -> Any:
         owner = found.shared.owner

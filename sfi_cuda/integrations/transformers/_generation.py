@@ -26,8 +26,10 @@ class Generation:
     """Whether the cache is the caller's."""
     hands_out: bool = False
     """Whether the caller has the cache afterwards."""
-    model: tuple[str, object] | None = None
+    model: object = None
     """What the prefix cache knows the model by, if this call uses that."""
+    origin: str | None = None
+    """The model's, once the call has needed it."""
     reused: int = 0
     """The prompt's tokens that were not read again."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC
 from collections.abc import Callable
 from typing import Any
@@ -126,10 +127,12 @@ _COUNTING = {kind.__bases__[1]: kind for kind in CountsEdits.__subclasses__()}
 
 
 def counting_edits(layer: Any) -> Any:
-    """The same layer, over the very same attributes."""
+    """A layer that counts its edits from 0, over the same tensors."""
     if type(layer) in _COUNTING:
         stock, layer = layer, object.__new__(_COUNTING[type(layer)])
         layer.__dict__ = vars(stock)
+    elif isinstance(layer, CountsEdits) and layer.edit_count:
+        layer = copy.copy(layer)  # If the pass fails, the cache goes on with the old counts.
     if isinstance(layer, CountsEdits):
         layer.edit_count = 0
     return layer

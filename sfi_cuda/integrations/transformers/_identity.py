@@ -5,9 +5,11 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -21,9 +23,13 @@ _INCIDENTAL = {"transformers_version", "architectures", "dtype", "torch_dtype", 
 _INCIDENTAL |= {"bos_token_id", "eos_token_id", "pad_token_id", "return_dict", "initializer_range"}
 _INCIDENTAL |= {"output_attentions", "output_hidden_states", "id2label", "label2id", "auto_map"}
 _WRAPPERS = re.compile(r"\b(base_layer|_orig_mod)\.")  # PEFT's and torch.compile's
+LONG_PROMPT = 512  # tokens. Beside so many, one more read of the weights costs little.
 _SMALL = 1024  # numbers
 _PIECE = 1 << 24  # numbers that are widened at a time
 _SAMPLED = "the digest of the weights "  # in format 1, before a weight's name
+_SAMPLES = 16  # of each weight
+
+_recalled: WeakKeyDictionary[nn.Module, tuple[object, str]] = WeakKeyDictionary()
 
 
 def describe(model: Any) -> dict[str, Any]:
@@ -90,36 +96,58 @@ def require_match(model: Any, header: dict[str, Any]) -> None:
             raise _another_model(f"the buffer {name} differs")
 
 
-def origin_of(model: Any) -> str:
+def origin_of(model: Any, may_recall: bool = False) -> str:
     """Changes with any weight, setting or adapter. It costs one read of the weights in place.
 
     torch counts no edit that goes through `.data`, as PEFT's merge does, so only the values tell.
+    If it `may_recall`, it reads them all only when torch's counts or some samples have changed.
     """
     with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
         idle, named = _idle_adapters(model), (*model.named_parameters(), *_stable_buffers(model))
-        weights = (x for name, x in named if not idle.intersection(name.split(".")))
-        parts = [x.detach() for weight in weights for x in plain_tensors(weight) if x.numel()]
-        sums = [_sums(x) for x in parts if not (x.is_cpu or x.is_meta)]
-        by_device = [
-            [x for x in sums if x.device == d] for d in dict.fromkeys(x.device for x in sums)
-        ]
-        hashed = [*(x for x in parts if x.is_cpu), *map(torch.cat, by_device)]
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        digests = list(pool.map(digest_of, zip(hashed)))
-    return xxh3_64(json.dumps([describe(model), digests], sort_keys=True).encode()).hexdigest()
+        weights = [x for name, x in named if not idle.intersection(name.split("."))]
+        parts = [x.detach() for weight in weights for x in plain_tensors(weight)]
+        parts = [x for x in parts if x.numel() and not x.is_meta]
+        settings = json.dumps(describe(model), sort_keys=True)
+        counts = [(x.data_ptr(), None if x.is_inference() else x._version) for x in parts]
+        samples = (_bytes(x.reshape(-1)[:: x.numel() // _SAMPLES | 1]) for x in parts)
+        signs = settings, counts, digest_of(_joined(samples))
+        if may_recall and (known := _recalled.get(model)) and known[0] == signs:
+            return known[1]
+        hashed = [x for x in parts if x.is_cpu] + _joined(_sums(x) for x in parts if not x.is_cpu)
+    origin = xxh3_64(" ".join([settings, *_mapped(digest_of, zip(hashed))]).encode()).hexdigest()
+    _recalled[model] = signs, origin
+    return origin
 
 
 def _sums(x: Tensor) -> Tensor:
     """Stands for a weight on a GPU: the exact sums of its bits, by row and by column."""
-    rows = _bytes(x).view(len(x) if x.dim() > 1 else 1, -1)
+    rows = _bytes(x).view(x.numel() // x.shape[-1] if x.dim() else 1, -1)
     if not (rows.shape[1] | int(rows.storage_offset())) % 4:
         rows = rows.view(torch.int32)
-    pieces = (piece.long() for piece in rows.split(max(_PIECE // rows.shape[1], 1)))
-    return torch.cat([piece.sum(dim) for piece in pieces for dim in (0, 1)])
+    sums = [rows.new_zeros(rows.shape[1], dtype=torch.long)]
+    for piece in map(Tensor.long, rows.split(max(_PIECE // rows.shape[1], 1))):
+        sums[0] += piece.sum(0)
+        sums.append(piece.sum(1))
+    return torch.cat(sums)
+
+
+def _joined(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """One for each device, so that the host waits only once for each."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for x in tensors:
+        by_device.setdefault(x.device, []).append(x)
+    return list(map(torch.cat, by_device.values()))
+
+
+def _mapped(digest: Callable[[Any], str], items: Iterable[Any]) -> list[str]:
+    if not threading.main_thread().is_alive():  # Python then starts no more pools.
+        return list(map(digest, items))
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(digest, items))
 
 
 def _bytes(x: Tensor) -> Tensor:
-    return x.detach().contiguous().view(-1).view(torch.uint8)
+    return x.detach().contiguous().view(-1).as_strided([x.numel()], [1]).view(torch.uint8)
 
 
 def _another_model(cause: str) -> ValueError:
@@ -139,8 +167,7 @@ def _digests(model: Any, digest: Callable[[list[Tensor]], str] = digest_of) -> d
         return digest(plain_tensors(_offloaded(model, name) if weight.is_meta else weight))
 
     names = [n for n, x in state.items() if isinstance(x, Tensor) and not idle & {*n.split(".")}]
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return {_WRAPPERS.sub("", n): x for n, x in zip(names, pool.map(of, names), strict=True)}
+    return {_WRAPPERS.sub("", n): x for n, x in zip(names, _mapped(of, names), strict=True)}
 
 
 def _offloaded(model: nn.Module, name: str) -> Any:

@@ -24,6 +24,7 @@ from sfi_cuda._selftest.check import check_once
 from sfi_cuda.config import Config
 from sfi_cuda.integrations.transformers import _file, _gemma4
 from sfi_cuda.integrations.transformers._attention import NAMES
+from sfi_cuda.integrations.transformers._checkpoints import can_continue
 from sfi_cuda.integrations.transformers._forward import Forward, ModelForward
 from sfi_cuda.integrations.transformers._generate import CompileOnlyDecoding, Generate, NoteDrafts
 from sfi_cuda.integrations.transformers._generation import Generation, running
@@ -60,6 +61,7 @@ class _Patch:
         self.paged: list[int] = []
         """The numbers of the full-attention layers."""
         self._hooked: list[nn.Module] = []
+        self.can_continue = True
 
     def install(self) -> None:
         model, decoder, (replay, cuda_graph, linear, prefix) = (
@@ -68,7 +70,8 @@ class _Patch:
             self._switches,
         )
         replayer, media = Replayer(decoder, replay, replay and cuda_graph), Media(model)
-        reading = ReadPrompt(model, decoder, media, prefix)
+        self.reading = reading = ReadPrompt(model, decoder, media, prefix)
+        reading.can_continue = self.can_continue
         self.forward = Forward(model, decoder, self.planner, replayer, linear)
         self.generate = Generate(model, self.forward, reading, media)
         self._overrides = [self.forward, self.generate, reading]
@@ -181,12 +184,12 @@ def patch(given: Any, tokenizer: Tokenizer | None, config: Config, switches: Swi
         new = _Patch(model, config, boundaries, switches)
         new.install()
         try:
-            layers = _probe(model, config)
+            layers, new.can_continue = _probe(model, config)
         except ValueError:  # Perhaps only because its layers do not hand the pass on.
             new.hook([x for x in new.decoder.modules() if type(x).__name__.endswith("Attention")])
-            layers = _probe(model, config)
+            layers, new.can_continue = _probe(model, config)
         new.planner.too_wide, new.paged = layers.too_wide, sorted(layers.by_number)
-        new.forward.tally = None
+        new.forward.tally, new.reading.can_continue = None, new.can_continue
     except BaseException:
         scope.__exit__()
         raise
@@ -303,8 +306,11 @@ def _find_tokenizer(model: Any) -> Tokenizer:
     return tokenizer
 
 
-def _probe(model: Any, config: Config) -> Layers:
-    """Runs a tiny prefill and a decode step, so that what cannot work fails now."""
+def _probe(model: Any, config: Config) -> tuple[Layers, bool]:
+    """Runs a tiny prefill and a decode step, so that what cannot work fails now.
+
+    Also says whether a later prompt can continue the model's linear layers.
+    """
     modes = {module: module.training for module in model.modules()}
     count, vocabulary = 2, model.get_input_embeddings().weight.shape[0]
     if config.cache_dtype is not None:
@@ -316,12 +322,17 @@ def _probe(model: Any, config: Config) -> Layers:
     ids = ids if model.device.type == "meta" else ids.to(model.device)
     try:
         model.eval()
-        with torch.no_grad():
+        with torch.no_grad(), running(Generation(nn.Module(), 0)):  # so nothing is noted
             output = model(input_ids=ids, use_cache=True)
             name = "cache" if "cache" in output else "past_key_values"
             if name not in output:
                 raise ValueError(f"{type(model).__name__} keeps no KV cache")
-            model(input_ids=ids[:, :1], use_cache=True, **{name: output[name]})
+
+            def run(tokens: int, cache: Any) -> None:
+                model(input_ids=ids[:, :tokens], use_cache=True, **{name: cache})
+
+            continues = can_continue(partial(run, 2), output[name])
+            run(1, output[name])
     except Exception as error:
         raise ValueError(f"model cannot be patched: {error}") from error
     finally:
@@ -333,4 +344,4 @@ def _probe(model: Any, config: Config) -> Layers:
         if _device.is_async_device(keys):
             dim, v_dim = max(keys.shape[3], layer.v_dim), layer.v_dim if shape.v_dim else None
             check_once(layer.device, layer.dtype, dim, v_dim, shape.is_fp8)
-    return paged.owner.layers
+    return paged.owner.layers, continues

@@ -73,11 +73,7 @@ class Planner:
         owner, (batch, end) = found.shared.owner, mask.shape
         if batch != owner.batch:
             raise ValueError(f"the input has {batch} rows, but the cache has {owner.batch}")
-        if 0 < owner.capacity < end:
-            raise ValueError(
-                f"the input needs {end} tokens, but the StaticCache holds {owner.capacity}: give "
-                "it a larger max_cache_len"
-            )
+        owner.require_capacity(end)
         if width:
             _require_usable(found.shared)
         return found, layers, mask

@@ -72,10 +72,14 @@ class PrefixCache:
                 if host:
                     checkpoints[owner.width] = _checkpoints.checkpoint_of(host, slice(row, row + 1))
                 self._add(owner, row, int(mask[row].sum()), checkpoints)
-            while self._entries and self._pages() > pages_for(self._tokens):
-                del self._entries[0]
+            self._evict()
             for entry in self._entries:
-                entry.owner.layers.shrink()
+                entry.owner.layers.shrink(2 * pages_for(self._tokens))
+            self._evict()  # Those that have moved share no pages any more.
+
+    def _evict(self) -> None:
+        while self._entries and self._pages() > pages_for(self._tokens):
+            del self._entries[0]
 
     def _reach(self, entry: _Entry, prompt: Prompt, common: int) -> tuple[int, Checkpoint, int]:
         """The width that all rows can start from, the state there, and the common width."""

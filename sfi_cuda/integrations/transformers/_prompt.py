@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from sfi_cuda._local.cache import LocalCache
@@ -89,16 +89,16 @@ def rewind(
     if (((new < 0) | (new >= size)) & ~(media.places(new) & bool(prompt.media))).any():
         raise ValueError(f"input_ids has a token outside the vocabulary of {size}")
 
-    tensors = state.by_row()
-    owner.crop(kept)
-    owner.is_whole = False
-    _checkpoints.restore(model, layers, tensors, kept)
+    owner.require_capacity(ids.shape[1])
+
+    owner.crop(kept, partial(_checkpoints.restore, model, layers, state.by_row(), kept))
     if loses_media:
         owner.transcript = owner.transcript._replace(media="", shifts=None)
-    owner.is_whole = True
     return common
 
 
 def _are_placeholders(ids: Tensor, width: int) -> bool:
     """Some programs pass one id over and over in place of the tokens that a cache holds."""
-    return 1 < width < ids.shape[1] and bool(torch.all(ids[:, :width] == ids[:, :1]))
+    cached, real = ids[:, :width], ids[:, :width] != PADDING
+    is_repeated = ((cached == cached.amax(1, keepdim=True)) | ~real).all()
+    return width < ids.shape[1] and bool(is_repeated and real.sum(1).max() > 1)

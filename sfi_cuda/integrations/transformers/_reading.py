@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +15,12 @@ from sfi_cuda._local.cache import LocalCache
 from sfi_cuda.integrations.transformers import _checkpoints
 from sfi_cuda.integrations.transformers._adopt import dress, find_adopted, layers_of
 from sfi_cuda.integrations.transformers._generation import Generation, generation_of
-from sfi_cuda.integrations.transformers._identity import origin_of
+from sfi_cuda.integrations.transformers._identity import LONG_PROMPT, origin_of
 from sfi_cuda.integrations.transformers._inspect import behaviour_of, has_users_mode, users_code_in
 from sfi_cuda.integrations.transformers._media import Media
 from sfi_cuda.integrations.transformers._override import Override
 from sfi_cuda.integrations.transformers._prefixes import PrefixCache
-from sfi_cuda.integrations.transformers._prompt import Prompt, rewind, rotates_alike
+from sfi_cuda.integrations.transformers._prompt import Prompt, rewind, rotates_alike, shared_width
 
 # The next prompt often lacks the last few tokens of this one, such as the opening of a thought.
 _TAIL = 16
@@ -32,6 +33,8 @@ class ReadPrompt(Override):
     def __init__(self, model: Any, decoder: Any, media: Media, prefix_tokens: int) -> None:
         super().__init__(model, "_prefill")
         self._decoder, self._media = decoder, media
+        self.can_continue = True
+        """Whether a pass of several tokens takes up the linear layers' states. Jamba's does not."""
         self._prefixes = (
             PrefixCache(prefix_tokens, decoder.config, media) if prefix_tokens else None
         )
@@ -78,14 +81,15 @@ class ReadPrompt(Override):
             if (new := ids[:, int(cache.get_seq_length()) : end]).numel():
                 self.owner(new, use_cache=True, **{self._keyword: cache}, **self._last_only)
 
+        self._media.start_afresh()
         prompt = Prompt(ids, torch.ones_like(ids, dtype=torch.bool), "")
         self._reuse(generation, cache, prompt, ids.shape[1], read, is_plain=True)
 
     def finish(self, generation: Generation, owner: LocalCache, layers: list[Any]) -> None:
         """After the call, even if it was cancelled."""
-        if generation.hands_out and owner.transcript.origin is None:
-            origin = generation.model[0] if generation.model else origin_of(self.owner)
-            owner.transcript = owner.transcript._replace(origin=origin)
+        if generation.hands_out:
+            origin = generation.origin or origin_of(self.owner, owner.width < LONG_PROMPT)
+            owner.transcript = owner.transcript.filled_by(origin)
         is_alike = rotates_alike(self._decoder.config, generation.prompt_width, owner.width)
         if self._prefixes and generation.model and is_alike:
             self._prefixes.keep(generation.model, owner, layers)
@@ -104,8 +108,7 @@ class ReadPrompt(Override):
         if found is not None:
             found.shared.owner.require_whole()
             if found.shared.owner.batch == len(prompt.ids):
-                owner = found.shared.owner
-                common = rewind(self.owner, self._media, owner, cache.layers, prompt, most)
+                common = self._rewind(generation, found.shared.owner, cache, prompt, most)
         elif self._prefixes and is_plain and not generation.is_given and _is_usual(cache):
             common = self._start_from_prefix(generation, cache, prompt, most)
         found, kept = find_adopted(cache), 0
@@ -121,7 +124,38 @@ class ReadPrompt(Override):
         is_kept = generation.is_given or generation.model or most == width
         if is_plain and is_kept and self._may_stop(cache, prompt):
             stops = [x for x in sorted({common, width - _TAIL}) if kept + _TAIL < x < width]
-        return self._read(generation, cache, prompt, read, stops, takes_media)
+        try:
+            return self._read(generation, cache, prompt, read, stops, takes_media)
+        except ValueError:
+            # Stock takes media for the new tokens alone. It refuses those of the whole prompt.
+            has_cached = prompt.media and self._media.places(prompt.ids)[:, :kept].any()
+            if not (
+                found and has_cached and takes_media and owner.is_whole and owner.width == kept
+            ):
+                raise
+        rewind(self.owner, self._media, owner, cache.layers, prompt, most=0)
+        generation.reused = 0
+        return self._read(generation, cache, prompt, read, [], takes_media=True)
+
+    def _rewind(
+        self, generation: Generation, owner: LocalCache, cache: Any, prompt: Prompt, most: int
+    ) -> int:
+        width, length = owner.width, prompt.ids.shape[1]
+        generation.origin = origin_of(self.owner, may_recall=length - width < LONG_PROMPT)
+        if owner.transcript.origin not in (None, generation.origin):
+            most = 0
+        if not self.can_continue and (
+            length > width + 1 or shared_width(owner.ids, prompt.ids) < width
+        ):
+            most = 0
+        common = rewind(self.owner, self._media, owner, cache.layers, prompt, most)
+        if length < width and most and not (common or prompt.media):
+            warnings.warn(
+                f"the prompt has nothing in common with the {width} cached tokens, which are "
+                "dropped: to go on from a cache, pass the whole prompt",
+                stacklevel=2,
+            )
+        return common
 
     def _read(
         self,
@@ -144,7 +178,10 @@ class ReadPrompt(Override):
         self, generation: Generation, cache: Any, prompt: Prompt, most: int
     ) -> int:
         assert self._prefixes is not None
-        generation.model = origin_of(self.owner), behaviour_of(self.owner)
+        if not self.can_continue or (prompt.media and len(prompt.ids) > 1):
+            return 0  # A digest is of all the rows' media, and so cannot tell one row's.
+        generation.origin = origin_of(self.owner)
+        generation.model = generation.origin, behaviour_of(self.owner)
         if (match := self._prefixes.find(generation.model, prompt, most)) is None:
             return 0
         if match.owner.width:
@@ -161,6 +198,7 @@ class ReadPrompt(Override):
         size = len(self.owner.get_input_embeddings().weight)
         return not (
             is_paged
+            or not self.can_continue
             or prompt.media
             or not prompt.mask.all()
             or ((prompt.ids < 0) | (prompt.ids >= size)).any()  # It must fail before any is read.

@@ -256,11 +256,11 @@ def _described(x: Any) -> object:
 
 
 def _agree(ours: Any, theirs: Any) -> bool:
-    """They did the same arithmetic, so only the order of some atomic additions may differ."""
+    """They did the same arithmetic. But torch's attention rounds otherwise on another thread."""
     if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
         return type(ours) is type(theirs) and bool(ours == theirs)
     if ours.shape != theirs.shape or not ours.is_floating_point():
         return torch.equal(ours, theirs)
     a, b = (x.float().nan_to_num(0, 0, 0) for x in (ours, theirs))
-    is_close = (a - b).norm() <= torch.finfo(ours.dtype).eps * b.norm()
+    is_close = (a - b).norm() <= max(torch.finfo(ours.dtype).eps, 1e-5) * b.norm()
     return bool(is_close) and torch.equal(ours.isfinite(), theirs.isfinite())
