@@ -226,7 +226,9 @@ def new_adapter(model):
         new_adapter,
     ],
 )
-def test_a_change_in_the_middle_of_a_call_is_followed(device, change):
+def test_a_change_in_the_middle_of_a_call_is_followed(device, change, request):
+    if change is swapped and request.node.get_closest_marker("emulated"):
+        pytest.skip("the emulated graph holds views of the weights, so torch refuses to swap them")
     assert both_ways(build(), [prompt(60)], 24, device, change=change) > 10 - EAGER
 
 
