@@ -123,7 +123,7 @@ def _or_unpaged(is_edit: bool) -> Callable[[_Method], _Method]:
                 return getattr(self.unpaged, method.__name__)(*args, **kwargs)
             length = int(self._leave_pages().get_seq_length())
             getattr(self.unpaged, method.__name__)(*args, **kwargs)
-            self.edit_count += method.__name__ != "crop" or self.get_seq_length() != length
+            self.edit_count += method.__name__ != "crop" or int(self.get_seq_length()) != length
             return None
 
         return cast("_Method", choose)
