@@ -5,7 +5,6 @@ from functools import wraps
 
 import pytest
 import torch
-import transformers
 from oracle import cache_name
 from peft import LoraConfig, get_peft_model
 from tiny import (
@@ -114,11 +113,7 @@ def test_a_compiled_step_with_shared_keys_or_padded_heads():
                 _compiled if x["input_ids"].shape[1] == 1 else _stock
             )(**x)
         )
-        if "shares" in kind and transformers.__version__.startswith("5.17."):
-            with pytest.raises(Exception, match="reads a copy of another layer's keys"):
-                generate(model, prompts, 4, **options)
-        else:
-            assert_logits(generate(model, prompts, 4, **options)[1], expected)
+        assert_logits(generate(model, prompts, 4, **options)[1], expected)
 
 
 def quantized(model):

@@ -132,9 +132,7 @@ def _stock(
             raise _refusal(module, "attends to something other than the keys that it caches")
         mask = mask.tensor if eager and q.shape[2] > 1 else mask.tensor_if_needed
     elif mask is not None and k.shape[2] == 1 < mask.shape[-1]:
-        raise _refusal(
-            module, "reads a copy of another layer's keys, as it does if transformers 5.17 compiles"
-        )
+        raise _refusal(module, "reads a copy of another layer's keys")
     if not eager:
         return sdpa_attention_forward(module, q, k, v, mask, **options)[0]
     if mask is not None and mask.dtype == torch.bool:
