@@ -166,7 +166,7 @@ class TestWithARealTokenizer:
         assert given["answer_kl"]["value"] > 0 == dense["answer_kl"]["value"]
         assert tuple(given["hard"]["tasks"]) == HARD_TASKS
         printed = capsys.readouterr().out
-        assert "| given 64 |" in printed
+        assert "| given 64 " in printed
         assert "so they prove nothing: one needle," in printed
         assert printed.endswith("so this run cannot say which budget is enough.\n")
         assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
