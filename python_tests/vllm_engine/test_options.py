@@ -43,7 +43,7 @@ def test_refusals(settings, options, message):
         configure(settings, **options)
 
 
-@pytest.mark.parametrize(("settings", "limit"), [({}, 6144), ({"budget": 2048}, 2308)])
+@pytest.mark.parametrize(("settings", "limit"), [({}, 6144), ({"dense_until": 0}, 2308)])
 def test_without_a_budget_rows_stay_dense_as_long_as_under_patch(settings, limit):
     assert config_of(configure(settings)).dense_limit == limit
 

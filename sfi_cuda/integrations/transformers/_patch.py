@@ -315,7 +315,7 @@ def _probe(model: Any, config: Config) -> tuple[Layers, bool]:
     count, vocabulary = 2, model.get_input_embeddings().weight.shape[0]
     if config.cache_dtype is not None:
         count = min(
-            _PROBED_TOKENS, getattr(model.config, "max_position_embeddings", _PROBED_TOKENS + 1) - 1
+            _PROBED_TOKENS, getattr(model.config, "max_position_embeddings", _PROBED_TOKENS + 3) - 3
         )
     # From the middle of the vocabulary, where no token is special.
     ids = (vocabulary // 4 + torch.arange(count, device="cpu") * 97 % (vocabulary // 4 + 1))[None]
@@ -331,8 +331,8 @@ def _probe(model: Any, config: Config) -> tuple[Layers, bool]:
             def run(tokens: int, cache: Any) -> None:
                 model(input_ids=ids[:, :tokens], use_cache=True, **{name: cache})
 
-            continues = can_continue(partial(run, 2), output[name])
             run(1, output[name])
+            continues = can_continue(partial(run, 2), output[name])
     except Exception as error:
         raise ValueError(f"model cannot be patched: {error}") from error
     finally:

@@ -178,7 +178,9 @@ class Attachment:
             self._fault = fault
         state = self.state
         *_, bytes_read, dense_bytes = state.tally.sums.tolist()
-        return vars(state.tally.stats()) | {
+        stats = state.tally.stats()
+        names = ("slow_steps", "fast_steps", "dense_steps", "kv_read_fraction")
+        return {name: getattr(stats, name) for name in names} | {
             "requests": len(state.running),
             "slotless_steps": state.slotless_steps,
             "bytes_read": bytes_read,
