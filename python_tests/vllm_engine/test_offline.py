@@ -20,8 +20,8 @@ def test_against_stock_vllm_and_against_patch(tmp_path):
 
     expected = list(patched(SMOL, SMALL, prompts[0] + prompts[1]))
     errors = [e for pair in zip(runs_of(small), expected, strict=True) for e in compare(*pair)]
-    loss = [
-        abs(a["best"][1][0] - b["best"][1][0]) for a, b in zip(expected, stock["runs"], strict=True)
+    loss = [  # at the first fast step
+        abs(a["best"][2][0] - b["best"][2][0]) for a, b in zip(expected, stock["runs"], strict=True)
     ]
     print(f"{len(errors)} tokens equal, logprobs to {mean(errors):.1e}; dense: {mean(loss):.1e}")
     assert len(errors) >= 32
