@@ -15,7 +15,7 @@ from transformers import DynamicCache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 import sfi_cuda
-from sfi_cuda._tools.stock import fastest_stock, stock_cache
+from sfi_cuda._tools.stock import cache_keyword, fastest_stock, stock_cache
 
 _HUGE_KL = 1e3  # in place of NaN and infinity, which JSON lacks
 _SHOWN_TOKENS = 256  # A shorter reading needs no progress bar.
@@ -35,9 +35,9 @@ class Models:
             self._patched[config, linear] = twin
         return Driver(self._patched[config, linear], config)
 
-    def stock_driver(self, prompt_tokens: int, new_tokens: int) -> Driver:
+    def stock_driver(self, prompt_tokens: int, new_tokens: int, cached: int = 0) -> Driver:
         """In its fastest dtype for requests of this size."""
-        return Driver(fastest_stock(self.stock, prompt_tokens, new_tokens), None)
+        return Driver(fastest_stock(self.stock, prompt_tokens, new_tokens, cached), None)
 
 
 class Driver:
@@ -47,7 +47,7 @@ class Driver:
         self.model, self.config = model, config
         self.cache = DynamicCache(config=model.config) if cache is None else cache
         names = inspect.signature(model.forward).parameters
-        self._keyword = "cache" if "cache" in names else "past_key_values"
+        self._keyword = cache_keyword(model)
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in names else {}
         self.forward: Callable[..., Any] = model
         self.context: Callable[[], AbstractContextManager[Any]] = nullcontext

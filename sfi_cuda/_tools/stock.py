@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from sfi_cuda._core.free_memory import require_room
 from sfi_cuda._tools.bench.timing import wall_time
@@ -17,7 +19,7 @@ _TIMED_TOKENS = 64
 _TIMED_STEPS = 3
 
 
-def fastest_stock(model: Any, prompt_tokens: int, new_tokens: int) -> Any:
+def fastest_stock(model: Any, prompt_tokens: int, new_tokens: int, cached: int = 0) -> Any:
     """The unpatched `model` or its fp32 copy, whichever is faster for a request of this size."""
     if model.device.type != "cpu" or model.dtype is torch.float32:
         return model
@@ -26,7 +28,7 @@ def fastest_stock(model: Any, prompt_tokens: int, new_tokens: int) -> Any:
     except MemoryError:
         return model
     wide = copy.deepcopy(model).float()
-    return min(model, wide, key=partial(_estimate, prompt_tokens, new_tokens))
+    return min(model, wide, key=partial(_estimate, prompt_tokens, new_tokens, cached))
 
 
 def stock_cache(cache: Any, dtype: torch.dtype) -> Any:
@@ -42,14 +44,24 @@ def stock_cache(cache: Any, dtype: torch.dtype) -> Any:
 
 
 @torch.no_grad()
-def _estimate(prompt_tokens: int, new_tokens: int, model: Any) -> float:
-    """Seconds, from a few passes without a context."""
-
-    def seconds(run: Any, tokens: int) -> float:
-        ids = torch.arange(1, tokens + 1, device=model.device)[None]
-        return wall_time(partial(run, ids), model.device)
-
-    total = new_tokens * min(seconds(model, 1) for _ in range(_TIMED_STEPS))
+def _estimate(prompt_tokens: int, new_tokens: int, cached: int, model: Any) -> float:
+    """Seconds, from a short prompt, and from a few steps over a made-up context of full length."""
+    ids = torch.arange(1, _TIMED_TOKENS + 1, device=model.device)[None]
+    options = {
+        "use_cache": True,
+        cache_keyword(model): (cache := DynamicCache(config=model.config)),
+    }
+    model(ids[:, :1], **options)
+    context = max(cached + prompt_tokens - _TIMED_STEPS - 1, 0)
+    for layer in (x for x in cache.layers if type(x) is DynamicLayer and x.keys is not None):
+        layer.update(*(x.expand(-1, -1, context, -1) for x in (layer.keys, layer.values)))
+    step = partial(model, ids[:, :1], **options)
+    total = new_tokens * min(wall_time(step, model.device) for _ in range(_TIMED_STEPS))
     if prompt_tokens:
-        total += prompt_tokens / _TIMED_TOKENS * seconds(model.base_model, _TIMED_TOKENS)
+        prompt = wall_time(partial(model.base_model, ids), model.device)
+        total += prompt_tokens / _TIMED_TOKENS * prompt
     return total
+
+
+def cache_keyword(model: Any) -> str:
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

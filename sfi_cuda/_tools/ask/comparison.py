@@ -86,11 +86,6 @@ class Reading:
         # An answer's copy of a stock cache is whole, and of ours it shares the pages.
         self._held = self._in_use() - before if driver.config else 0
 
-    def continued_by(self, empty: Driver) -> Reading:
-        other = copy.copy(self)
-        other.driver = empty.continuing(self.driver)
-        return other
-
     def answer(
         self, asker: Asker, prompt: Prompt, ids: list[int], seed: int, show: Show | None = None
     ) -> Outcome:
@@ -119,7 +114,9 @@ def dense_reading(models: Models, sfi: Reading, start: list[int]) -> Reading:
     driver = models.driver(Config(budget=None))
     if sfi.driver.config and sfi.driver.config.cache_dtype:
         return Reading(driver, partial(Driver.read, ids=start), sfi.is_judged)
-    return sfi.continued_by(driver)
+    dense = copy.copy(sfi)
+    dense.driver = driver.continuing(sfi.driver)
+    return dense
 
 
 def compare(

@@ -39,7 +39,8 @@ def run(args: argparse.Namespace) -> int:
     sfi = Reading(models.driver(setup.config), partial(setup.read, start=start, document=document))
     if args.compare:
         dense = dense_reading(models, sfi, start)
-        stock = dense.continued_by(models.stock_driver(_QUESTION_TOKENS, args.max_new_tokens))
+        empty = models.stock_driver(_QUESTION_TOKENS, args.max_new_tokens, cached=len(start))
+        stock = Reading(empty.continuing(dense.driver), lambda _: None)
         dtype = name_of(stock.driver.model.dtype)
 
     results = []
