@@ -1,9 +1,7 @@
-"""Draws the pictures of docs/performance.md."""
+"""Draws the picture of docs/performance.md."""
 
 from __future__ import annotations
 
-import argparse
-import json
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -19,25 +17,7 @@ _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT, _STEPS, _LAYER, _HEAD = 3000, 240, 20, 0
 
 
-def speed(args: argparse.Namespace) -> Figure:
-    result = json.loads(args.result.read_text())
-    figure = Figure(figsize=(8, 3.4), layout="constrained")
-    baselines = {"over_stock": "stock transformers", "over_dense": "the fastest dense mode"}
-    for axes, (key, name) in zip(figure.subplots(1, 2), baselines.items(), strict=True):
-        for batch in sorted({row["batch"] for row in result["rows"]}):
-            rows = [x for x in result["rows"] if (x["mode"], x["batch"]) == ("sfi", batch)]
-            contexts = [row["context"] for row in rows]
-            axes.plot(contexts, [row[key] for row in rows], "o-", label=f"batch {batch}")
-        axes.axhline(1, color="grey", linewidth=0.8)
-        axes.set(xlabel="tokens of context", ylabel="speed-up", title=f"Over {name}")
-        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].legend(frameon=False)
-    figure.suptitle(f"{result['model']} in {result['dtype']}\n{result['hardware']}", fontsize=9)
-    return figure
-
-
-def selection(args: argparse.Namespace) -> Figure:
+def selection() -> Figure:
     source = Source(_MODEL, _MODEL, torch.float32, torch.device("cpu"))
     ids = torch.tensor(AutoTokenizer.from_pretrained(_MODEL).encode(topics["types"], verbose=False))
     driver = source.load().driver(sfi_cuda.Config(budget=256))
@@ -72,16 +52,5 @@ def selection(args: argparse.Namespace) -> Figure:
     return figure
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    plots = parser.add_subparsers(dest="plot", required=True)
-    text = "the output of `sfi-cuda bench decode --json`"
-    plots.add_parser("speed").add_argument("result", type=Path, help=text)
-    plots.add_parser("selection")
-    args = parser.parse_args()
-    figure = {"speed": speed, "selection": selection}[args.plot](args)
-    figure.savefig(_DOCS / f"{args.plot}.png", dpi=120)
-
-
 if __name__ == "__main__":
-    main()
+    selection().savefig(_DOCS / "selection.png", dpi=120)
