@@ -14,7 +14,7 @@ from backends import needs_emulator
 from emulator import Graph, emulating
 from oracle import cache_name
 from peft import LoraConfig, inject_adapter_in_model
-from tiny import SCOUTING, build, feed, generate, interrupt_at, patch, prompt
+from tiny import HYBRIDS, SCOUTING, build, feed, generate, interrupt_at, patch, prompt
 from tolerances import assert_logits
 from torchao import quantization as torchao
 from transformers import DynamicCache
@@ -28,17 +28,6 @@ from sfi_cuda.integrations.transformers import _inspect, _patch, _replay
 pytestmark = pytest.mark.filterwarnings("error:sfi_cuda")
 
 EAGER = 6  # Four steps warm up, the fifth is recorded, and the sixth checks the recording.
-LINEAR = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
-LINEAR |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
-LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
-HYBRIDS = {
-    "gemma3_text": {},
-    "gemma4_text that shares keys": {},
-    "qwen3_5_text": LINEAR,
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "granitemoehybrid with mamba": {},
-    "falcon_h1": {},
-}
 PLAIN = ["llama", "qwen3", "phi3", "granitemoehybrid", "gpt2"]
 
 

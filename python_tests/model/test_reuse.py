@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import cache_name
 from peft import LoraConfig, get_peft_model
-from tiny import SCOUTING, VOCABULARY, build, feed, generate, patch, prompt
+from tiny import HYBRIDS, SCOUTING, VOCABULARY, build, feed, generate, patch, prompt
 from tolerances import assert_logits
 from transformers import DynamicCache, StaticCache
 
@@ -19,18 +19,7 @@ import sfi_cuda
 from sfi_cuda._local import transcript
 from sfi_cuda._local.pool import _Pool
 
-LINEAR = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
-LINEAR |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
-LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 PLAIN = {"llama": {}, "deepseek_v2": {}}
-HYBRIDS = {
-    "gemma3_text": {},
-    "gemma4_text that shares keys": {},
-    "qwen3_5_text": LINEAR,
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "granitemoehybrid with mamba": {},
-    "falcon_h1": {},
-}
 MODELS = PLAIN | HYBRIDS
 
 

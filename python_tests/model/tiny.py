@@ -87,6 +87,18 @@ KINDS = {
     "deepseek_v2 with a latent of 40": MLA
     | {"q_lora_rank": None, "kv_lora_rank": 40, "qk_rope_head_dim": 12},
 }
+# Changes to `build`, for models whose layers are not all paged.
+LINEAR = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
+LINEAR |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+HYBRIDS = {
+    "gemma3_text": {},
+    "gemma4_text that shares keys": {},
+    "qwen3_5_text": LINEAR,
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "granitemoehybrid with mamba": {},
+    "falcon_h1": {},
+}
 
 
 class Tokenizer:

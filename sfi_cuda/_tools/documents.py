@@ -36,7 +36,7 @@ def read_document(path: str, keeps_lines: bool = False) -> str:
     elif data.startswith(b"PK\3\4"):
         text = _docx(path, data)
     else:
-        text = _plain(path, data)
+        text = _plain(path, data) if data else ""
     text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise ValueError(f"{path} is empty")
@@ -50,7 +50,7 @@ def _plain(path: str, data: bytes) -> str:
     text: str = found.unicode_markup
     if "\0" in text or found.contains_replacement_characters:
         raise ValueError(f"{path} is not a text file, or is UTF-16 without a byte order mark")
-    if data and not found.original_encoding.startswith("utf"):
+    if not found.original_encoding.startswith("utf"):
         lenient = data.decode(errors="replace")
         if len(re.findall("[^\0-\x7f\ufffd]", lenient)) > lenient.count("\ufffd"):
             line = lenient.partition("\ufffd")[0].count("\n") + 1
