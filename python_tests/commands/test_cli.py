@@ -103,6 +103,7 @@ def test_a_docx_gives_its_paragraphs_and_tables(tmp_path):
     [
         (None, [], "No such file"),
         (b"", [], "is empty"),
+        (codecs.BOM_UTF8, [], "is empty"),
         (b" \n", [], "is empty"),
         ("Zoë\nà côté".encode()[:-1], [], "invalid byte in line 2"),
         (rb"{\rtf1 a}", [], "is RTF"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import io
 import re
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 from sfi_cuda._extras import require
 from sfi_cuda._tools.terminal import note
 
+_EMPTY = b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0", b"{\\rtf"
 
 
@@ -36,7 +38,7 @@ def read_document(path: str, keeps_lines: bool = False) -> str:
     elif data.startswith(b"PK\3\4"):
         text = _docx(path, data)
     else:
-        text = _plain(path, data) if data else ""
+        text = _plain(path, data) if data not in _EMPTY else ""
     text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise ValueError(f"{path} is empty")
