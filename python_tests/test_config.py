@@ -21,6 +21,7 @@ def test_paper_is_the_published_method():
         "fine_sketch": False,
         "estimate_unread": False,
         "cache_dtype": None,
+        "prompt_budget": None,
         "alpha": 0.5,
         "gamma": 0.5,
         "beta": 0.3973,

@@ -127,7 +127,8 @@ def save_cache(model: nn.Module, cache: Any, path: str | PathLike[str]) -> None:
 def load_cache(model: nn.Module, path: str | PathLike[str]) -> Any:
     """Opens `save_cache`'s file as a `DynamicCache` on the model's devices. It runs no code.
 
-    It refuses the file of a model that differs in any weight, and one of another `cache_dtype`.
+    It refuses the file of a model that differs in any weight, and one of another `cache_dtype`
+    or `prompt_budget`.
     """
     return _host().load_cache(model, Path(path))
 

@@ -10,10 +10,12 @@ _MAX_TOKENS = 2**28
 # Below this, the default budget leaves out too few tokens to pay for the scan and the gathers.
 _DEFAULT_DENSE_UNTIL = 6144
 
+_OPTIONAL = ("budget", "prompt_budget", "scout", "dense_until", "prefill_queries")
 _INTEGERS = {
     "sink": (0, _MAX_TOKENS),
     "recent": (1, _MAX_TOKENS),
     "budget": (1, _MAX_TOKENS),
+    "prompt_budget": (1, _MAX_TOKENS),
     "scout": (0, _MAX_TOKENS),
     "min_fast_steps": (0, _MAX_TOKENS),
     "block_size": (1, _MAX_TOKENS),
@@ -71,6 +73,9 @@ class Config:
     """Let one extra key stand for the tokens that a fast step does not read. It needs the scout."""
     cache_dtype: str | None = None
     """`"fp8"` nearly halves the cache of a 16-bit model. `None` keeps the model's dtype."""
+    prompt_budget: int | None = None
+    """How many earlier tokens each chunk of a prompt chooses, beside a sink and a window. It makes
+    long prompts faster, and changes their keys and values. `None` reads prompts densely."""
 
     # The Selector: evidence, prior, fusion, suppression, exclusivity.
     alpha: float = 0.5
@@ -94,7 +99,7 @@ class Config:
     def __post_init__(self) -> None:
         for name, (low, high) in (_INTEGERS | _REALS).items():
             value = getattr(self, name)
-            if name in ("budget", "scout", "dense_until", "prefill_queries") and value is None:
+            if name in _OPTIONAL and value is None:
                 continue
             whole = name in _INTEGERS
             if isinstance(value, bool) or not isinstance(value, Integral if whole else Real):
@@ -149,6 +154,11 @@ class Config:
             return 0
         usual = 0 if self.scouted else 16
         return min(usual if self.prefill_queries is None else self.prefill_queries, self.recent)
+
+    @property
+    def changes_prompts(self) -> bool:
+        """Whether a prompt may leave other keys and values than in dense mode."""
+        return self.cache_dtype is not None or self.prompt_budget is not None
 
     def selects_at(self, tokens: int) -> bool:
         """Whether a row of this length is too long to stay dense."""

@@ -133,3 +133,12 @@ def test_an_empty_static_cache_gives_its_memory_up_before_ours_is_taken():
     model.model.layers[0].register_forward_pre_hook(lambda *_: held.extend(x.keys for x in stock))
     generate(model, [prompt(20)], 1, cache)
     assert held == [None, None]
+
+
+@torch.no_grad()
+def test_a_later_mla_chunk_on_torchs_kernels(monkeypatch):
+    monkeypatch.setattr(dense, "_suits_the_cpu_kernel", lambda *_: False)
+    model, text = build("deepseek_v2"), [prompt(70)]
+    expected = generate(model, text, 2)[1]
+    patch(model, budget=None)
+    assert_logits(generate(model, text, 2, prefill_chunk_size=30)[1], expected)

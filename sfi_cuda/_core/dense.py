@@ -64,7 +64,9 @@ def causal_attention(
     if is_plain and (q.is_cpu or _is_tracked(q, k, v)):
         return _sdpa(q, k, v, options.scale)
     own = _padded(q, k, v, seen, options) if is_padded else _attend(q, k, v, True, options)
-    slabs = (_attend(q, a.to(q.dtype), b.to(q.dtype), False, options) for a, b in earlier or ())
+    # An MLA layer's cached values are the first channels of its keys.
+    pairs = ((a.to(q.dtype), b[..., : v.shape[3]].to(q.dtype)) for a, b in earlier or ())
+    slabs = (_attend(q, *pair, False, options) for pair in pairs)
     out, lse = reduce(_Part.merged, slabs, own)
     if sinks is not None:
         out = out * torch.sigmoid(lse - sinks[:, None])[..., None]

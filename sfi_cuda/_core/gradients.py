@@ -17,7 +17,7 @@ class _NoGradient(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> None:
         raise RuntimeError(
             "sfi_cuda's KV cache keeps no gradients, so this pass cannot be differentiated: "
-            "run the whole sequence in one pass, or unpatch the model"
+            "run the whole sequence in one pass with no prompt_budget, or unpatch the model"
         )
 
 

@@ -22,7 +22,7 @@ class QueryWindow(NamedTuple):
 
 
 class PrefillPlan(StepPlan):
-    """Any number of new tokens in each row. The host computes their attention, which is dense."""
+    """Any number of new tokens in each row. The host computes their attention."""
 
     def __init__(
         self,

@@ -160,6 +160,7 @@ class LocalCache:
         prompt_end: int,
         tokens: list[DecodeTokens | None],
         faults: Tensor | None = None,
+        later: int = 0,
         selects: bool = True,
     ) -> Step | Chain:
         """New columns below `prompt_end` are a prefill. Each later one is a decode step."""
@@ -169,7 +170,7 @@ class LocalCache:
             before = before._replace(seq_lens=mark_invalid(before.seq_lens, faults))
         steps: list[Step] = []
         if prompt_end > before.mask.shape[1]:
-            steps.append(Prefill(config, self.layers, before, mask[:, :prompt_end], selects))
+            steps.append(Prefill(config, self.layers, before, mask[:, :prompt_end], later, selects))
         for column, ids in enumerate(tokens, prompt_end):
             so_far = mask if column + 1 == end else mask[:, : column + 1]
             before = steps[-1].after if steps else before

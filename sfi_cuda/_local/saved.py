@@ -45,7 +45,8 @@ def config_of(settings: dict[str, Any]) -> Config:
 
 def selection_settings(config: Config) -> dict[str, Any]:
     """A selection serves under all configs that agree in these."""
-    return vars(config) | {"scout": config.scouted, "dense_until": None, "prefill_queries": None}
+    idle = dict.fromkeys(("dense_until", "prefill_queries", "prompt_budget"))
+    return vars(config) | {"scout": config.scouted} | idle
 
 
 def store(

@@ -19,6 +19,7 @@ from sfi_cuda._core.layout import HeadShape
 from sfi_cuda._core.outliers import has_huge_channels
 from sfi_cuda._core.plan import DecodePlan, DecodeTokens, Rows, StepPlan
 from sfi_cuda._core.prefill import PrefillPlan, QueryWindow
+from sfi_cuda._core.sparse import sparse_attention, sparse_positions
 from sfi_cuda._local.layers import Layers, require_valid
 from sfi_cuda._native import device as _device
 from sfi_cuda.config import Config
@@ -122,14 +123,14 @@ class Decode(Step):
 
 
 class Prefill(Step):
-    """Any number of new tokens. Attention is dense, and the last queries make the selection."""
+    """Any number of new tokens of a prompt. Its last queries may make the selection."""
 
     plan: PrefillPlan
 
     def __init__(
-        self, config: Config, layers: Layers, before: Sequences, mask: Tensor, selects: bool = True
+        self, config: Config, layers: Layers, before: Sequences, mask: Tensor, later: int = 0, selects: bool = True
     ) -> None:
-        """A chunk that another follows need not select."""
+        """`later` tokens of the prompt follow. A chunk that another follows need not select."""
         super().__init__(layers, before)
         require_valid(before.seq_lens)
         self._real = real = mask[:, before.mask.shape[1] :]
@@ -137,6 +138,10 @@ class Prefill(Step):
         self._cached: list[int] = before.seq_lens.tolist()
         self.is_first, self._is_padded = not any(self._cached), not real.all()
         self._seen: list[list[int]] = real.cumsum(1).tolist()
+        self._sparse = [
+            sparse_positions(config.prompt_budget, range(n, n + seen[-1]), n + seen[-1] + later)
+            for n, seen in zip(self._cached, self._seen, strict=True)
+        ]
         rows = Rows(layers.table, before.seq_lens + counts, counts, layers.slots)
         padding = real if self._is_padded else None
         self.plan = PrefillPlan(
@@ -163,6 +168,10 @@ class Prefill(Step):
 
     def attend_to_new(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """The attention of a first prefill, which needs no cache and keeps its gradient."""
+        if any(self._sparse):
+            with torch.no_grad():
+                out = self._by_rows(q, k, v, options, None)
+            return without_gradient(out, q, k, v, options.sink_logits)
         if self._is_padded:
             return self._by_rows(q, k, v, options, None)
         return causal_attention(q, k, v, self._seen[0], options).transpose(1, 2)
@@ -176,9 +185,27 @@ class Prefill(Step):
             keys, values = (x[b, None][:, :, real] for x in (k, v))
             pages, cached = self.layers.table[b], self._cached[b]
             earlier = None if layer is None else CachedTokens(layer, pages, cached)
-            own = seen[-q.shape[2] :]
-            rows.append(causal_attention(q[b, None], keys, values, own, options, earlier))
+            if self._sparse[b]:
+                if layer is not None:  # It holds the new tokens too.
+                    keys, values = (x.to(q.dtype) for x in layer.read(pages, cached + seen[-1]))
+                rows.append(self._sparsely(b, q[b, None], keys, values[..., : v.shape[3]], options))
+            else:
+                own = seen[-q.shape[2] :]
+                rows.append(causal_attention(q[b, None], keys, values, own, options, earlier))
         return torch.cat([row.transpose(1, 2) for row in rows])
+
+    def _sparsely(
+        self, row: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        """`k` and `v` are all of the row's. Queries at padding give zeros."""
+        budget, sparse = self.plan.config.prompt_budget, self._sparse[row]
+        assert budget is not None
+        if self._seen[row][-1] == self.tokens:
+            return sparse_attention(q, k, v, sparse, budget, options)
+        real = self._real[row, -q.shape[2] :].to(q.device)
+        out = q.new_zeros(*q.shape[:3], v.shape[3])
+        out[:, :, real] = sparse_attention(q[:, :, real], k, v, sparse, budget, options)
+        return out
 
     def store_and_select(
         self, number: int, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions

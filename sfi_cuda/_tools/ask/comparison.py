@@ -43,11 +43,12 @@ class Result:
     modes: dict[str, Outcome]
     kl: list[float]
     """SFI's from dense mode, at each step that follows the same text."""
+    is_prompt_changed: bool = False
 
     @property
-    def took_fast_steps(self) -> bool:
+    def is_lossy(self) -> bool:
         stats = self.modes["sfi"].answer.stats
-        return stats is not None and stats.fast_steps > 0
+        return self.is_prompt_changed or (stats is not None and stats.fast_steps > 0)
 
     @property
     def is_lost(self) -> bool:
@@ -110,9 +111,9 @@ class Reading:
 
 
 def dense_reading(models: Models, sfi: Reading, start: list[int]) -> Reading:
-    """Without fp8 both read a prompt alike, so timing that twice would only add noise."""
+    """If both read a prompt alike, timing that twice would only add noise."""
     driver = models.driver(Config(budget=None))
-    if sfi.driver.config and sfi.driver.config.cache_dtype:
+    if sfi.driver.config and sfi.driver.config.changes_prompts:
         return Reading(driver, partial(Driver.read, ids=start), sfi.is_judged)
     dense = copy.copy(sfi)
     dense.driver = driver.continuing(sfi.driver)
@@ -145,9 +146,13 @@ def compare(
     for (prompt, ids), by_stock in zip(prompts, first, strict=True):
         modes = {mode: x.answer(asker, prompt, ids, own) for mode, (x, own) in turns.items()}
         result = Result(prompt.name, bool(prompt.expected), {"stock": by_stock} | modes, [])
-        # The first token comes from the prompt, which both read densely.
+        result.is_prompt_changed = bool(config.cache_dtype) or (
+            len(ids) > (config.prompt_budget or len(ids))
+        )
+        # The first token comes from the prompt alone.
+        first_step = 0 if config.prompt_budget else 1
         steps = list(zip(modes["dense"].logits, modes["sfi"].logits, strict=False))
-        for pair in steps[1 : result.shared_tokens("sfi") + 1]:
+        for pair in steps[first_step : result.shared_tokens("sfi") + 1]:
             result.kl += divergence(*pair)
         for outcome in modes.values():
             outcome.logits.clear()

@@ -27,7 +27,7 @@ class Verdict(NamedTuple):
 
 def verdict(results: list[Result], config: Config) -> Verdict:
     """Only the prompts that can lose count, so that short ones hide neither a loss nor a gain."""
-    lossy = [x for x in results if x.took_fast_steps or config.cache_dtype]
+    lossy = [x for x in results if x.is_lossy]
     timed = lossy or results
     stock, dense, sfi = (
         sum(x.request_s(mode) for x in timed) for mode in ("stock", "dense", "sfi")
@@ -36,13 +36,15 @@ def verdict(results: list[Result], config: Config) -> Verdict:
     instead = _DENSE + " Here the stock model is faster than that." * (stock < dense)
     if not lossy:
         cause = f"No step was fast: rows of up to {config.dense_limit} tokens stay dense"
-        return Verdict(
-            "too short to gain", [f"{cause}, and so does a first token.", lossless, instead]
-        )
+        cause += ", and so does a first token."
+        if config.budget is None:
+            cause = "No prompt is longer than prompt_budget."
+        return Verdict("too short to gain", [cause, lossless, instead])
 
     loses, quality = _quality(lossy)
     if loses:
         larger = f" Or compare again with --budget {2 * config.budget}." if config.budget else ""
+        larger += " Or compare again without prompt_budget." * bool(config.prompt_budget)
         return Verdict("use budget=None", [*quality, lossless, instead + larger])
     memory = [max(x.modes[mode].memory for x in lossy) for mode in ("sfi", "dense")]
     growth = memory[0] / max(memory[1], 1)
@@ -58,8 +60,8 @@ def verdict(results: list[Result], config: Config) -> Verdict:
     return Verdict("use SFI", [gain, *quality, f"Use sfi_cuda.patch(model{settings})."])
 
 
-def mean_divergence(results: list[Result], config: Config) -> float:
-    lossy = (x for x in results if x.took_fast_steps or config.cache_dtype)
+def mean_divergence(results: list[Result]) -> float:
+    lossy = (x for x in results if x.is_lossy)
     return fmean([kl for x in lossy for kl in x.kl] or [0])
 
 

@@ -36,7 +36,7 @@ _COLUMN, _LINES, _BEFORE = 46, 6, 8
 
 def run(args: argparse.Namespace) -> int:
     setup = Setup(args)
-    if setup.config.budget is None and not setup.config.cache_dtype:
+    if setup.config.budget is None and not setup.config.changes_prompts:
         raise ValueError("--budget is none, but compare always runs dense mode: give SFI's budget")
     if args.expected and (
         len(args.expected) != len(args.questions) or not all(map(str.strip, args.expected))
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
         print(printable(textwrap.fill(reason, 100, initial_indent="- ", subsequent_indent="  ")))
     if args.out:
         whole: dict[str, Any] = {"verdict": choice, "reason": " ".join(reasons), "prompts": stored}
-        whole["kl"] = mean_divergence(results, setup.config)
+        whole["kl"] = mean_divergence(results)
         with replacing(args.out) as draft:
             draft.write_text(json.dumps(setup.facts() | whole, indent=2), encoding="utf-8")
     return 0

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import sfi_cuda
-from sfi_cuda._tools.driver import Models
+from sfi_cuda._tools.driver import Driver, Models
 
 # On CUDA each token of a pass saves every layer's selection and fit, so passes are shorter there.
 _PASS_TOKENS = {"cpu": 128, "cuda": 16}
@@ -17,21 +17,20 @@ _OPENING = 16  # the prompt's last tokens, which make each setting's first selec
 
 
 class Runner:
-    """One sequence. Its prompt is read once, and any settings can then go on from there."""
+    """One sequence. Its prompt is read once for each `prompt_budget`, and settings go on from there."""
 
     def __init__(self, models: Models) -> None:
         self._models = models
 
     def read(self, prompt: list[int]) -> None:
-        self._prompt = self._driver = self._models.driver(sfi_cuda.Config(budget=None))
-        self._tail = prompt[-_OPENING:]
-        if prompt[:-_OPENING]:
-            self._prompt.feed(torch.tensor([prompt[:-_OPENING]]))
+        self._head, self._tail = prompt[:-_OPENING], prompt[-_OPENING:]
+        self._readers: dict[int | None, Driver] = {}
+        self._driver = self._reader(None)
 
     def start(self, config: sfi_cuda.Config) -> Tensor:
         """Goes back to the end of the prompt. Returns the log-probabilities of the next token."""
         del self._driver  # The last copy may have pages of its own.
-        self._driver = self._models.driver(config).continuing(self._prompt)
+        self._driver = self._models.driver(config).continuing(self._reader(config.prompt_budget))
         return self._feed(self._tail, all_logits=False)
 
     def force(self, tokens: list[int]) -> Iterator[Tensor]:
@@ -51,6 +50,14 @@ class Runner:
     def stats(self) -> sfi_cuda.Stats:
         """Since `start`."""
         return sfi_cuda.stats(self._driver.model)
+
+    def _reader(self, prompt_budget: int | None) -> Driver:
+        if prompt_budget not in self._readers:
+            reader = self._models.driver(sfi_cuda.Config(budget=None, prompt_budget=prompt_budget))
+            if self._head:
+                reader.feed(torch.tensor([self._head]))
+            self._readers[prompt_budget] = reader
+        return self._readers[prompt_budget]
 
     def _feed(self, tokens: list[int], all_logits: bool = True) -> Tensor:
         return self._driver.feed(torch.tensor([tokens]), all_logits)[0].float().log_softmax(1)

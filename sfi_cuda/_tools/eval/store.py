@@ -85,7 +85,8 @@ class Store:
 def _fields(config: Config) -> dict[str, Any]:
     """Those that have an effect."""
     idle: tuple[str, ...] = () if config.scouted else ("fine_sketch", "estimate_unread")
-    idle += tuple(name for name in ("cache_dtype", "dense_until") if not getattr(config, name))
+    optional = ("cache_dtype", "dense_until", "prompt_budget")
+    idle += tuple(name for name in optional if not getattr(config, name))
     own = {k: x for k, x in vars(config).items() if k not in idle} | {"scout": config.scouted}
     if config.prefill_queries is None:
         own["prefill_queries"] = 0 if config.scouted else 16

@@ -34,7 +34,7 @@ def save(model: Any, cache: Any, path: Path) -> None:
             "the cache is empty, or was edited or used by a stock model since its last patched pass"
         )
     owner = found.shared.owner
-    if owner.transcript.origin not in (None, _identity.origin_of(model)):
+    if owner.transcript.origin not in (None, _identity.origin_of(model, owner.config)):
         raise ValueError("the cache was filled with other weights, settings or adapters")
     stored = owner.__getstate__()
     header, tensors = stored["header"] | {"capacity": 0, "origin": None}, stored["tensors"]
@@ -64,11 +64,12 @@ def load(model: Any, config: Config, path: Path) -> DynamicCache:
                 raise ValueError("it is a safetensors file, but no cache of sfi_cuda")
             header = json.loads(text)
             saved.require_format(header["format"])
-            if (stored := header["settings"]["cache_dtype"]) != config.cache_dtype:
-                raise ValueError(
-                    f"it was saved with other settings: cache_dtype was {stored!r}, and is now "
-                    f"{config.cache_dtype!r}"
-                )
+            for name in ("cache_dtype", "prompt_budget"):  # They change the keys and values.
+                if (stored := header["settings"].get(name)) != getattr(config, name):
+                    raise ValueError(
+                        f"it was saved with other settings: {name} was {stored!r}, and is now "
+                        f"{getattr(config, name)!r}"
+                    )
             _identity.require_match(model, header)
             tensors = {name: file.get_tensor(name) for name in header["tensors"]}
         if "checksum" in header and header.pop("checksum") != _checksum(header, tensors):
@@ -96,7 +97,7 @@ def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> int:
 def _build(model: Any, stored: saved.Stored) -> DynamicCache:
     owner, model_config = object.__new__(LocalCache), model.config.get_text_config()
     owner.__setstate__(stored)
-    owner.transcript = owner.transcript._replace(origin=_identity.origin_of(model))
+    owner.transcript = owner.transcript._replace(origin=_identity.origin_of(model, owner.config))
     cache = DynamicCache(config=model_config)
     layers = layers_of(cache, model_config)[0]
     for number, window in stored["header"].get("windows", {}).items():

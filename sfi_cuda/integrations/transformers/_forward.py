@@ -130,7 +130,7 @@ class Forward(Override):
         with _undone_on_failure(inputs.cache, found, mask.shape[1]):
             inputs.cache.layers[:] = layers
             for chunk, end in chunks_of(self.owner, self.planner, inputs, found, mask):
-                step = self.planner.growing(chunk, shared, mask[:, :end], end == mask.shape[1])
+                step = self.planner.growing(chunk, shared, mask[:, :end], mask.shape[1] - end)
                 outputs.append(self._run(chunk, found, step, is_static=False))
         if not owner.capacity:  # A stock cache that grows has new tensors now.
             shared.stale_copies = []
@@ -152,7 +152,7 @@ class Forward(Override):
         if (count := inputs.tokens.shape[1]) > 1:
             take_checkpoint(owner, inputs.cache.layers)
         if count > 1 or owner.transcript.origin is None:
-            origin = origin_of(self._model, may_recall=count < LONG_PROMPT)
+            origin = origin_of(self._model, owner.config, may_recall=count < LONG_PROMPT)
             owner.transcript = owner.transcript.filled_by(origin)
 
     def _run(self, inputs: Inputs, found: Adopted, step: Step | Chain, is_static: bool) -> Any:

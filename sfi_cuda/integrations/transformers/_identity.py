@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from xxhash import xxh3_64
 
+from sfi_cuda.config import Config
 from sfi_cuda.integrations.transformers._inspect import plain_tensors
 
 # These say how a model is loaded or sampled from, and not what it computes.
@@ -96,8 +97,8 @@ def require_match(model: Any, header: dict[str, Any]) -> None:
             raise _another_model(f"the buffer {name} differs")
 
 
-def origin_of(model: Any, may_recall: bool = False) -> str:
-    """Changes with any weight, setting or adapter. It costs one read of the weights in place.
+def origin_of(model: Any, config: Config, may_recall: bool = False) -> str:
+    """Changes with any weight, setting or adapter, and with `prompt_budget`. It reads the weights.
 
     torch counts no edit that goes through `.data`, as PEFT's merge does, so only the values tell.
     If it `may_recall`, it reads them all only when torch's counts or some samples have changed.
@@ -107,7 +108,8 @@ def origin_of(model: Any, may_recall: bool = False) -> str:
         weights = [x for name, x in named if not idle.intersection(name.split("."))]
         parts = [x.detach() for weight in weights for x in plain_tensors(weight)]
         parts = [x for x in parts if x.numel() and not x.is_meta]
-        settings = json.dumps(describe(model), sort_keys=True)
+        described = describe(model) | {"prompt_budget": config.prompt_budget}
+        settings = json.dumps(described, sort_keys=True)
         counts = [(x.data_ptr(), None if x.is_inference() else x._version) for x in parts]
         samples = (_bytes(x.reshape(-1)[:: x.numel() // _SAMPLES | 1]) for x in parts)
         signs = settings, counts, digest_of(_joined(samples))

@@ -70,7 +70,7 @@ class _Patch:
             self._switches,
         )
         replayer, media = Replayer(decoder, replay, replay and cuda_graph), Media(model)
-        self.reading = reading = ReadPrompt(model, decoder, media, prefix)
+        self.reading = reading = ReadPrompt(model, decoder, self.config, media, prefix)
         reading.can_continue = self.can_continue
         self.forward = Forward(model, decoder, self.planner, replayer, linear)
         self.generate = Generate(model, self.forward, reading, media)

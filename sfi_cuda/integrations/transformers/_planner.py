@@ -79,8 +79,8 @@ class Planner:
         return found, layers, mask
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def growing(self, inputs: Inputs, shared: Shared, mask: Tensor, is_last: bool) -> Step | Chain:
-        """`mask` covers the cached tokens and the new ones. Only a pass's last chunk selects."""
+    def growing(self, inputs: Inputs, shared: Shared, mask: Tensor, later: int) -> Step | Chain:
+        """`mask` covers the cached tokens and the new ones. The pass has `later` more in chunks."""
         owner, generation = shared.owner, generation_of(self._decoder, inputs.cache)
         end = mask.shape[1]
         width = end - inputs.tokens.shape[1]
@@ -104,7 +104,10 @@ class Planner:
                 raise ValueError(STEP_CAUSES[CHANGED_MASK])
         tokens = [self._tokens(inputs.ids, column - width) for column in range(prompt_end, end)]
         owner.configure(self.config, self.too_wide)
-        return owner.plan(mask, prompt_end, tokens, faults, selects=is_last or bool(tokens))
+        selects = not later or bool(tokens)
+        if generation is not None:
+            later = max(later, generation.prompt_width - end)
+        return owner.plan(mask, prompt_end, tokens, faults, later, selects)
 
     def _mask(self, inputs: Inputs, width: int) -> Tensor:
         if (generation := generation_of(self._decoder, inputs.cache)) is not None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from sfi_cuda._local.cache import LocalCache
+from sfi_cuda.config import Config
 from sfi_cuda.integrations.transformers import _checkpoints
 from sfi_cuda.integrations.transformers._adopt import dress, find_adopted, layers_of
 from sfi_cuda.integrations.transformers._generation import Generation, generation_of
@@ -30,9 +31,9 @@ _BY_TOKEN = ("position_ids", "token_type_ids", "mm_token_type_ids", "moe_mm_toke
 class ReadPrompt(Override):
     """`generate` calls `_prefill` once it has checked and expanded its arguments."""
 
-    def __init__(self, model: Any, decoder: Any, media: Media, prefix_tokens: int) -> None:
+    def __init__(self, model: Any, decoder: Any, config: Config, media: Media, prefix_tokens: int) -> None:
         super().__init__(model, "_prefill")
-        self._decoder, self._media = decoder, media
+        self._decoder, self._config, self._media = decoder, config, media
         self.can_continue = True
         """Whether a pass of several tokens takes up the linear layers' states. Jamba's does not."""
         self._prefixes = (
@@ -88,7 +89,7 @@ class ReadPrompt(Override):
     def finish(self, generation: Generation, owner: LocalCache, layers: list[Any]) -> None:
         """After the call, even if it was cancelled."""
         if generation.hands_out:
-            origin = generation.origin or origin_of(self.owner, owner.width < LONG_PROMPT)
+            origin = generation.origin or origin_of(self.owner, self._config, owner.width < LONG_PROMPT)
             owner.transcript = owner.transcript.filled_by(origin)
         is_alike = rotates_alike(self._decoder.config, generation.prompt_width, owner.width)
         if self._prefixes and generation.model and is_alike:
@@ -141,7 +142,7 @@ class ReadPrompt(Override):
         self, generation: Generation, owner: LocalCache, cache: Any, prompt: Prompt, most: int
     ) -> int:
         width, length = owner.width, prompt.ids.shape[1]
-        generation.origin = origin_of(self.owner, may_recall=length - width < LONG_PROMPT)
+        generation.origin = origin_of(self.owner, self._config, may_recall=length - width < LONG_PROMPT)
         if owner.transcript.origin not in (None, generation.origin):
             most = 0
         if not self.can_continue and (
@@ -180,7 +181,7 @@ class ReadPrompt(Override):
         assert self._prefixes is not None
         if not self.can_continue or (prompt.media and len(prompt.ids) > 1):
             return 0  # A digest is of all the rows' media, and so cannot tell one row's.
-        generation.origin = origin_of(self.owner)
+        generation.origin = origin_of(self.owner, self._config)
         generation.model = generation.origin, behaviour_of(self.owner)
         if (match := self._prefixes.find(generation.model, prompt, most)) is None:
             return 0

@@ -78,6 +78,7 @@ def _features(vllm_config: Any, config: Config, hooks: Hooks) -> dict[str, objec
         "elastic expert parallelism": parallel.enable_elastic_ep,
         "a window that keeps the prompt in view": model.rswa_window,
         "skip_tokenizer_init": model.skip_tokenizer_init and config.budget is not None,
+        "prompt_budget": config.prompt_budget,
         "sleep mode": model.enable_sleep_mode,
         "speculative decoding": vllm_config.speculative_config,
         "KV connectors": vllm_config.kv_transfer_config,
