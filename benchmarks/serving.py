@@ -24,17 +24,19 @@ from sfi_cuda.config import Config
 
 
 def qwen3_4b(device: str, is_fp8: bool = False) -> Sizes:
-    """With vLLM's default limits on an H100."""
+    """With the default limits on an H100."""
     heads = HeadShape(8, 128, torch.bfloat16, is_fp8=is_fp8)
-    layers = (LayerShape(32, heads, has_flash=not is_fp8),) * 36
-    return Sizes(Config(pack=False), layers, torch.device(device), 1024, 262144, 16384)
+    layers = (LayerShape(32, heads, has_flash=True),) * 36
+    return Sizes(
+        Config(pack=False), layers, torch.device(device), 256 if is_fp8 else 1024, 262144, 16384
+    )
 
 
 def reserve(args: argparse.Namespace) -> None:
     """Computed, for 60 GiB of cache."""
     for is_fp8 in (False, True):
         sizes = qwen3_4b("cuda", is_fp8)
-        slots = sizes.slots_for(60 << 30)
+        slots = sizes.slots_for(60 << 30, shares_pages=True)
         print(
             f"fp8={is_fp8}: {slots} slots take {sizes.held_bytes(slots) / 2**30:.2f} GiB, "
             f"and a layer's scratch at most {sizes.scratch_bytes() / 2**30:.2f} GiB"
@@ -48,7 +50,7 @@ def host(args: argparse.Namespace) -> None:
     """
     import numpy as np
 
-    from sfi_cuda.integrations.vllm import _backend, _v0_36, _worker
+    from sfi_cuda.integrations.vllm import _backend, _planner, _report, _v0_36, _worker
 
     rows, names = 32, [f"request-{i}" for i in range(32)]
     lengths, ids = np.full(rows, 8000), torch.zeros(rows, dtype=torch.int32)
@@ -65,22 +67,25 @@ def host(args: argparse.Namespace) -> None:
     runner.gather_batch_req_state = lambda: (state, 1)
     runner.prepare_inputs = lambda *args: inputs
 
-    def execute(step: Any) -> None:
-        runner.gather_batch_req_state()
-        runner.prepare_inputs(step, state, full)
-        builder.build(0, common)
+    class Stock:
+        def execute_model(self, step: Any) -> None:
+            runner.gather_batch_req_state()
+            runner.prepare_inputs(step, state, full)
+            builder.build(0, common)
 
-    config = SimpleNamespace(additional_config={"sfi_cuda": {}})
-    config.parallel_config = SimpleNamespace(data_parallel_size=1)
-    methods = dict.fromkeys(_v0_36.NEEDS["vllm.v1.worker.gpu_worker:Worker"].split(), execute)
-    worker = SimpleNamespace(vllm_config=config, model_runner=runner, **methods)
-    attachment = _worker.Attachment(worker, _v0_36.HOOKS)
-    attachment.state = Requests(qwen3_4b("cpu"), rows, torch.zeros(8, dtype=torch.bool))
-    layer = SimpleNamespace(impl=SimpleNamespace(planner=attachment))
+    config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_size=1))
+    worker, planner = type("Worker", (_worker.SfiWorker, Stock), {})(), _planner.Planner()
+    planner.state = Requests(qwen3_4b("cpu"), rows, torch.zeros(8, dtype=torch.bool))
+    planner.begin_serving()
+    worker.vllm_config, worker.model_runner, worker._hooks = config, runner, _v0_36.HOOKS
+    worker._planner, worker._report = planner, _report.Report(planner.state, False)
+    _v0_36.HOOKS.attach(worker, planner)
+    layer = SimpleNamespace(impl=SimpleNamespace(planner=planner))
     config.compilation_config = SimpleNamespace(static_forward_context={"layer": layer})
     builder = _backend.Builder(None, ["layer"], config, None)
 
     step = SimpleNamespace(preempted_req_ids=(), finished_req_ids=(), scheduled_new_reqs=())
+    step.total_num_scheduled_tokens = rows
     for name, other in (("warm", torch.empty(0)), ("cold", torch.empty(2**24))):
         times = []
         for _ in range(500):

@@ -14,6 +14,13 @@ void validate_schedule(const LayerStep& s, Paging& d) {
   expect("slow", s.rows.slow, SFI_BOOL, {&d.batch});
   expect("fast", s.rows.fast, SFI_BOOL, {&d.batch});
   expect("recent_start", s.rows.recent_start, SFI_INT32, {&d.batch});
+  if (present(s.rows.scratch_starts)) {
+    expect("scratch_starts", s.rows.scratch_starts, SFI_INT32, {&d.batch});
+    require(s.rows.scratch_tokens > 0 && s.rows.scratch_tokens % SFI_SKETCH_TOKENS == 0,
+            "scratch_tokens is ", s.rows.scratch_tokens, ", but must be a positive multiple of ",
+            SFI_SKETCH_TOKENS);
+    require(!present(s.scores), "scratch_starts and scores are both given");
+  }
 
   const int flags = s.refreshes ? kOutput : kInput;
   Dim slots{"slots"}, length{"sink + budget - scouted", selection_length(c)};
@@ -71,6 +78,7 @@ void drop_unused_inputs(LayerStep& s) {
   if (!s.stores) s.k = s.v = {};
   if (!s.attends && !s.refreshes) s.rows.slow = s.rows.fast = s.rows.recent_start = {};
   if (!s.is_scheduled()) s.refreshes = false, layer.selection = layer.selection_lens = {};
+  if (!s.is_scheduled()) s.rows.scratch_starts = {};
   if (!s.is_scheduled() && !present(layer.exact_keys)) s.rows.slots = {};
   if (!s.is_scheduled() || !s.settings.pack)
     layer.k_packed = layer.v_packed = layer.packed_scales = {};
@@ -171,6 +179,7 @@ void require_no_aliasing(const LayerStep& s, const sfi_tensor& workspace) {
       {"counts", s.rows.counts, false},
       {"sketch_table", s.rows.sketch_table, false},
       {"slots", s.rows.slots, false},
+      {"scratch_starts", s.rows.scratch_starts, false},
       {"slow", s.rows.slow, false},
       {"fast", s.rows.fast, false},
       {"recent_start", s.rows.recent_start, false},

@@ -31,7 +31,14 @@ class Sequence {
     out_ = provide(s_.out, present(s_.q), s_.q.dtype, {batch, q_len, q_heads, v_dim});
     lse_ = provide(s_.lse, present(s_.q), SFI_FLOAT32, {batch, q_heads, q_len});
     picks_ = provide(s_.picks, scouts_, SFI_INT32, {batch, heads, scouts_ ? picks_length(c_) : 0});
-    scores_ = provide(s_.scores, s_.refreshes, SFI_FLOAT32, {batch, heads, capacity(s_.cache())});
+    if (s_.refreshes && present(s_.rows.scratch_starts)) {
+      const int64_t shared = s_.rows.scratch_tokens, longest = capacity(s_.cache());
+      scores_ = dense_view(arena.take<float>(heads * shared + longest), SFI_FLOAT32,
+                           {batch, heads, longest});
+      scores_.stride[0] = 0, scores_.stride[1] = shared;
+    } else {
+      scores_ = provide(s_.scores, s_.refreshes, SFI_FLOAT32, {batch, heads, capacity(s_.cache())});
+    }
     if (estimates_) {
       const int64_t groups = round_up(ceil_div(capacity(s_.cache()), kGroup), kGroupPadding);
       group_logits_ =
@@ -74,8 +81,9 @@ class Sequence {
   template <class Params>
   Args<Params> in_step() const {
     return {{},
-            {s_.rows.slots, s_.rows.counts, s_.rows.fast, s_.rows.counters, !scouts_, group_logits_,
-             unread_logits_, unread_values_, corrections_}};
+            {s_.rows.slots, s_.rows.counts, s_.rows.fast, s_.rows.counters, !scouts_,
+             s_.rows.scratch_starts, s_.rows.scratch_tokens, group_logits_, unread_logits_,
+             unread_values_, corrections_}};
   }
 
   Args<sfi_append_params> append() const {

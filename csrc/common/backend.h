@@ -17,6 +17,9 @@ struct StepInfo {
   sfi_tensor counters;   // indexed by sfi_counter
   bool indices_by_slot;  // decode's `indices` is the selection, and not the scout's picks
 
+  sfi_tensor scratch_starts;  // as in sfi_plan; a row's `scores` begin that much later too
+  int32_t scratch_tokens;
+
   // The extra key, for fast rows. All are fp32 and contiguous.
   sfi_tensor group_logits;  // the scout's: [batch * kv_heads, queries / 4, groups, 4], of the means
   sfi_tensor unread_logits,

@@ -160,11 +160,11 @@ class Decode {
   }
 
   void score(int64_t b, int64_t h, float* logits) const {
-    float* scores = at<float>(p_.scores, b, h);
+    float* scores = at<float>(p_.scores, b, h, scratch_start(p_.step, b));
     const int64_t end = std::max(seq_len(b) - p_.recent, 0),
                   begin = std::min<int64_t>(p_.sink, end);
     std::fill(scores, scores + begin, 0.f);
-    std::fill(scores + end, scores + p_.scores.shape[2], 0.f);
+    if (!present(p_.step.scratch_starts)) std::fill(scores + end, scores + p_.scores.shape[2], 0.f);
     if (begin == end) return;
     simd_.evidence(shape_, logits + begin, logits_stride_, static_cast<int32_t>(end - begin),
                    p_.alpha, scores + begin);

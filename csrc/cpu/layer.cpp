@@ -49,6 +49,19 @@ void check_schedule(const LayerStep& s, int64_t b, int32_t length) {
     check_packed_lens("selection_lens", layer.selection_lens, slot, layer.k_packed);
 }
 
+void check_scratch(const LayerStep& s) {
+  int64_t end = 0;
+  for (int64_t b = 0; b < s.rows.seq_lens.shape[0]; ++b) {
+    if (!selects(s, b)) continue;
+    const int64_t start = *at<int32_t>(s.rows.scratch_starts, b);
+    require(start >= end && start % SFI_SKETCH_TOKENS == 0, "scratch_starts[", b, "] is ", start,
+            ", but must be a multiple of ", SFI_SKETCH_TOKENS, " from ", end, " on");
+    end = start + *at<int32_t>(s.rows.seq_lens, b);
+    require(end <= s.rows.scratch_tokens, "scratch_starts[", b, "] makes the row end at ", end,
+            ", but scratch_tokens is ", s.rows.scratch_tokens);
+  }
+}
+
 template <class Use>
 void for_each_op(const StepOps& ops, Use use) {
   const auto each = [&](const auto&... op) { ((op ? use(*op) : void()), ...); };
@@ -81,6 +94,7 @@ void check(const LayerStep& s) {
     else
       check_slot(s, b);
   }
+  if (present(s.rows.scratch_starts)) check_scratch(s);
 }
 
 bool may_have_any(const sfi_tensor& flags) {

@@ -16,6 +16,10 @@ inline int64_t slot_of(const sfi_tensor& slots, int64_t b) {
   return present(slots) ? *at<int32_t>(slots, b) : b;
 }
 
+inline int64_t scratch_start(const StepInfo& step, int64_t b) {
+  return present(step.scratch_starts) ? *at<int32_t>(step.scratch_starts, b) : 0;
+}
+
 inline bool has_token(const StepInfo& step, int64_t b) {
   return !present(step.counts) || *at<int32_t>(step.counts, b) > 0;
 }

@@ -104,7 +104,8 @@ class Select {
       for (int64_t t = 0; step != 1 && t < run; ++t) z[j + t] = norms[t * step];
       j += run;
     }
-    simd_.fuse(p_, at<float>(p_.scores, rows_[i], h, p_.sink), prior_ + i * stride_, n, z, scratch);
+    const int64_t first = scratch_start(p_.step, rows_[i]) + p_.sink;
+    simd_.fuse(p_, at<float>(p_.scores, rows_[i], h, first), prior_ + i * stride_, n, z, scratch);
   }
 
   void choose(int64_t i, int64_t h, const float* z, float* scratch) const {

@@ -17,7 +17,7 @@ void decode(const sfi_context&, const Args<sfi_decode_params>&, const sfi_tensor
             const Prior* prior);
 
 // Where `select` looks for the prior, in the context's workspace.
-Prior prior_of(const sfi_context&, const sfi_select_params&);
+Prior prior_of(const sfi_context&, const Args<sfi_select_params>&);
 
 // `has_prior` says that `decode` has run with it. It also packs and fits, if it is given those.
 void select(const sfi_context&, const Args<sfi_select_params>&, bool has_prior,

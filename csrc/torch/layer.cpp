@@ -45,6 +45,8 @@ struct Plan {
     a.optional_input("fast", plan.fast);
     a.optional_input("recent_start", plan.recent_start);
     a.optional_output("counters", plan.counters);
+    a.optional_input("scratch_starts", plan.scratch_starts);
+    a.integer("scratch_tokens", plan.scratch_tokens);
     a.integer("sink", config.sink);
     a.integer("recent", config.recent);
     a.integer("budget", config.budget);

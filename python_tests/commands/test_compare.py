@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from sfi_cuda import Config, Stats
+from sfi_cuda._core import sparse
 from sfi_cuda._tools.ask import comparison
 from sfi_cuda._tools.ask.answer import Answer
 from sfi_cuda._tools.ask.comparison import Outcome, Result, contains
@@ -107,6 +108,13 @@ def test_sampling_noise_is_shown_and_is_no_loss(compare):
 def test_fp8_is_judged_even_in_dense_mode(compare):
     _, result = compare(LINES[0].encode(), "--budget=none", "--set=cache_dtype=fp8")
     assert result["kl"] > 0
+
+
+def test_a_sparse_prompt_is_judged_against_a_dense_one(compare, monkeypatch):
+    for name in ("SINK", "WINDOW", "DENSE_END", "BLOCK"):
+        monkeypatch.setattr(sparse, name, 4)
+    _, result = compare(LINES[0].encode(), "--budget=none", "--set=prompt_budget=4")
+    assert result["prompts"][0]["kl"][0] > 1e-6
 
 
 def test_the_results_never_replace_the_prompts(talker, document, capsys):

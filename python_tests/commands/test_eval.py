@@ -15,6 +15,7 @@ from tolerances import assert_logits
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import sfi_cuda
+from sfi_cuda._core import sparse
 from sfi_cuda._tools.cli import main
 from sfi_cuda._tools.documents import read_document
 from sfi_cuda._tools.driver import Models
@@ -83,6 +84,18 @@ def test_forced_tokens_take_the_steps_of_a_plain_loop(family):
         ours = torch.cat([runner.start(config), *runner.force(more)])
     assert_logits(ours, expected.log_softmax(1))
     assert runner.stats() == stats
+
+
+def test_a_sparse_prompt_is_read_apart_from_the_dense_one(monkeypatch):
+    for name in ("SINK", "WINDOW", "DENSE_END", "BLOCK"):
+        monkeypatch.setattr(sparse, name, 4)
+    runner = Runner(Models(build(), Tokenizer()))
+    runner.read(prompt(200))
+    dense, lossy, again = (
+        runner.start(sfi_cuda.Config(budget=None, prompt_budget=x)) for x in (None, 8, None)
+    )
+    assert torch.equal(dense, again)
+    assert (lossy - dense).abs().max() > 1e-2
 
 
 @pytest.mark.real_model

@@ -229,6 +229,34 @@ def test_a_row_that_many_blocks_share(backend, budget):
     run(backend, Engine([8701], config, torch.bfloat16, v_dim=16, dim=16), 4)
 
 
+def test_rows_that_share_their_scratch_give_the_same_bits(backend):
+    """The long rows pass top-k's filter. Each is slow once and fast once, beside a short one."""
+    engine = Engine([8300, 30, 8200], dtype=torch.bfloat16, dim=16, group=2)
+    scratch = ints([128, -7, 8448]), 8448 + 8320
+    for tokens in (None, [1, 0, 0], [0, 0, 0]):
+        counts = [1] * 3 if tokens else engine.lens.tolist()
+        if tokens:
+            engine.fast_left = ints([3 * (1 - tokens[0]), 0, 3 * tokens[0]])
+        apart = engine.arguments(counts, tokens) | {"attend": bool(tokens)}
+        shared = apart | {"layer": mapped(engine.layer, torch.clone), "scratch": scratch}
+        results = [[backend.ops.layer_step(**x), *tensors(x["layer"])] for x in (shared, apart)]
+        torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+    assert apart["plan"].fast.tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize("starts", [[0, 128], [0, 400], [0, 2**30], [-128, 384]])
+def test_wrong_starts_of_the_scratch_stay_inside_the_workspace(backend, starts):
+    engine = prefilled()
+    engine.fast_left[0] = 0
+    arguments = engine.arguments([1, 1], [0, 0]) | {"scratch": (ints(starts), 768)}
+    if backend.defers_errors:  # The emulator checks each access. Only the CPU sees an overlap.
+        if starts == [0, 128]:
+            pytest.skip("rows that overlap race on CUDA")
+        assert backend.ops.layer_step(**arguments).isfinite().all()
+    else:
+        assert_refused(backend, arguments, r"scratch_starts\[\d\] ")
+
+
 def fast_step_errors(backend, keys, q):
     """Of a fast step against dense attention, without the extra key and with it."""
     errors, values = [], torch.randn_like(keys) + (keys - keys.mean(1)).roll(1, 3)

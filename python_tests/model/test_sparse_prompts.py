@@ -58,7 +58,9 @@ def test_each_chunk_reads_the_keys_that_the_rule_names(
                 own = (q[:, group, start:stop], k[:, [head]][:, :, read], v[:, [head]][:, :, read])
                 seen = range(len(read) - stop + start + 1, len(read) + 1)
                 part = options._replace(sink_logits=None if sinks is None else sinks[group])
-                out[:, group, start:stop] = masked_attention(*(x.to(dtype) for x in own), seen, part)
+                out[:, group, start:stop] = masked_attention(
+                    *(x.to(dtype) for x in own), seen, part
+                )
         return out[:, :, cached:]
 
     inputs = (x.to(device) for x in (q[:, :, cached:], k, v))

@@ -3,12 +3,12 @@ alone from `patch`'s cache."""
 
 import contextlib
 import dataclasses
+import math
 import random
 from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
 from serving.engine import BOUNDARIES, OPTIONS, PAGES, PLAIN, ROWS, SMALL, Engine, Text
 from tolerances import assert_logits
 
@@ -18,6 +18,7 @@ from sfi_cuda._core.layer import AttentionOptions
 from sfi_cuda._core.layout import HeadShape
 from sfi_cuda._core.plan import DecodeTokens
 from sfi_cuda._local.cache import LocalCache
+from sfi_cuda._serving import flash as flash_module
 from sfi_cuda._serving import sizes
 from sfi_cuda._serving.batch import Batch, Step
 from sfi_cuda._serving.flash import check_flash
@@ -30,6 +31,7 @@ from sfi_cuda._serving.tokens import Tokens
 CPU = torch.device("cpu")
 CONFIG = Config(**SMALL, pack=False)
 LAYERS = (PLAIN, PLAIN, PLAIN._replace(source=0))
+FP8 = [PLAIN._replace(heads=PLAIN.heads._replace(is_fp8=True))] * 2
 UNEVEN = (PLAIN, LayerShape(3, HeadShape(1, 40, torch.float32, v_head_dim=24)))
 
 
@@ -65,25 +67,37 @@ def test_layers_of_other_shapes():
 
 def test_fp8_keeps_a_requests_exact_keys_when_it_gets_a_slot():
     """A later chunk would read rounded keys, so each prompt comes whole."""
-    layers = [PLAIN._replace(heads=PLAIN.heads._replace(is_fp8=True))] * 2
-    engine = Engine(dataclasses.replace(CONFIG, cache_dtype="fp8"), CPU, layers)
+    engine = Engine(dataclasses.replace(CONFIG, cache_dtype="fp8"), CPU, FP8)
     serve(engine, 16, chunks=[512])
 
 
-def test_fp8_refuses_huge_keys():
-    layers = [PLAIN._replace(heads=PLAIN.heads._replace(is_fp8=True))] * 2
-    text = Text(40, 0, [0, 1, 2, 3], layers)
+@pytest.mark.parametrize("prompt", [1, 40])
+def test_fp8_refuses_huge_keys_and_judges_new_weights_again(prompt):
+    (engine := Engine(CONFIG, CPU, FP8)).state.forget()
+    assert not engine.state.fits_graph(1, [5])
+    engine.finish(Text(prompt, 16, [0, 1, 2, 3], FP8))
+    assert engine.state.fits_graph(1, [5])
+
+    engine.state.forget()
+    text = Text(prompt, 1, [0, 1, 2, 3], FP8)
     text.qkv[1][1][..., 5] += 300
-    (engine := Engine(CONFIG, CPU, layers)).state.begin_serving()
     with pytest.raises(ValueError, match=r"layer 1 .* without an fp8 cache"):
         engine.finish(text)
+
+
+def test_a_smaller_cache_at_the_same_address_is_noticed():
+    engine = Engine(CONFIG, CPU, [PLAIN])
+    engine.finish(Text(200, 1, [0, 1, 2, 3], [PLAIN]))
+    engine.memory[0] = engine.memory[0][:8]
+    with pytest.raises(ValueError, match="block_table"):
+        engine.finish(Text(200, 1, [0, 8, 2, 3], [PLAIN]))
 
 
 GRAPHED = {"new": 9, "prompts": (130, 42, 3, 60, 250, 50), "chunks": (100, 128, 1)}
 
 
 def test_graphs_replay_while_requests_arrive_move_turn_slow_and_leave(cuda):
-    with mock.patch.object(sizes, "LAUNCH_BYTES", 1):  # Four rows then fit only up to 128 tokens.
+    with mock.patch.object(sizes, "LAUNCH_BYTES", 1):  # The rows then share room for 512 tokens.
         engine = Engine(CONFIG, cuda.device, LAYERS[::2], graph_rows=[2, 4])
         assert engine.state.tally.sums.tolist() == [0] * 5
         assert all((x == -1).all() for x in engine.memory)
@@ -119,18 +133,50 @@ def test_planning_a_replay_never_reads_the_device():
     assert [entry.request.slot < ROWS for entry in entries] == [False, True, True]
 
 
-def paged_attention(tokens, k_cache, v_cache, chunks):
+def paged_attention(tokens, keys, values, chunks):
     """What a flash kernel promises."""
-    starts = chunks.starts.tolist()
-    assert chunks.largest == chunks.starts.diff().max()
-    assert chunks.longest == chunks.seq_lens.max()
-    for b, length in enumerate(chunks.seq_lens.tolist()):
-        own, pages = slice(starts[b], starts[b + 1]), chunks.table[b, : -(-length // 128)]
-        q = tokens.q[own].transpose(0, 1)
-        k, v = (x[pages].flatten(0, 1)[:length].transpose(0, 1) for x in (k_cache, v_cache))
-        mask = torch.ones(q.shape[1], length, dtype=torch.bool).tril(length - q.shape[1])
-        options = {"scale": tokens.options.scale, "enable_gqa": True}
-        tokens.out[own] = F.scaled_dot_product_attention(q, k, v, mask, **options).transpose(0, 1)
+    starts, (scale, _, sinks, _), totals = chunks.starts.tolist(), tokens.options, []
+    lengths = chunks.starts.diff() if chunks.table is None else chunks.seq_lens
+    assert (chunks.largest, chunks.longest) == (chunks.starts.diff().max(), lengths.max())
+    for b, length in enumerate(lengths.tolist()):
+        own = slice(starts[b], starts[b + 1])
+        q, k, v = tokens.q[own], keys[own], values[own]
+        if chunks.table is not None:
+            pages = chunks.table[b, : -(-length // 128)]
+            k, v = (x[pages].flatten(0, 1)[:length] for x in (keys, values))
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).double() for x in (k, v))
+        logits = torch.einsum("nhd,mhd->hnm", q.double(), k) * scale
+        if chunks.is_causal:
+            logits += torch.full((len(q), length), -torch.inf).triu(length - len(q) + 1)
+        lse = logits.logsumexp(2)
+        totals.append(lse if sinks is None else lse.logaddexp(sinks[:, None].double()))
+        tokens.out[own] = torch.einsum("hnm,mhd->nhd", (logits - totals[-1][..., None]).exp(), v)
+    return torch.cat(totals, 1).float()
+
+
+@pytest.mark.parametrize("slab", [128, 384, 8192])
+def test_fp8_prompts_on_a_flash_kernel_equal_those_on_torchs(monkeypatch, slab):
+    monkeypatch.setattr(flash_module, "SLAB_TOKENS", slab)
+    results, kernel = [], mock.Mock(side_effect=paged_attention)
+    for flash in (None, kernel):
+        torch.manual_seed(0)
+        engine = Engine(dataclasses.replace(CONFIG, cache_dtype="fp8"), CPU, FP8, flash=flash)
+        a, b, c, d = texts = [Text(400, 0, list(range(i, 16, 4)), FP8) for i in range(4)]
+        engine.step({a: 300, b: 130, d: 128})
+        engine.step({a: 50, b: 1, c: 257, d: 9})
+        engine.finish(*texts)
+        results.append([text.results() for text in texts])
+    assert_logits(*results)
+    widened = [call.args[1] for call in kernel.call_args_list if not call.args[3].is_causal]
+    assert max(map(len, widened)) == min(slab // 128, 10)
+
+
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_a_flash_kernel_with_another_log_sum_exp_is_refused_for_fp8(has_sinks):
+    shape = LayerShape(4, HeadShape(2, 64, torch.bfloat16, is_fp8=True))
+    check_flash(paged_attention, shape, has_sinks, CPU)
+    with pytest.raises(RuntimeError, match="flash kernel gives a wrong result"):
+        check_flash(lambda *x: paged_attention(*x) / math.log(2), shape, has_sinks, CPU)
 
 
 def test_all_prompts_of_a_step_take_one_call_of_a_flash_kernel():
@@ -220,10 +266,29 @@ def test_the_reserve_is_what_the_slots_take(settings):
     assert shape.held_bytes(5) == held > 0
 
 
+def qwen3_4b(is_fp8=False, rows=1024):
+    layers = (LayerShape(32, HeadShape(8, 128, torch.bfloat16, is_fp8=is_fp8)),) * 36
+    return Sizes(Config(pack=False), layers, torch.device("cuda"), rows, 262144, 16384)
+
+
 def test_slots_follow_the_long_requests_that_the_cache_can_hold():
-    qwen3_4b = (LayerShape(32, HeadShape(8, 128, torch.bfloat16)),) * 36
-    shape = Sizes(Config(pack=False), qwen3_4b, torch.device("cuda"), 1024, 262144, 16384)
-    slots, request = shape.slots_for(60 << 30), 6144 * 36 * 8 * 2 * 128 * 2
-    assert 0.9 * (60 << 30) < slots * request < 60 << 30
+    shape, memory = qwen3_4b(), 60 << 30
+    slots, request = shape.slots_for(memory, shares_pages=False), 6144 * 36 * 8 * 2 * 128 * 2
+    assert 0.9 * memory < slots * request < memory
     assert shape.held_bytes(slots) < 0.7 * 2**30
-    assert dataclasses.replace(shape, context=6144).slots_for(60 << 30) == 0
+    assert dataclasses.replace(shape, context=6144).slots_for(memory, shares_pages=True) == 0
+
+
+@pytest.mark.parametrize(("shape", "least"), [(qwen3_4b(), 256), (qwen3_4b(True, 256), 128)])
+def test_requests_that_share_a_prompt_get_slots_within_a_twentieth_of_the_cache(shape, least):
+    slots = shape.slots_for(60 << 30, shares_pages=True)
+    assert slots >= least
+    assert shape.held_bytes(slots) <= 3 << 30
+
+
+def test_one_long_request_among_short_ones_fits_a_graph():
+    shape = qwen3_4b()
+    assert shape.fits_launch(32, [131072] + [500] * 31)
+    assert shape.fits_launch(32, [131072] + [16384] * 31)
+    assert shape.fits_launch(512, [6144] * 512)
+    assert not shape.fits_launch(32, [131072] * 32)

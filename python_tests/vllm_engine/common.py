@@ -1,5 +1,6 @@
 import os
 from pydoc_data.topics import topics
+from statistics import median
 
 import torch
 from transformers import AutoTokenizer
@@ -32,3 +33,15 @@ def compare(ours, theirs, tie=TIE):
             break
         errors.append(abs(ours["best"][i][0] - theirs["best"][i][0]))
     return errors
+
+
+def assert_equal(ours, theirs):
+    """In a few steps, the scout or fp8 may round a tie the other way."""
+    for a, b in zip(ours, theirs, strict=True):
+        assert a["tokens"] == b["tokens"]
+        assert median(compare(a, b)) < 1e-4
+
+
+def random_prompts(*lengths):
+    random = torch.Generator().manual_seed(sum(lengths))
+    return [torch.randint(3, 256, (n,), generator=random).tolist() for n in lengths]

@@ -22,19 +22,20 @@ ENGINE |= {"kv_cache_memory_bytes": 2**28, "max_num_batched_tokens": 200}
 
 def job(model, settings, prompts, count=16, replays=False, **options):
     option = {} if settings is None else {"additional_config": {"sfi_cuda": settings}}
+    own = {"model": model} | option | options
     return {
-        "options": ENGINE | {"model": model} | option | options,
+        "options": {k: x for k, x in (ENGINE | own).items() if x is not None},
         "prompts": prompts,
         "count": count,
         "replays": replays and not HAS_GPU,
     }
 
 
-def run(folder, *jobs):
+def run(folder, *jobs, **environment):
     """A job that fails gives its `error`."""
     (folder / "jobs").write_text(json.dumps(jobs))
     command = [sys.executable, Path(__file__).with_name("offline.py"), "jobs", "results"]
-    env = ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    env = ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | environment
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=900)
     assert not done.returncode, done.stdout[-4000:] + done.stderr[-4000:]
     return json.loads((folder / "results").read_text())

@@ -35,13 +35,45 @@ def replay_captures(worker, replayed):
     r.gather_batch_req_state, r.model_state.prepare_attn = note, swap
 
 
+def train(llm, weights):
+    """What a trainer does between two rollouts."""
+    llm.sleep(level=2)
+    llm.wake_up(tags=["weights"])
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": weights})
+    llm.wake_up(tags=["kv_cache"])
+
+
+def evict(llm):
+    """Only the offloaded blocks remain."""
+    for _ in range(8):
+        llm.llm_engine.engine_core.engine_core.step()
+    assert llm.reset_prefix_cache()
+    for cache in llm.llm_engine.model_executor.driver_worker.worker.model_runner.kv_caches:
+        cache.fill_(-1)
+
+
+def cancel_a_load(llm, prompt):
+    engine, core = llm.llm_engine, llm.llm_engine.engine_core.engine_core
+    name = engine.add_request("cancelled", {"prompt_token_ids": prompt}, SamplingParams())
+    core.step()
+    assert core.scheduler.requests[name].status.name == "WAITING_FOR_REMOTE_KVS"
+    engine.abort_request([name], internal=True)
+
+
 def run(options, prompts, count, replays):
+    """A round of `prompts` may also be a dict, of a function here and its arguments."""
+    if options.get("worker_cls", "").startswith("workers."):
+        import workers  # noqa: F401  The scheduler needs its runtime too.
     llm, replayed = LLM(**options), []
     if replays:
         replay_captures(llm.llm_engine.model_executor.driver_worker.worker, replayed)
     sampling = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logprobs=2)
     runs = []
     for part in prompts:
+        if isinstance(part, dict):
+            for name, arguments in part.items():
+                globals()[name](llm, *arguments)
+            continue
         for output in llm.generate([{"prompt_token_ids": p} for p in part], sampling):
             (answer,) = output.outputs
             best = [

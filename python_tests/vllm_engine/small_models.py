@@ -32,8 +32,8 @@ OPTIONS["granitemoehybrid"] = {"enable_prefix_caching": False}
 OPTIONS["qwen3_next"] = {"enable_prefix_caching": False, "dtype": "bfloat16"}
 
 
-def save(folder, family, **changes):
-    torch.manual_seed(0)
+def save(folder, family, seed=0, **changes):
+    torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family] | changes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / family)
     words = {f"w{i}" + "." * (i % 8 == 5): i for i in range(config.vocab_size)}

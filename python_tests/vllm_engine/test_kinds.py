@@ -1,12 +1,11 @@
 """Hybrid models, MLA and fp8, on small random models. One process runs all their engines."""
 
-from statistics import median
 from unittest import mock
 
 import pytest
 import small_models
 import torch
-from common import HAS_GPU, SMALL, compare
+from common import HAS_GPU, SMALL, assert_equal, compare
 from engines import job, patched, run, runs_of
 from transformers.models.deepseek_v3 import modeling_deepseek_v3
 
@@ -50,13 +49,6 @@ def channels_in_vllms_order():
 
     with mock.patch.object(modeling_deepseek_v3, "apply_rotary_pos_emb_interleave", rotate):
         yield
-
-
-def assert_equal(ours, theirs):
-    """In a few steps, the scout or fp8 may round a tie the other way."""
-    for a, b in zip(ours, theirs, strict=True):
-        assert a["tokens"] == b["tokens"]
-        assert median(compare(a, b)) < 1e-4
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -23,7 +23,8 @@ def configure(settings, **options):
         ({"slots": 0}, {}, "slots is 0"),
         ({}, {"block_size": 32}, "block_size=32"),
         ({}, {"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype=fp8_e5m2"),
-        ({}, {"pipeline_parallel_size": 2}, "pipeline parallelism"),
+        ({}, {"kv_cache_dtype": "float16"}, "kv_cache_dtype=float16"),
+        ({"prompt_budget": 512}, {}, "prompt_budget"),
         ({}, {"skip_tokenizer_init": True}, "skip_tokenizer_init"),
         ({}, {"runner": "pooling"}, "pooling runner"),
         (
@@ -53,3 +54,13 @@ def test_an_older_version_is_refused_only_when_asked_for(monkeypatch):
     configure(None, additional_config={})
     with pytest.raises(ValueError, match=r"does not support vLLM 0\.30\.1: it runs on 0\.32"):
         configure({})
+
+
+def test_the_models_own_dtype_is_the_way_out_of_fp8():
+    config = configure({}, dtype="bfloat16", kv_cache_dtype="bfloat16")
+    assert config.cache_config.cache_dtype == "bfloat16"
+
+
+def test_without_the_option_the_worker_is_vllms_own():
+    assert configure(None, additional_config={}).parallel_config.worker_cls.startswith("vllm.")
+    assert configure({}).parallel_config.worker_cls.startswith("sfi_cuda.")

@@ -83,14 +83,17 @@ class _OnDevice:
         rows: Rows,
         schedule: ops.Plan | None,
         counters: Tensor | None,
+        scratch: tuple[Tensor, int] | None,
         binds: bool,
     ) -> None:
         """Only a decode step has `counters`."""
         self.config, self.rows, self.schedule = config, rows, schedule
-        self.counters, self.binding = counters, None
+        self.counters, self.scratch, self.binding = counters, scratch, None
         table, seq_lens, counts, slots = rows
         if counters is not None and binds and can_bind(table):
-            own = plan_arguments(table, seq_lens, schedule, config, counts, slots, counters)
+            own = plan_arguments(
+                table, seq_lens, schedule, config, counts, slots, counters, scratch
+            )
             self.binding = kernels._bind_plan(*own, fault_flag(table))
 
     def run(
@@ -113,7 +116,7 @@ class _OnDevice:
         table, seq_lens, counts, slots = self.rows
         rows = (table, seq_lens, self.schedule, self.config)
         options = {"counts": counts, "slots": slots, "counters": self.counters} | options
-        return ops.layer_step(q, k, v, layer.buffers, *rows, **options)
+        return ops.layer_step(q, k, v, layer.buffers, *rows, scratch=self.scratch, **options)
 
 
 class StepPlan:
@@ -122,6 +125,8 @@ class StepPlan:
     decodes = False
     keeps_workspace = True
     """From layer to layer. Plans that share a pass must not, or their workspaces would add up."""
+    scratch: tuple[Tensor, int] | None = None
+    """As in `ops.layer_step`."""
 
     def __init__(
         self, config: Config, rows: Rows, width: int, fast_left: Tensor, tokens: DecodeTokens | None
@@ -161,7 +166,7 @@ class StepPlan:
             if self.decodes and counters is None:
                 counters = new_counters(rows.seq_lens)
             self._devices[device] = _OnDevice(
-                self.config, rows, schedule, counters, self.keeps_workspace
+                self.config, rows, schedule, counters, self.scratch, self.keeps_workspace
             )
         return self._devices[device]
 

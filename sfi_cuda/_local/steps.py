@@ -128,7 +128,13 @@ class Prefill(Step):
     plan: PrefillPlan
 
     def __init__(
-        self, config: Config, layers: Layers, before: Sequences, mask: Tensor, later: int = 0, selects: bool = True
+        self,
+        config: Config,
+        layers: Layers,
+        before: Sequences,
+        mask: Tensor,
+        later: int = 0,
+        selects: bool = True,
     ) -> None:
         """`later` tokens of the prompt follow. A chunk that another follows need not select."""
         super().__init__(layers, before)

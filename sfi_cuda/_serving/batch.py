@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from functools import cached_property
+from itertools import chain
 
+import torch
 from torch import Tensor
 
+from sfi_cuda._core.layer import Layer
+from sfi_cuda._core.outliers import has_huge_channels
 from sfi_cuda._serving.decodes import Decodes, Launch
 from sfi_cuda._serving.flash import Flash
 from sfi_cuda._serving.prompts import Chunks, Prompts
 from sfi_cuda._serving.requests import Entry, Requests
-from sfi_cuda._serving.tokens import Tokens
+from sfi_cuda._serving.tokens import Tokens, one_row
+
+_JUDGED = 16  # keys that show whether fp8 can hold a layer's
 
 
 class Step:
@@ -26,12 +32,29 @@ class Step:
         for entry in entries:
             is_decode = entry.size == 1 and entry.seq_len > entry.request.prefill_end
             (decodes if is_decode else chunks).append(entry)
-        self.state, self.decodes = state, Decodes(state, decodes, ids)
+        self.state, self._entries, self.decodes = state, entries, Decodes(state, decodes, ids)
         self.prompts = Prompts(state, chunks, table) if chunks else None
 
     def fits_graph(self, rows: int) -> bool:
         """Whether `Batch.for_graph`'s launches for so many rows are this step's."""
-        return self.prompts is None and self.decodes.longest <= self.state.sizes.widest(rows)
+        return self.prompts is None and self.state.fits_graph(rows, self.decodes.lengths)
+
+    def judge(self, layer: Layer, tokens: Tokens) -> None:
+        """Refuses a layer whose keys fp8 cannot hold. A text's first key is unlike all others."""
+        assert tokens.k is not None
+        own = [range(e.first + (e.size == e.seq_len), e.first + e.size) for e in self._entries]
+        if not (places := list(chain(*own))):
+            return
+        (seen := self.state.unjudged[layer.number]).append(tokens.k[places])
+        keys, q = torch.cat(seen), tokens.absorbed(tokens.q[places[-_JUDGED:]])
+        counted, scaled = keys.new_ones(1, len(keys)).bool(), q * tokens.options.scale
+        if has_huge_channels(one_row(keys), counted, layer.shape.v_dim, one_row(scaled)):
+            raise ValueError(
+                f"the keys of full-attention layer {layer.number} have huge channels, which fp8 "
+                "rounds too coarsely: serve this model without an fp8 cache"
+            )
+        if len(keys) >= _JUDGED:
+            del self.state.unjudged[layer.number]
 
 
 class Batch:
@@ -59,6 +82,8 @@ class Batch:
         layer, (launches, chunks) = self._state.layer(number, memory), self._parts
         if self._step is None and number == 0:
             self._state.schedule.advance()
+        if self._step is not None and number in self._state.unjudged:
+            self._step.judge(layer, tokens)
         # Hazard: a prompt may share a prefix that another request computes in this very step. So
         # no chunk attends before all tokens are stored.
         if chunks is not None:

@@ -51,10 +51,10 @@ class Requests:
     def __init__(self, sizes: Sizes, slots: int, boundaries: Tensor) -> None:
         self.sizes, self.config, self.slots = sizes, sizes.config, slots
         self.running: dict[str, Request] = {}
-        self.tally = Tally(sizes.device, len(sizes.layers))
+        self.tally = Tally(sizes.device, len(sizes.layers) or 1)
         self.schedule = Schedule(sizes, slots, boundaries)
-        self.unjudged: set[int] = set()
-        """The fp8 layers whose keys have not been checked for huge channels."""
+        self.unjudged: dict[int, list[Tensor]] = {}
+        """The keys of each fp8 layer that has shown too few to rule out huge channels."""
         self.no_prompt = QueryWindow(torch.zeros(1, dtype=torch.int32, device=sizes.device), {})
         self._free, self._free_short = list(range(slots)), list(range(slots, slots + sizes.rows))
         self._layers: dict[int, Layer] = {}
@@ -63,11 +63,16 @@ class Requests:
         self.slotless_steps = 0
         """Of rows that needed a slot, and stayed dense because none was free."""
 
-    def begin_serving(self) -> None:
-        """The engine's warm-up is over. Its made-up tokens must neither count nor judge a layer."""
-        self.tally.reset()
-        self.unjudged = {n for n, layer in enumerate(self.sizes.layers) if layer.heads.is_fp8}
-        self.slotless_steps = 0
+    def forget(self) -> None:
+        """For when the weights or the cache are new."""
+        self.release(list(self.running))
+        self.unjudged = {
+            n: [] for n, x in enumerate(self.sizes.layers) if x.heads.is_fp8 and x.source is None
+        }
+
+    def fits_graph(self, rows: int, lengths: list[int]) -> bool:
+        """Whether a graph of so many rows can decode these. Judging a layer reads the device."""
+        return not self.unjudged and self.sizes.fits_launch(rows, lengths)
 
     def admit(self, name: str, tokens: int) -> Request:
         """The request's state, which is new if it is not running."""
@@ -98,23 +103,24 @@ class Requests:
             return False
         old, request.slot = request.slot, heapq.heappop(self._free)
         heapq.heappush(self._free_short, old)
-        self.schedule.fast_left[request.slot] = 0
+        self.schedule.fast_left[request.slot].zero_()  # Assigning would wait for the device.
         for buffers in self._buffers:
             if (ring := buffers.get("exact_keys")) is not None:
                 ring[request.slot] = ring[old]
         return True
 
     def layer(self, number: int, memory: Tensor) -> Layer:
-        layer = self._layers.get(number)
-        if layer is None or layer.buffers.k_cache.data_ptr() != memory.data_ptr():
+        """After its start-up, an engine may keep fewer pages at the same address."""
+        keys = self._layers[number].buffers.k_cache if number in self._layers else None
+        if keys is None or (keys.data_ptr(), len(keys)) != (memory.data_ptr(), len(memory)):
             if number and not self._layers:  # In a graph, layer 0 runs the schedule.
                 raise RuntimeError("the model runs its layers in another order than it made them")
             shape = self.sizes.layers[number]
             buffers = page_buffers(memory, self.config, shape.heads) | self._buffers[number]
             if shape.source is not None and shape.heads.is_fp8:
                 buffers["exact_keys"] = self._buffers[shape.source]["exact_keys"]
-            layer = self._layers[number] = Layer(number, shape.heads, buffers)
-        return layer
+            self._layers[number] = Layer(number, shape.heads, buffers)
+        return self._layers[number]
 
     def _allocate(self, number: int) -> dict[str, Tensor]:
         buffers = {}

@@ -13,19 +13,20 @@ from sfi_cuda._core.plan import DecodePlan, DecodeTokens, Rows, empty_plan, fill
 from sfi_cuda._native.device import send
 from sfi_cuda._serving.sizes import Sizes
 
-Line = tuple[int, int, int, int]
-"""A row's length, its slot, the length again if the slot holds a selection, and its new tokens."""
+Line = tuple[int, int, int, int, int]
+"""A row's length, its slot, the length again if the slot holds a selection, its new tokens, and its
+start in the launch's scratch."""
 
 
 class Schedule:
     def __init__(self, sizes: Sizes, slots: int, boundaries: Tensor) -> None:
         self._sizes, rows = sizes, sizes.rows
         # A padding row has no token, and a slot that no request has.
-        self._padding = np.zeros((4, rows), dtype=np.int32)
+        self._padding = np.zeros((5, rows), dtype=np.int32)
         self._padding[1] = slots + rows
         with torch.inference_mode(False):
             self._lines = torch.tensor(self._padding, device=sizes.device)
-            self._seq_lens, self._slots, self._lengths, self._counts = self._lines
+            self._seq_lens, self._slots, self._lengths, self._counts, self._starts = self._lines
             self._tokens = DecodeTokens(self._lines.new_zeros(rows), boundaries.to(sizes.device))
             self._plan = empty_plan(self._seq_lens)
             self.fast_left = self._lines.new_zeros(slots + rows + 1)
@@ -48,9 +49,10 @@ class Schedule:
             )
             self.fast_left.index_put_((self._slots,), self._plan.fast_left)
 
-    def plan(self, part: slice, table: Tensor, width: int, counters: Tensor) -> DecodePlan:
-        """Of some rows, none longer than `width`. It stands for them in every later step too."""
+    def plan(self, part: slice, table: Tensor, room: int, counters: Tensor) -> DecodePlan:
+        """Of some rows, which take at most `room` tokens of scratch. It serves later steps too."""
         rows = Rows(table, self._seq_lens[part], self._counts[part], self._slots[part])
-        selects = width > self._sizes.dense_limit
-        schedule = type(self._plan)(*(x[part] for x in self._plan)) if selects else None
-        return DecodePlan.scheduled(self._sizes.config, rows, schedule, counters)
+        schedule = type(self._plan)(*(x[part] for x in self._plan)) if room else None
+        plan = DecodePlan.scheduled(self._sizes.config, rows, schedule, counters)
+        plan.scratch = self._starts[part], room
+        return plan

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -10,12 +11,13 @@ import torch
 
 from sfi_cuda._core.dense import TILE_KEYS, TILE_QUERIES
 from sfi_cuda._core.layer import SLAB_TOKENS
-from sfi_cuda._core.layout import PAGE_SIZE, HeadShape, Item, slot_items
+from sfi_cuda._core.layout import PAGE_SIZE, HeadShape, Item, pages_for, slot_items
 from sfi_cuda._serving.pages import bytes_per_token
 from sfi_cuda.config import Config
 
-# A launch's scratch grows with its rows times its longest row. This bounds it, except for one row.
+# A launch's scratch grows with the tokens of its long rows. This bounds it, except for one row.
 LAUNCH_BYTES = 2**28
+RESERVE_SHARE = 0.05  # of the cache, for requests that share their pages
 
 
 class LayerShape(NamedTuple):
@@ -50,7 +52,7 @@ class Sizes:
 
     @property
     def selects(self) -> bool:
-        return self.dense_limit < self.context
+        return bool(self.layers) and self.dense_limit < self.context
 
     def slot_items(self, layer: LayerShape) -> dict[str, Item]:
         """The fit is nearly all of a slot, so a 16-bit model keeps it in 16 bits."""
@@ -69,36 +71,47 @@ class Sizes:
             for name, item in self.slot_items(layer).items()
         )
 
-    def slots_for(self, memory: int) -> int:
-        """As many as the requests that need one, if they fill `memory` and share no pages."""
+    def slots_for(self, memory: int, shares_pages: bool) -> int:
+        """As many as the long requests that fill `memory`. With shared pages there can be more."""
         if not self.selects:
             return 0
         own = [x.heads for x in self.layers if x.source is None]
         token = sum(x.kv_heads * bytes_per_token(self.config, x) for x in own)
-        request = self.dense_limit * token + self.held_bytes(1) - self.held_bytes(0)
-        return max(min(memory // request, self.rows), 1)
+        slot = self.held_bytes(1) - self.held_bytes(0)
+        apart = memory // (self.dense_limit * token + slot)
+        sharing = (int(RESERVE_SHARE * memory) - self.held_bytes(0)) // slot * shares_pages
+        return min(max(apart, sharing, 1), self.rows)
 
-    def widest(self, rows: int) -> int:
-        """The longest row that one launch of so many can take."""
-        return min(max(self._launch_tokens // rows, self.dense_limit), self.context)
+    def room(self, length: int) -> int:
+        """The tokens of a launch's scratch that a row takes."""
+        return pages_for(length) * PAGE_SIZE if length > self.dense_limit else 0
 
-    def rows_in_launch(self, longest: int) -> int:
-        return self.rows if longest <= self.dense_limit else self._launch_tokens // longest
+    def fits_launch(self, rows: int, lengths: Iterable[int]) -> bool:
+        """`rows` includes padding."""
+        tokens = sum(map(self.room, lengths))
+        return not tokens or (rows <= self.launch_rows and tokens <= self.launch_tokens)
+
+    @cached_property
+    def launch_tokens(self) -> int:
+        """The most scratch of one launch."""
+        most = LAUNCH_BYTES // max(map(self._token_bytes, self.layers), default=1)
+        longest = self.room(self.context)
+        return max(min(most - most % PAGE_SIZE, self.rows * longest), longest)
+
+    @cached_property
+    def launch_rows(self) -> int:
+        """The most rows of a launch that selects, in which short ones have idle blocks."""
+        return min(self.launch_tokens // self.dense_limit, self.rows)
 
     def scratch_bytes(self) -> int:
         """The most that one layer takes for a moment."""
-        return max(max(self._chunk_bytes(x), self._selection_bytes(x)) for x in self.layers)
-
-    @cached_property
-    def _launch_tokens(self) -> int:
-        most = LAUNCH_BYTES // max(map(self._token_bytes, self.layers))
-        return max(min(most, self.rows * self.context), self.context)
+        sizes = (max(self._chunk_bytes(x), self._selection_bytes(x)) for x in self.layers)
+        return max(sizes, default=0)
 
     def _token_bytes(self, layer: LayerShape) -> int:
         """On CUDA all rows keep their logits, scores, prior, z and top-k's candidates."""
         q, kv = layer.q_heads, layer.heads.kv_heads
-        extra_key = -(-(q + 3 * kv) * 4 // PAGE_SIZE)
-        return 4 * (q + 5 * kv if self.device.type == "cuda" else kv) + extra_key
+        return 4 * (q + 5 * kv if self.device.type == "cuda" else kv)
 
     def _selection_bytes(self, layer: LayerShape) -> int:
         if not self.selects:
@@ -106,11 +119,14 @@ class Sizes:
         token, logits = self._token_bytes(layer), 4 * layer.q_heads * self.context
         threads = torch.get_num_threads() * (self.device.type == "cpu")
         prompt = self.context * token + max(self.config.observed_queries, threads) * logits
-        return max(prompt, self._launch_tokens * token + threads * logits)
+        # Every row has room for the extra key's logit of each page, and each array for a spare row.
+        pages = self.launch_rows * pages_for(self.context)
+        extra = 4 * (layer.q_heads + 3 * layer.heads.kv_heads) * pages + 24 * self.context
+        return max(prompt, self.launch_tokens * token + extra + threads * logits)
 
     def _chunk_bytes(self, layer: LayerShape) -> int:
         """A slab of the tokens before it, a few fp32 copies of its result, and tiles of logits."""
-        if layer.has_flash:
+        if layer.has_flash and not layer.heads.is_fp8:
             return 0
         shape, dim = layer.heads, layer.expanded_dim or layer.heads.dim
         repeats_keys = self.device.type == "cuda" and (shape.dtype.itemsize == 4 or dim > 256)

@@ -28,6 +28,15 @@ class Tokens(NamedTuple):
     projection: Projection | None = None
     """For MLA, where `k` is the latent with the rotated part, and `q` is not absorbed."""
 
+    def absorbed(self, q: Tensor) -> Tensor:
+        """Some of the queries, as the cached keys meet them."""
+        return q if self.projection is None else self.projection.absorb(q)
+
+
+def one_row(x: Tensor) -> Tensor:
+    """[1, heads, tokens, dim]"""
+    return x[None].transpose(1, 2)
+
 
 def places_of(numbers: list[int], like: Tensor) -> Places:
     """A slice where that will do, since it needs no copy."""

@@ -115,10 +115,12 @@ def layer_step(
     scores: Tensor | None = None,
     picks: Tensor | None = None,
     counters: Tensor | None = None,
+    scratch: tuple[Tensor, int] | None = None,
 ) -> Tensor | None:
     """Stores `k` and `v` if they are given, attends with `q`, and refreshes the slow rows' slots.
 
     `plan` is `schedule_step`'s; without one every row is dense. Returns `out` if it attends.
+    `scratch` is `sfi_plan`'s `scratch_starts` and `scratch_tokens`.
     """
     _require_type("layer", layer, Layer)
     _require_type("config", config, Config)
@@ -137,7 +139,7 @@ def layer_step(
     if not (stores or attend or refresh):
         raise ValueError("k is missing, and attend and refresh are off: there is nothing to do")
     rows = plan_arguments(
-        block_table, seq_lens, plan, config, counts, slots, counters, sketch_table
+        block_table, seq_lens, plan, config, counts, slots, counters, scratch, sketch_table
     )
     phases = _STORE * stores + _ATTEND * bool(attend) + _REFRESH * bool(refresh)
     options = (max(head_dim, 1) ** -0.5 if scale is None else scale, softcap or 0.0, sink_logits)
@@ -172,10 +174,20 @@ def plan_arguments(
     counts: Tensor | None,
     slots: Tensor | None,
     counters: Tensor | None,
+    scratch: tuple[Tensor, int] | None,
     sketch_table: Tensor | None = None,
 ) -> tuple[Tensor | float | None, ...]:
     """A plan's part of the op's schema, with the settings."""
     schedule = (None, None, None) if plan is None else plan[:3]
-    rows = (block_table, seq_lens, counts, sketch_table, slots, *schedule, counters)
+    rows = (
+        block_table,
+        seq_lens,
+        counts,
+        sketch_table,
+        slots,
+        *schedule,
+        counters,
+        *(scratch or (None, 0)),
+    )
     sizes = (c.sink, c.recent, c.budget or 0, c.scouted, c.pack, c.fine_sketch, c.estimate_unread)
     return (*rows, *sizes, c.alpha, *selector_settings(c))

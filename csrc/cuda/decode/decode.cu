@@ -86,9 +86,9 @@ struct Setup {
     p.partial_sums = arena.take<Softmax>(2 * blocks * kUnitQueries);
     p.partial_out = arena.take<float>(2 * blocks * kUnitQueries * p.v_dim);
     if (!present(p.scores)) return;
-    p.logits_stride = round_up(std::max(p.tokens, 1), 64);  // whole tiles
-    p.pieces = pieces_of_head(p.tokens);
-    p.logits = arena.take<float>(heads * p.queries * p.logits_stride);
+    p.scratch = Scratch(p.step, p.batch, std::max(p.tokens, 1));
+    p.pieces = p.scratch.pieces(heads, pieces_of_head(p.tokens));
+    p.logits = arena.take<float>(p.scratch.size(int64_t{p.heads} * p.queries));
     p.candidate_sums = arena.take<Softmax>((units + blocks) * kDecodeWarps * kUnitQueries);
     p.head_totals = arena.take<float>(heads * p.group * p.pieces);
     p.totals = arena.take<float>(heads * p.pieces);

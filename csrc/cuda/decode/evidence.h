@@ -53,9 +53,10 @@ class Evidence {
       return sum;
     };
     PriorSums sums{};
+    float *const own = scores(), *const values = prior.sums ? prior.values_of(b_, h_) : nullptr;
     const float sum = over_piece(pool_heads, [&](int32_t j, float f) {
-      hw::store(scores() + j, f);
-      if (prior.sums) prior.add(b_, h_, j, end_ - p_.sink, f, sums);
+      hw::store(own + j, f);
+      if (values) prior.add(b_, h_, j, end_ - p_.sink, f, values, sums);
     });
     if (hw::thread() == 0) hw::store(totals() + piece_, sum);
     if (prior.sums) prior.finish<kFinishThreads>(b_, h_, piece_, sums, hw::shared<double>());
@@ -83,7 +84,7 @@ class Evidence {
 
  private:
   SFI_DEVICE bool in_j(int32_t j) const { return j >= p_.sink && j < end_; }
-  SFI_DEVICE float* scores() const { return at<float>(p_.scores, b_, h_); }
+  SFI_DEVICE float* scores() const { return p_.scratch.scores_of(p_.scores, b_, h_); }
   SFI_DEVICE float* totals() const { return p_.totals + (int64_t{b_} * p_.heads + h_) * p_.pieces; }
   SFI_DEVICE float* head_totals(int g) const {
     return p_.head_totals + ((int64_t{b_} * p_.heads + h_) * p_.group + g) * p_.pieces;

@@ -1,7 +1,7 @@
 // What the kernels of one decode call share.
 #pragma once
 
-#include "cuda/common.h"
+#include "cuda/scratch.h"
 
 namespace sfi::cuda {
 
@@ -31,8 +31,8 @@ struct DecodeParams : Args<sfi_decode_params> {
   Softmax* partial_sums;  // [slots, kUnitQueries]
   float* partial_out;     // [slots, kUnitQueries, v_dim], not yet divided by the sums
   // Only with scores:
-  float* logits;  // [batch, heads, queries, logits_stride]
-  int64_t logits_stride;
+  Scratch scratch;
+  float* logits;            // a plane for each query of each head
   Softmax* candidate_sums;  // over J: [unit + block, kDecodeWarps, kUnitQueries]
   int32_t pieces;           // the blocks that share one head's J
   float* head_totals;       // [batch, q_heads, pieces], if q_len > 1
@@ -45,7 +45,7 @@ struct DecodeParams : Args<sfi_decode_params> {
     return at(t, b, query % q_len, h * group + query / q_len);
   }
   SFI_DEVICE float* logits_of(int b, int h, int query) const {
-    return logits + ((int64_t{b} * heads + h) * queries + query) * logits_stride;
+    return logits + scratch.offset(b, h * queries + query);
   }
   SFI_DEVICE bool reads_all(int b) const {
     return !present(recent_start) || (present(slow) && read<uint8_t>(slow, b));

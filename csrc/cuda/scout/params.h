@@ -20,8 +20,8 @@ struct ScoutParams : Args<sfi_scout_params> {
 
   // The workspace.
   ScoutedList* scouted_lists;
-  float* scores;  // [lists, stride]
-  int64_t stride;
+  Scratch scratch;
+  float* scores;  // a plane for each head
   TopK topk;
 
   ScoutParams(const sfi_context& context, int multiprocessors, const Args<sfi_scout_params>& params,
@@ -32,13 +32,14 @@ struct ScoutParams : Args<sfi_scout_params> {
     dim = static_cast<int32_t>(q.shape[3]);
     channels = record_channels(sketch);
     selected_size = present(selected) ? static_cast<int32_t>(selected.shape[2]) : 0;
-    stride = round_up(capacity(cache), kGroup);
+    scratch = Scratch(step, q.shape[0], capacity(cache));
     scouted_lists = arena.take<ScoutedList>(lists());
-    scores = arena.take<float>(lists() * stride);
-    topk = TopK(multiprocessors, lists(), stride, arena);
+    scores = arena.take<float>(scratch.size(heads));
+    topk = TopK(multiprocessors, scratch, q.shape[0], heads, capacity(cache), arena);
   }
 
   SFI_ANYWHERE int64_t lists() const { return q.shape[0] * heads; }
+  SFI_DEVICE float* scores_of(int b, int h) const { return scores + scratch.offset(b, h); }
 };
 
 }  // namespace sfi::cuda

@@ -185,7 +185,7 @@ class Scan {
   const int dim_ = Dim ? Dim : p_.dim, channels_ = Dim ? Dim + kFine : p_.channels;
   ScanStorage& storage_ = *hw::shared<ScanStorage>();
   const StagedQueries q_{reinterpret_cast<uint4*>(&storage_ + 1), dim_};
-  float* const scores_ = p_.scores + list_ * p_.stride;
+  float* const scores_ = p_.scores_of(b_, h_);
   float* const group_logits_ =
       present(p_.step.group_logits) ? at<float>(p_.step.group_logits, list_) : nullptr;
 };

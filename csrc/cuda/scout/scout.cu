@@ -59,9 +59,10 @@ struct ScoutScan {
     }
 
     // No guess is NaN or +inf, so these marks rank below or above them all.
+    float* scores = p.scores_of(b, h);
     for_entries<kThreads>(p.selected, slot, h, [&](int32_t index) {
       if (index >= first * kGroup && index < lesser(last * kGroup, end))
-        hw::store(p.scores + list * p.stride + index, p.keep_selected ? kInf : kNan);
+        hw::store(scores + index, p.keep_selected ? kInf : kNan);
     });
   }
 
@@ -114,9 +115,10 @@ struct ScoutChoose {
 
     const int list = hw::block() / p.topk.pieces;
     const auto [end, count] = hw::load(p.scouted_lists + list);
-    int32_t* indices = at<int32_t>(p.indices, list / p.heads, list % p.heads);
-    const ScoredBlocks all{p.scores + list * p.stride, 0, end, 1};
-    if (!p.topk.run(all, count, list, hw::block() % p.topk.pieces, indices)) return;
+    const int b = list / p.heads, h = list % p.heads;
+    int32_t* indices = at<int32_t>(p.indices, b, h);
+    const ScoredBlocks all{p.scores_of(b, h), 0, end, 1};
+    if (!p.topk.run(all, count, b, h, hw::block() % p.topk.pieces, indices)) return;
     for (int64_t i = count + hw::thread(); i < p.indices.shape[2]; i += kThreads)
       hw::store(indices + i, end == ScoutedList::kBad ? -2 : -1);
   }
@@ -131,10 +133,11 @@ void launch_scan(const sfi_context& context, const Chip& chip, ScanParams p) {
   while (p.warps > 1 && fitting() == 0) --p.warps;
   // As few whole waves of blocks as leave each a short run.
   constexpr int64_t kLongestRun = 128;
-  const int64_t groups = p.stride / kGroup;
+  const int64_t groups = ceil_div(capacity(p.cache), kGroup);
   const int64_t room = chip.multiprocessors * std::clamp<int64_t>(fitting(), 1, Kernel::kResident);
   const int64_t waves = ceil_div(p.lists() * (ceil_div(groups, kLongestRun) + 1), room);
-  p.pieces = static_cast<int32_t>(
+  p.pieces = p.scratch.pieces(
+      p.lists(),
       std::max(std::min(waves * room / p.lists() - 1, ceil_div(groups, p.warps)), int64_t{1}));
   launch<Kernel>(context, p.lists() * (p.pieces + 1),
                  std::max(ScanStorage::bytes(p, p.warps), sizeof(RecordBuilder::Storage)), p);

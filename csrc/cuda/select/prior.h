@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cuda/common.h"
+#include "cuda/scratch.h"
 
 namespace sfi::cuda {
 
@@ -19,32 +19,37 @@ struct PriorSums {
 
 struct Prior {
   sfi_tensor key_norms, block_table;
-  int32_t sink, heads, tokens, pieces;
+  int32_t sink, heads, tokens;
+  Scratch scratch;
+  int32_t pieces;
   float gamma, beta, power, eta, eps;
   // The workspace.
   PriorSums* sums;  // [batch, heads, pieces]
-  float* values;    // [batch, heads, tokens], from the first position of J
+  float* values;    // a plane for each head, from the first position of J
 
   Prior() = default;
-  Prior(const sfi_select_params& p, Arena& arena)
+  Prior(const Args<sfi_select_params>& p, Arena& arena)
       : key_norms(p.key_norms),
         block_table(p.block_table),
         sink(p.sink),
         heads(static_cast<int32_t>(p.scores.shape[1])),
         tokens(static_cast<int32_t>(p.scores.shape[2])),
-        pieces(pieces_of_head(tokens)),
+        scratch(p.step, p.scores.shape[0], tokens),
+        pieces(scratch.pieces(p.scores.shape[0] * heads, pieces_of_head(tokens))),
         gamma(p.gamma),
         beta(p.beta),
         power(p.power),
         eta(p.eta),
         eps(p.eps),
         sums(arena.take<PriorSums>(p.scores.shape[0] * heads * pieces)),
-        values(arena.take<float>(p.scores.shape[0] * heads * tokens)) {}
+        values(arena.take<float>(scratch.size(heads))) {}
 
   SFI_DEVICE int64_t head(int b, int h) const { return int64_t{b} * heads + h; }
+  SFI_DEVICE float* values_of(int b, int h) const { return values + scratch.offset(b, h); }
 
-  // Takes position j, whose evidence is f, of a J that has n.
-  SFI_DEVICE void add(int b, int h, int32_t j, int32_t n, double f, PriorSums& s) const {
+  // Takes position j, whose evidence is f, of a J that has n. `own` is the head's values.
+  SFI_DEVICE void add(int b, int h, int32_t j, int32_t n, double f, float* own,
+                      PriorSums& s) const {
     const auto page_size = static_cast<int32_t>(key_norms.shape[1]);
     const int32_t i = j - sink, page = read<int32_t>(block_table, b, j / page_size);
     const bool good = within(page, key_norms.shape[0] - 1);
@@ -55,15 +60,15 @@ struct Prior {
     const float rest = (static_cast<float>(n - 1 - i) + eps) * inverse;
     const float value =
         expf(eta * logf(rest + eps) - gamma * logf(norm + eps) - beta * expf(power * logf(u)));
-    hw::store(values + head(b, h) * tokens + i, value);
+    hw::store(own + i, value);
     const double r = value;
     s = {s.r + r, s.rr + r * r, s.f + f, s.fr + f * r, s.ff + f * f, s.bad_pages + !good};
   }
 
-  // Run by the whole block. `scratch` holds a double for each warp.
+  // Run by the whole block. `totals` holds a double for each warp.
   template <int Threads>
-  SFI_DEVICE void finish(int b, int h, int piece, PriorSums s, double* scratch) const {
-    const auto sum = [&](double x) { return block_sum<Threads>(x, scratch); };
+  SFI_DEVICE void finish(int b, int h, int piece, PriorSums s, double* totals) const {
+    const auto sum = [&](double x) { return block_sum<Threads>(x, totals); };
     s = {sum(s.r), sum(s.rr), sum(s.f), sum(s.fr), sum(s.ff), sum(s.bad_pages)};
     if (hw::thread() == 0) hw::store(sums + head(b, h) * pieces + piece, s);
   }

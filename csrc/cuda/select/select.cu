@@ -20,8 +20,9 @@ struct SelectPrior {
     if (!row_enabled(p.rows, b)) return;
     const int32_t n = p.size(b);
     PriorSums sums{};
+    const float* scores = p.scores_of(b, h);
     for (int32_t i = piece * kThreads + hw::thread(); i < n; i += prior.pieces * kThreads)
-      prior.add(b, h, p.sink + i, n, read<float>(p.scores, b, h, p.sink + i), sums);
+      prior.add(b, h, p.sink + i, n, hw::load(scores + i), prior.values_of(b, h), sums);
     prior.finish<kThreads>(b, h, piece, sums, hw::shared<double>());
   }
 };
@@ -60,7 +61,7 @@ struct ChooseAndPack {
   }
 };
 
-Prior prior_of(const sfi_context& context, const sfi_select_params& params) {
+Prior prior_of(const sfi_context& context, const Args<sfi_select_params>& params) {
   Arena arena(context);
   return {params, arena};
 }
@@ -75,7 +76,7 @@ void select(const sfi_context& context, const Args<sfi_select_params>& params, b
     launch<SelectPrior>(context, heads * p.prior.pieces, SelectPrior::kSharedBytes, p);
 
   const auto fit_blocks = static_cast<int32_t>(fit ? ValueFit::blocks(*fit) : 0);
-  launch<FuseAndFit>(context, fit_blocks + batch * Fusion::blocks_per_row(p),
+  launch<FuseAndFit>(context, fit_blocks + batch * p.fusing_blocks,
                      std::max(Fusion::shared_bytes(p), fit ? sizeof(ValueFit::Storage) : 0),
                      {p, {fit ? *fit : Args<FitParams>{}, p.fault}, fit_blocks});
 

@@ -6,23 +6,29 @@
 
 namespace sfi::cuda {
 
+constexpr int kFusionThreads = 256;
+
 struct SelectParams : Args<sfi_select_params> {
   int32_t* fault;
   bool is_normalised;  // whether the scores sum to 1
 
   // The workspace. The prior comes first, where `prior_of` expects it.
   Prior prior;
-  float* z;         // [batch, heads, tokens], from the first position of J
+  float* z;         // laid out as the prior's values
   int32_t* blocks;  // [batch, heads, budget / block_size]
   TopK topk;
+  int32_t fusing_blocks;  // for each row
 
   SelectParams(const sfi_context& context, int multiprocessors,
                const Args<sfi_select_params>& params, bool normalised, Arena& arena)
       : Args(params), fault(context.fault), is_normalised(normalised), prior(params, arena) {
     const int64_t lists = scores.shape[0] * prior.heads;
-    z = arena.take<float>(lists * prior.tokens);
+    z = arena.take<float>(prior.scratch.size(prior.heads));
     blocks = arena.take<int32_t>(lists * (budget / block_size));
-    topk = TopK(multiprocessors, lists, ceil_div(prior.tokens, block_size), arena);
+    topk = TopK(multiprocessors, prior.scratch, scores.shape[0], prior.heads,
+                ceil_div(prior.tokens, block_size), arena);
+    fusing_blocks =
+        prior.scratch.pieces(scores.shape[0], std::min(prior.tokens / kFusionThreads + 1, 256));
   }
 
   // The size of J; 0 if the row's length is impossible.
@@ -30,26 +36,25 @@ struct SelectParams : Args<sfi_select_params> {
     const int32_t length = read<int32_t>(seq_lens, b);
     return within(length, prior.tokens) ? greater(greater(length - recent, 0) - sink, 0) : 0;
   }
-  // Where a head starts in `z` and in the prior's values.
-  SFI_DEVICE int64_t offset(int b, int h) const { return prior.head(b, h) * prior.tokens; }
+  // Both begin at the first position of J.
+  SFI_DEVICE float* z_of(int b, int h) const { return z + prior.scratch.offset(b, h); }
+  SFI_DEVICE const float* scores_of(int b, int h) const {
+    return prior.scratch.scores_of(scores, b, h) + sink;
+  }
 };
 
 // Steps 3 to 5. A block takes runs of positions, in all heads of a row.
 struct Fusion {
   using Params = SelectParams;
-  static constexpr int kThreads = 256;
+  static constexpr int kThreads = kFusionThreads;
   static constexpr int kWindow = 2 * kThreads;  // a run with its margins, up to a radius of 128
 
   static size_t shared_bytes(const Params& p) {
     return sizeof(float) * kWindow + sizeof(float2) * p.prior.heads;
   }
-  SFI_ANYWHERE static int blocks_per_row(const Params& p) {
-    constexpr int kMost = 256;
-    return p.prior.tokens < kMost * kThreads ? p.prior.tokens / kThreads + 1 : kMost;
-  }
 
   SFI_DEVICE static void run(const Params& p, int block) {
-    const int per_row = blocks_per_row(p), heads = p.prior.heads;
+    const int per_row = p.fusing_blocks, heads = p.prior.heads;
     const int b = block / per_row, first = block % per_row * kThreads;
     const int32_t n = row_enabled(p.rows, b) ? p.size(b) : 0;
     if (first >= n) return;
@@ -72,7 +77,7 @@ struct Fusion {
 
     for (int32_t run = first; run < n; run += per_row * kThreads) {
       const int32_t i = run + hw::thread();
-      const auto z = [&](int h) { return p.z + p.offset(b, h) + i; };
+      const auto z = [&](int h) { return p.z_of(b, h) + i; };
       Softmax across;
       for (int h = 0; h < heads; ++h) {
         const float own = suppress(p, b, h, hw::load(weights + h), run, n);
@@ -92,7 +97,7 @@ struct Fusion {
   SFI_DEVICE static float suppress(const Params& p, int b, int h, float2 weight, int32_t run,
                                    int32_t n) {
     float* window = hw::shared<float>();
-    const float *f = at<float>(p.scores, b, h, p.sink), *r = p.prior.values + p.offset(b, h);
+    const float *f = p.scores_of(b, h), *r = p.prior.values_of(b, h);
     const int32_t i = run + hw::thread(), radius = lesser(p.radius, n - 1);
     const int32_t end = run + lesser(n - run, kThreads + radius);
     float own = 0, peak = 0;
@@ -136,9 +141,9 @@ SFI_DEVICE bool choose_tokens(const SelectParams& p, int b, int h, int piece) {
   }
 
   int32_t* blocks = p.blocks + p.prior.head(b, h) * k;
-  const ScoredBlocks all{p.z + p.offset(b, h), p.sink, end, size};
+  const ScoredBlocks all{p.z_of(b, h), p.sink, end, size};
   const int32_t count = lesser(k, all.size());
-  if (!p.topk.run(all, count, p.prior.head(b, h), piece, blocks)) return false;
+  if (!p.topk.run(all, count, b, h, piece, blocks)) return false;
   hw::sync_block();  // all warps' blocks are written
 
   // J's ends can cut the first and the last block.

@@ -13,7 +13,10 @@ struct TopkParams : sfi_topk_params {
       : sfi_topk_params(params),
         fault(context.fault),
         lists(scores.shape[0] * scores.shape[1]),
-        topk(Chip(context).multiprocessors, lists, ceil_div(scores.shape[2], block_size), arena) {}
+        topk(Chip(context).multiprocessors, Scratch(params.step, scores.shape[0], longest()),
+             scores.shape[0], scores.shape[1], longest(), arena) {}
+
+  int64_t longest() const { return ceil_div(scores.shape[2], block_size); }
 };
 
 struct TopkReset {
@@ -40,7 +43,7 @@ struct TopkBlocks {
     const ScoredBlocks all{at<float>(p.scores, b, h), 0, length, p.block_size};
     const int32_t count = lesser(k, all.size());
     int32_t* blocks = at<int32_t>(p.blocks, b, h);
-    if (!p.topk.run(all, count, list, hw::block() % p.topk.pieces, blocks)) return;
+    if (!p.topk.run(all, count, b, h, hw::block() % p.topk.pieces, blocks)) return;
     for (int64_t i = count + hw::thread(); i < k; i += kThreads) hw::store(blocks + i, -1);
   }
 };

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "cuda/scratch.h"
 #include "cuda/select/ranking.h"
 
 namespace sfi::cuda {
@@ -41,23 +42,25 @@ class TopK {
   int32_t pieces = 0;  // blocks for each list
 
   TopK() = default;
-  TopK(int multiprocessors, int64_t lists, int64_t longest, Arena& arena) {
+  TopK(int multiprocessors, const Scratch& scratch, int64_t batch, int64_t heads, int64_t longest,
+       Arena& arena)
+      : scratch_(scratch), heads_(heads), filters_(longest > kOneBlock) {
+    const int64_t lists = batch * heads;
     const int64_t room = multiprocessors / std::max<int64_t>(lists, 1);
-    pieces = longest > kOneBlock ? static_cast<int32_t>(std::clamp<int64_t>(room, 1, kWarp)) : 1;
-    stride_ = longest > kOneBlock ? longest : 0;
+    pieces = filters_ ? static_cast<int32_t>(std::clamp<int64_t>(room, 1, kWarp)) : 1;
     tickets_ = arena.take<int32_t>(lists);
     counts_ = arena.take<int32_t>(lists * pieces);
-    candidates_ = arena.take<Candidate>(lists * stride_);
+    candidates_ = arena.take<Candidate>(filters_ ? scratch.size(heads) : 0);
   }
 
-  bool needs_reset() const { return stride_ != 0; }
+  bool needs_reset() const { return filters_; }
 
   // One thread of an earlier launch must call this.
   SFI_DEVICE void reset(int64_t list) const { hw::store(tickets_ + list, 0); }
 
   // Writes the best k in ascending order, where k is at most their number. Only one of the list's
   // blocks does so, and only there it returns true.
-  SFI_DEVICE bool run(const ScoredBlocks& all, int32_t k, int64_t list, int piece,
+  SFI_DEVICE bool run(const ScoredBlocks& all, int32_t k, int b, int h, int piece,
                       int32_t* places) const {
     if (k == 0) return piece == 0;
     const int32_t n = all.size();
@@ -69,7 +72,8 @@ class TopK {
     int32_t count = n;
     if (n > kOneBlock && rank <= kSamples / 2) {
       const int32_t share = (n + pieces - 1) / pieces;
-      Candidate* kept = candidates_ + list * stride_;
+      const int64_t list = b * heads_ + h;
+      Candidate* kept = candidates_ + scratch_.offset(b, h);
       filter(all, n, rank, piece * share, share, kept, counts_ + list * pieces + piece);
       if (!finishes_last(tickets_ + list, pieces, &hw::shared<RankingStorage>()->is_last))
         return false;
@@ -119,7 +123,9 @@ class TopK {
     if (hw::thread() == kTopkThreads - 1) hw::store(count, passed);
   }
 
-  int64_t stride_ = 0;
+  Scratch scratch_{};
+  int64_t heads_ = 0;
+  bool filters_ = false;
   int32_t *tickets_ = nullptr, *counts_ = nullptr;
   Candidate* candidates_ = nullptr;
 };

@@ -404,6 +404,12 @@ typedef struct sfi_plan {
   /* The schedule, as sfi_schedule writes it. Without it, every row reads all its tokens. */
   sfi_tensor slow, fast, recent_start;
   sfi_tensor counters; /* optional [SFI_COUNTERS] int64, which are added to */
+  /* The workspace holds some numbers for each token of the slow and fast rows. By default every row
+   * gets room for all of block_table's tokens. With scratch_starts, [batch] int32, those rows share
+   * room for scratch_tokens: each begins at its entry, at or after the end of the one before. The
+   * entries and scratch_tokens are multiples of SFI_SKETCH_TOKENS. It does not go with `scores`. */
+  sfi_tensor scratch_starts;
+  int32_t scratch_tokens;
 } sfi_plan;
 
 typedef enum sfi_phase {

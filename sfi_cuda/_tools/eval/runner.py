@@ -17,7 +17,7 @@ _OPENING = 16  # the prompt's last tokens, which make each setting's first selec
 
 
 class Runner:
-    """One sequence. Its prompt is read once for each `prompt_budget`, and settings go on from there."""
+    """One sequence. Its prompt is read once for each `prompt_budget`."""
 
     def __init__(self, models: Models) -> None:
         self._models = models

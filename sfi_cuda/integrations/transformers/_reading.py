@@ -31,7 +31,9 @@ _BY_TOKEN = ("position_ids", "token_type_ids", "mm_token_type_ids", "moe_mm_toke
 class ReadPrompt(Override):
     """`generate` calls `_prefill` once it has checked and expanded its arguments."""
 
-    def __init__(self, model: Any, decoder: Any, config: Config, media: Media, prefix_tokens: int) -> None:
+    def __init__(
+        self, model: Any, decoder: Any, config: Config, media: Media, prefix_tokens: int
+    ) -> None:
         super().__init__(model, "_prefill")
         self._decoder, self._config, self._media = decoder, config, media
         self.can_continue = True
@@ -89,7 +91,9 @@ class ReadPrompt(Override):
     def finish(self, generation: Generation, owner: LocalCache, layers: list[Any]) -> None:
         """After the call, even if it was cancelled."""
         if generation.hands_out:
-            origin = generation.origin or origin_of(self.owner, self._config, owner.width < LONG_PROMPT)
+            origin = generation.origin or origin_of(
+                self.owner, self._config, owner.width < LONG_PROMPT
+            )
             owner.transcript = owner.transcript.filled_by(origin)
         is_alike = rotates_alike(self._decoder.config, generation.prompt_width, owner.width)
         if self._prefixes and generation.model and is_alike:
@@ -142,7 +146,9 @@ class ReadPrompt(Override):
         self, generation: Generation, owner: LocalCache, cache: Any, prompt: Prompt, most: int
     ) -> int:
         width, length = owner.width, prompt.ids.shape[1]
-        generation.origin = origin_of(self.owner, self._config, may_recall=length - width < LONG_PROMPT)
+        generation.origin = origin_of(
+            self.owner, self._config, may_recall=length - width < LONG_PROMPT
+        )
         if owner.transcript.origin not in (None, generation.origin):
             most = 0
         if not self.can_continue and (

@@ -1,4 +1,4 @@
-"""vLLM's attention interfaces, over the requests that the worker's attachment holds."""
+"""vLLM's attention interfaces, over the requests that the worker's planner holds."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _RAW = torch.int8
 class Planner(Protocol):
     def plan(self, common: Any) -> Batch | None: ...
     def plan_graph(self, common: Any) -> Batch: ...
-    def take_scratch(self) -> None: ...
+    def skip_layer(self) -> None: ...
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Builder(AttentionMetadataBuilder):
 
 
 class Adopted:
-    """What the attachment sets once the model is loaded."""
+    """What the worker sets once the model is loaded."""
 
     number: int
     planner: Planner
@@ -81,7 +81,7 @@ class Adopted:
 def _refuse_any(kv_cache_dtype: str, alibi_slopes: object, others: dict[str, Any]) -> None:
     if alibi_slopes is not None:
         refuse("ALiBi")
-    if kv_cache_dtype not in ("auto", *FP8):
+    if kv_cache_dtype not in Backend.supported_kv_cache_dtypes:
         refuse(f"kv_cache_dtype={kv_cache_dtype}")
     for name, value in others.items():
         if value is not None:
@@ -125,7 +125,7 @@ class Impl(Adopted, AttentionImpl):
         if output_scale is not None or output_block_scale is not None:
             refuse("quantization fused into attention")
         if attn_metadata is None or attn_metadata.batch is None:
-            self.planner.take_scratch()
+            self.planner.skip_layer()
             return output.zero_()
         sinks = None if self.sinks is None else self.sinks.detach().float()
         k, v = (key, value) if self._stores else (None, None)
@@ -146,7 +146,7 @@ class LatentImpl(Adopted, MLAAttentionImpl):
             setattr(self, name, given[name])
 
     def reserve_workspace(self) -> None:
-        self.planner.take_scratch()
+        self.planner.skip_layer()
 
     def do_kv_cache_update(self, *args: Any, **kwargs: Any) -> None:
         """A token is stored in the call that attends."""
@@ -166,6 +166,7 @@ class LatentImpl(Adopted, MLAAttentionImpl):
         output_scale: Tensor | None = None,
     ) -> None:
         if attn_metadata.batch is None:
+            self.planner.skip_layer()
             output.zero_()
             return
         k = torch.cat([latent[:, None], rotated], 2)
@@ -176,7 +177,7 @@ class LatentImpl(Adopted, MLAAttentionImpl):
 
 class Backend(AttentionBackend):
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = ["auto", *FP8]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FP8]
 
     @staticmethod
     def get_name() -> str:

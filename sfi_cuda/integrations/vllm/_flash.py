@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from functools import cache
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -18,30 +19,35 @@ from sfi_cuda._serving.tokens import Tokens
 def flash_for(layer: LayerShape, has_sinks: bool, device: torch.device) -> Flash | None:
     """None for the layers that it cannot read. Their prompts take torch's kernels, one by one."""
     h = layer.heads
-    if h.is_fp8 or h.v_dim or h.v_head_dim or h.dtype.itemsize != 2 or h.dim > 256 or h.dim % 16:
+    if h.v_dim or h.v_head_dim or h.dtype.itemsize != 2 or h.dim > 256 or h.dim % 16:
+        return None
+    if h.is_fp8 and layer.source is not None:  # It has no exact keys of its own chunk.
         return None
     version = fa_utils.get_flash_attn_version(head_size=h.dim, has_sinks=has_sinks)
     if version is None or (has_sinks and version == 2):
         return None
 
-    def flash(tokens: Tokens, k_cache: Tensor, v_cache: Tensor, chunks: Ragged) -> None:
+    def flash(tokens: Tokens, k: Tensor, v: Tensor, chunks: Ragged) -> Tensor:
         scale, softcap, sinks, _ = tokens.options
-        fa_utils.flash_attn_varlen_func(
+        paged = {"seqused_k": chunks.seq_lens, "block_table": chunks.table}
+        keys = {"cu_seqlens_k": chunks.starts} if chunks.table is None else paged
+        _, lse = fa_utils.flash_attn_varlen_func(
             q=tokens.q,
-            k=k_cache,
-            v=v_cache,
+            k=k,
+            v=v,
             out=tokens.out,
             cu_seqlens_q=chunks.starts,
             max_seqlen_q=chunks.largest,
-            seqused_k=chunks.seq_lens,
             max_seqlen_k=chunks.longest,
-            block_table=chunks.table,
             softmax_scale=scale,
-            causal=True,
+            causal=chunks.is_causal,
             softcap=softcap,
             s_aux=None if sinks is None else sinks.to(tokens.q.dtype),
             fa_version=version,
+            return_softmax_lse=True,
+            **keys,
         )
+        return cast(Tensor, lse)
 
     try:
         check_flash(flash, layer, has_sinks, device)

@@ -21,7 +21,7 @@ class Scheduled(NamedTuple):
 
 class Listener(Protocol):
     def scheduled(self, step: Scheduled) -> None: ...
-    def fits_graph(self, rows: int, longest: int) -> bool: ...
+    def fits_graph(self, rows: int, lengths: list[int]) -> bool: ...
 
 
 class Hooks(NamedTuple):
@@ -29,10 +29,11 @@ class Hooks(NamedTuple):
     """Takes a worker."""
     resumed: Callable[[Any], Iterable[str]]
     """A step's preempted requests that come back, and are not among its new ones."""
-    cache_specs: str
-    """The worker's method that asks the layers for their caches."""
+    needs: dict[str, str]
+    """Each class or module, with the attributes that the plugin uses. A method that it calls or
+    overrides with arguments lists the first ones in brackets."""
     is_current: bool
-    """Whether it has full graphs, hybrid models and MLA."""
+    """Whether it has full graphs, hybrid models, MLA and pipelines."""
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:

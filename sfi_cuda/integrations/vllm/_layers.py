@@ -49,7 +49,7 @@ def choosing_backends(hooks: Hooks) -> Iterator[None]:
 
 
 def our_layers(vllm_config: Any) -> dict[str, Any]:
-    """By their names, in the model's order."""
+    """By their names, in the model's order. A pipeline's stage may have none."""
     layers = {}
     for name, layer in vllm_config.compilation_config.static_forward_context.items():
         is_plain = isinstance(layer, Attention | MLAAttention)
@@ -59,8 +59,6 @@ def our_layers(vllm_config: Any) -> dict[str, Any]:
             layers[name] = layer
         elif is_plain and _is_full(layer):
             refuse(f"a model that chooses {layer.get_attn_backend().__name__} by itself")
-    if not layers:
-        refuse("a model with no full-attention layer")
     return layers
 
 

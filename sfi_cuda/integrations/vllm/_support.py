@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 import vllm
+from vllm.platforms import current_platform
 
 from sfi_cuda._core.layout import PAGE_SIZE
 from sfi_cuda._native import extension
 from sfi_cuda.config import Config
 from sfi_cuda.integrations.vllm import OPTION
+from sfi_cuda.integrations.vllm._connectors import refused_uses
 from sfi_cuda.integrations.vllm._hooks import Hooks
-from sfi_cuda.integrations.vllm._versions import find_hooks
+from sfi_cuda.integrations.vllm._versions import check_parts, find_hooks
 
 FP8 = ("fp8", "fp8_e4m3")
 
@@ -20,13 +22,12 @@ def refuse(feature: str) -> NoReturn:
     raise ValueError(f"sfi_cuda's vLLM backend does not support {feature}")
 
 
-def check(vllm_config: Any) -> Hooks:
-    hooks = find_hooks()
+def check(vllm_config: Any) -> None:
+    check_parts()
     slots_of(vllm_config)
-    for feature, used in _features(vllm_config, config_of(vllm_config), hooks).items():
+    for feature, used in _features(vllm_config, config_of(vllm_config), find_hooks()).items():
         if used:
             refuse(feature)
-    return hooks
 
 
 def config_of(vllm_config: Any) -> Config:
@@ -59,9 +60,14 @@ def _features(vllm_config: Any, config: Config, hooks: Hooks) -> dict[str, objec
     parallel, device = vllm_config.parallel_config, vllm_config.device_config.device_type
     attention, is_old = vllm_config.attention_config, not hooks.is_current
     block_size = cache.block_size if cache.user_specified_block_size else PAGE_SIZE
+    dtypes = ("auto", str(model.dtype).removeprefix("torch."), *FP8)
     return {
         f"the device {device}": device not in ("cpu", "cuda"),
         "CUDA in this build, which had no nvcc": device == "cuda" and not extension.has_cuda(),
+        "the CPU model runner that needs no Triton": getattr(
+            current_platform, "uses_standalone_cpu_model_runner", None
+        )
+        and current_platform.uses_standalone_cpu_model_runner(),
         f"MLA on vLLM {vllm.__version__}": model.use_mla and is_old,
         f"linear or Mamba layers on vLLM {vllm.__version__}": model.is_hybrid and is_old,
         "models without attention": model.is_attention_free,
@@ -79,15 +85,15 @@ def _features(vllm_config: Any, config: Config, hooks: Hooks) -> dict[str, objec
         "a window that keeps the prompt in view": model.rswa_window,
         "skip_tokenizer_init": model.skip_tokenizer_init and config.budget is not None,
         "prompt_budget": config.prompt_budget,
-        "sleep mode": model.enable_sleep_mode,
         "speculative decoding": vllm_config.speculative_config,
-        "KV connectors": vllm_config.kv_transfer_config,
+        **refused_uses(vllm_config),
         "kv_sharing_fast_prefill": cache.kv_sharing_fast_prefill,
         "another attention backend for full attention": {"full_attention", "mla_attention"}
         & set(attention.backend_per_kind or ()),
-        f"kv_cache_dtype={cache.cache_dtype}": cache.cache_dtype not in ("auto", *FP8),
+        f"kv_cache_dtype={cache.cache_dtype}": cache.cache_dtype not in dtypes,
         f"block_size={block_size}: it needs {PAGE_SIZE}": block_size != PAGE_SIZE,
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        f"pipeline parallelism on vLLM {vllm.__version__}": parallel.pipeline_parallel_size > 1
+        and is_old,
         "context parallelism": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
         "the first Ray executor": parallel.distributed_executor_backend == "ray"

@@ -29,4 +29,5 @@ def _attach(worker: Any, listener: Listener) -> None:
 
 
 _resumed = attrgetter("scheduled_cached_reqs.resumed_req_ids")
-HOOKS = Hooks(_attach, _resumed, "get_kv_cache_spec", is_current=False)
+_NEEDS = {"vllm.v1.worker.gpu_worker:Worker": "get_kv_cache_spec execute_model(scheduler_output)"}
+HOOKS = Hooks(_attach, _resumed, _NEEDS, is_current=False)

@@ -1,128 +1,104 @@
-"""Hooks one worker: tells the serving state which requests and tokens each step has."""
+"""What we add to vLLM's worker: our layers, their memory, and a plan for each step."""
 
 from __future__ import annotations
 
-import time
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.distributed import get_tp_group
-from vllm.logger import init_logger
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from sfi_cuda import ops
 from sfi_cuda._core.boundaries import boundary_table
 from sfi_cuda._core.layout import padded
-from sfi_cuda._core.stats import Stats
 from sfi_cuda._native import device as _device
 from sfi_cuda._selftest.check import check_once
-from sfi_cuda._serving.batch import Batch, Step
-from sfi_cuda._serving.requests import Entry, Requests
+from sfi_cuda._serving.requests import Requests
 from sfi_cuda._serving.sizes import LayerShape, Sizes
-from sfi_cuda.integrations.vllm._hooks import Hooks, Scheduled, wrap
+from sfi_cuda.integrations.vllm._connectors import declare_layout
 from sfi_cuda.integrations.vllm._layers import choosing_backends, our_layers, shape_of
-from sfi_cuda.integrations.vllm._support import config_of, slots_of
+from sfi_cuda.integrations.vllm._planner import Planner
+from sfi_cuda.integrations.vllm._report import Report, logger
+from sfi_cuda.integrations.vllm._support import check, config_of, refuse, slots_of
+from sfi_cuda.integrations.vllm._versions import find_hooks
 
-logger = init_logger("vllm.sfi_cuda")
-_LOG_SECONDS = 10
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker as _Stock
+else:
+    _Stock = object
+
 _NO_BOUNDARIES = torch.zeros(1, dtype=torch.bool, device="cpu")
 
 
-class Attachment:
-    state: Requests
+@cache
+def __getattr__(name: str) -> type:
+    """`a/b/Worker` is the class `a.b.Worker` with our methods. It may be the user's own."""
+    if "/" not in name:
+        raise AttributeError(name)
+    stock = resolve_obj_by_qualname(name.replace("/", "."))
+    return type(stock.__name__, (SfiWorker, stock), {})
 
-    def __init__(self, worker: Any, hooks: Hooks) -> None:
-        self._worker, self._hooks, self._vllm = worker, hooks, worker.vllm_config
-        self._config = config_of(self._vllm)
-        self._scheduled: Scheduled | None = None
-        self._step: Step | None = None
-        self._fault: ValueError | None = None
-        self._profiled_scratch, self._slots = 0, 0
-        self._logged, self._next_log = Stats(), 0.0
-        worker.sfi_stats = self._stats
-        wrap(worker, "load_model", self._load_model)
-        wrap(worker, hooks.cache_specs, self._with_config)
-        wrap(worker, "determine_available_memory", self._available_memory)
-        wrap(worker, "initialize_from_config", self._allocate)
-        wrap(worker, "compile_or_warm_up_model", self._warm_up)
-        wrap(worker, "execute_model", self._execute)
-        hooks.attach(worker, self)
 
-    def scheduled(self, step: Scheduled) -> None:
-        self._scheduled = step
+class SfiWorker(_Stock):
+    def init_device(self) -> None:
+        check(self.vllm_config)  # Another machine may have another vLLM.
+        super().init_device()
+        self._sfi_config, self._hooks = config_of(self.vllm_config), find_hooks()
+        self._planner = Planner()
+        self._hooks.attach(self, self._planner)
 
-    def fits_graph(self, rows: int, longest: int) -> bool:
-        return longest <= self.state.sizes.widest(rows)
-
-    def plan(self, common: Any) -> Batch | None:
-        if self._scheduled is None:
-            return None
-        if self._step is None:
-            (names, ends, ids, graph_rows), admit = self._scheduled, self.state.admit
-            # Without speculation the host's bound is the length itself.
-            starts = common.query_start_loc_cpu.tolist()
-            lengths = common.seq_lens_cpu_upper_bound.tolist()
-            entries = [
-                Entry(admit(name, ends[b]), b, starts[b], starts[b + 1] - starts[b], lengths[b])
-                for b, name in enumerate(names)
-            ]
-            self._step = Step(self.state, entries, common.block_table_tensor, ids)
-            if graph_rows is not None and not self._step.fits_graph(graph_rows):
-                raise RuntimeError("vLLM chose a full CUDA graph that does not hold this step")
-        return Batch(self.state, self._step, common.block_table_tensor)
-
-    def plan_graph(self, common: Any) -> Batch:
-        """For a capture, and for the replay of a data-parallel rank that has no request."""
-        return Batch.for_graph(self.state, common.block_table_tensor)
-
-    def take_scratch(self) -> None:
-        """On CUDA, vLLM sizes the cache by the peak of a dummy run. So that run takes ours."""
-        torch.empty(self._profiled_scratch, dtype=torch.uint8, device=self._worker.device)
-
-    def _with_config(self, stock: Any) -> Any:
-        with set_current_vllm_config(self._vllm):
-            return stock()
-
-    def _load_model(self, stock: Any, *args: Any, **kwargs: Any) -> None:
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
         with choosing_backends(self._hooks):
-            stock(*args, **kwargs)
-        layers = our_layers(self._vllm)
+            super().load_model(*args, **kwargs)
+        layers, stages = our_layers(self.vllm_config), get_pp_group()
+        self._first_stage = _least(stages.rank_in_group if layers else stages.world_size)
+        if self._first_stage == stages.world_size:
+            refuse("a model with no full-attention layer")
         shapes = tuple(self._adopt(layer, name, list(layers)) for name, layer in layers.items())
-        scheduler, context = self._vllm.scheduler_config, self._vllm.model_config.max_model_len
+        scheduler, context = self.scheduler_config, self.model_config.max_model_len
         limits = (scheduler.max_num_seqs, context, scheduler.max_num_batched_tokens)
-        self._sizes = Sizes(self._config, shapes, self._worker.device, *limits)
+        self._sizes = Sizes(self._sfi_config, shapes, self.device, *limits)
 
     def _adopt(self, layer: Any, name: str, names: list[str]) -> LayerShape:
-        shape, impl = shape_of(layer, names, self._vllm, self._config), layer.impl
-        impl.number, impl.planner, impl.flash = names.index(name), self, None
-        impl.layer, heads, device = layer, shape.heads, self._worker.device
-        if device.type == "cuda":
+        shape, impl = shape_of(layer, names, self.vllm_config, self._sfi_config), layer.impl
+        impl.number, impl.planner, impl.flash = names.index(name), self._planner, None
+        impl.layer, heads = layer, shape.heads
+        if self.device.type == "cuda":
             from sfi_cuda.integrations.vllm._flash import flash_for
 
-            check_once(device, heads.dtype, padded(heads.dim), heads.v_dim, heads.is_fp8)
-            with set_current_vllm_config(self._vllm):
+            check_once(self.device, heads.dtype, padded(heads.dim), heads.v_dim, heads.is_fp8)
+            with set_current_vllm_config(self.vllm_config):
                 has_sinks = getattr(impl, "sinks", None) is not None
-                impl.flash = flash_for(shape._replace(source=None), has_sinks, device)
+                impl.flash = flash_for(shape, has_sinks, self.device)
         return shape._replace(has_flash=impl.flash is not None)
 
-    def _available_memory(self, stock: Any) -> int:
-        sizes, is_cuda = self._sizes, self._worker.device.type == "cuda"
-        # vLLM captures a few graphs here to measure them, and then throws them away.
-        self.state = Requests(sizes, int(sizes.selects), _NO_BOUNDARIES)
-        self._profiled_scratch = sizes.scratch_bytes() * is_cuda
-        available: int = stock()
-        self._profiled_scratch = 0
-        del self.state
+    def get_kv_cache_layer_configs(self) -> Any:
+        with set_current_vllm_config(self.vllm_config):
+            return super().get_kv_cache_layer_configs()
 
-        wanted = (slots_of(self._vllm) or sizes.slots_for(available)) * sizes.selects
-        slots = torch.tensor(min(wanted, sizes.rows), device="cpu")
-        torch.distributed.all_reduce(
-            slots, torch.distributed.ReduceOp.MIN, get_tp_group().cpu_group
+    def get_kv_cache_spec(self) -> Any:
+        """vLLM 0.32's name for it."""
+        with set_current_vllm_config(self.vllm_config):
+            return super().get_kv_cache_spec()
+
+    def determine_available_memory(self) -> int:
+        sizes, is_cuda = self._sizes, self.device.type == "cuda"
+        # vLLM captures a few graphs here to measure them, and then throws them away.
+        self._planner.state = Requests(sizes, int(sizes.selects), _NO_BOUNDARIES)
+        self._planner.scratch_bytes = sizes.scratch_bytes() * is_cuda
+        available: int = super().determine_available_memory()
+        del self._planner.state
+
+        shares_pages = bool(self.cache_config.enable_prefix_caching)
+        wanted = slots_of(self.vllm_config) or sizes.slots_for(available, shares_pages)
+        # With equally many slots, all workers give them to the same requests.
+        self._slots = (
+            _least(min(wanted, sizes.rows) if sizes.selects else sizes.rows) * sizes.selects
         )
-        self._slots = int(slots)
         reserve = sizes.held_bytes(self._slots) + sizes.scratch_bytes() * (not is_cuda)
-        if reserve >= available:
+        if reserve and reserve >= available:
             raise ValueError(
                 f"sfi_cuda needs {reserve >> 20} MiB for {self._slots} slots, but the KV cache has "
                 f"{available >> 20} MiB in all: lower slots or max_num_seqs, or give it more"
@@ -130,74 +106,75 @@ class Attachment:
         logger.info(
             "Slow-Fast Inference is on in %d layers, with %s, %d slots and %d MiB: %s",
             *(len(sizes.layers), _device.describe(sizes.device), self._slots, reserve >> 20),
-            self._config,
+            sizes.config,
         )
         return available - reserve
 
-    def _allocate(self, stock: Any, *args: Any, **kwargs: Any) -> None:
-        model, boundaries = self._vllm.model_config, _NO_BOUNDARIES
-        if self._config.budget is not None:
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        model, boundaries = self.model_config, _NO_BOUNDARIES
+        if self._sfi_config.budget is not None:
             boundaries = boundary_table(cached_tokenizer_from_config(model), model.get_vocab_size())
-        self.state = Requests(self._sizes, self._slots, boundaries)
-        stock(*args, **kwargs)
+        self._planner.state = Requests(self._sizes, self._slots, boundaries)
+        is_first = get_pp_group().rank_in_group == self._first_stage
+        self._report = Report(self._planner.state, is_first and get_tp_group().is_first_rank)
+        super().initialize_from_config(kv_cache_config)
 
-    def _warm_up(self, stock: Any) -> Any:
-        result = stock()  # the V2 runner runs requests of its own here
-        self.state.begin_serving()
+    def compile_or_warm_up_model(self) -> Any:
+        result = super().compile_or_warm_up_model()
+        self._planner.begin_serving()
         return result
 
-    def _execute(self, stock: Any, scheduled: Any) -> Any:
-        if self._fault is not None:
-            raise self._fault
+    def get_kv_connector_handshake_metadata(self) -> Any:
+        declare_layout(self.vllm_config, self._sfi_config)
+        return super().get_kv_connector_handshake_metadata()
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        step, state, report = scheduler_output, self._planner.state, self._report
+        if report.fault is not None:
+            raise report.fault
+        was_busy = bool(state.running)
         # A request that is admitted again has lost its blocks, or has a longer prompt.
-        state, was_busy = self.state, bool(self.state.running)
-        for name in scheduled.preempted_req_ids or ():
-            if self._worker.rank == 0:
+        for name in step.preempted_req_ids or ():
+            if report.writes_log:
                 logger.info("Request %s was preempted: it will select its tokens anew", name)
             state.release([name])
-        state.release(scheduled.finished_req_ids)
-        state.release(request.req_id for request in scheduled.scheduled_new_reqs)
-        state.release(self._hooks.resumed(scheduled))
-        try:
-            result = stock(scheduled)
-            has_prompt = self._step is not None and self._step.prompts is not None
-        except BaseException:
-            state.release(self._scheduled.names if self._scheduled else ())
-            raise
-        finally:
-            self._scheduled = self._step = None
+        state.release(step.finished_req_ids)
+        state.release(request.req_id for request in step.scheduled_new_reqs)
+        state.release(self._hooks.resumed(step))
+        with self._planner.step(step.total_num_scheduled_tokens > 0):
+            result = super().execute_model(step)
         is_done = was_busy and not state.running
-        if is_done or (has_prompt and time.monotonic() > self._next_log):
-            self._log(always=is_done)
+        if is_done or self._planner.has_read_prompt:
+            report.log(always=is_done)
         return result
 
-    def _stats(self) -> dict[str, Any]:
-        try:
-            ops.check_faults()
-        except ValueError as fault:  # Raised here, it would end only the server's logging.
-            self._fault = fault
-        state = self.state
-        *_, bytes_read, dense_bytes = state.tally.sums.tolist()
-        stats = state.tally.stats()
-        names = ("slow_steps", "fast_steps", "dense_steps", "kv_read_fraction")
-        return {name: getattr(stats, name) for name in names} | {
-            "requests": len(state.running),
-            "slotless_steps": state.slotless_steps,
-            "bytes_read": bytes_read,
-            "dense_bytes": dense_bytes,
-        }
+    def execute_dummy_batch(self) -> None:
+        with self._planner.dummy():
+            super().execute_dummy_batch()
 
-    def _log(self, always: bool) -> None:
-        """It waits for the device, so a decode step never calls it."""
-        self._next_log = time.monotonic() + _LOG_SECONDS
-        ops.check_faults()
-        stats = self.state.tally.stats()
-        steps = max(stats.slow_steps + stats.fast_steps + stats.dense_steps, 1)
-        if self._worker.rank == 0 and (always or stats != self._logged):
-            logger.info(
-                "SFI since the start: %.1f%% fast steps, %.1f%% slow, %.1f%% of the cache read; "
-                "%d requests hold state",
-                *(100 * x for x in (stats.fast_steps / steps, stats.slow_steps / steps)),
-                *(100 * stats.kv_read_fraction, len(self.state.running)),
-            )
-        self._logged = stats
+    def probe_forward(self) -> Any:
+        with self._planner.dummy():
+            return super().probe_forward()
+
+    def wake_up(self, *args: Any, **kwargs: Any) -> None:
+        self._planner.state.forget()
+        super().wake_up(*args, **kwargs)
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        self._planner.state.forget()
+        super().reload_weights(*args, **kwargs)
+
+    def finish_weight_update(self) -> None:
+        self._planner.state.forget()
+        super().finish_weight_update()
+
+    def sfi_stats(self) -> dict[str, Any]:
+        return self._report.counts()
+
+
+def _least(own: int) -> int:
+    """Of all the engine's workers."""
+    value = torch.tensor(own, device="cpu")
+    for group in (get_tp_group(), get_pp_group()):
+        torch.distributed.all_reduce(value, torch.distributed.ReduceOp.MIN, group.cpu_group)
+    return int(value)
