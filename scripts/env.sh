@@ -2,6 +2,7 @@
 # it. $1 names the extras to install. Everything that it prints goes to standard error.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+unset PYTHONDONTWRITEBYTECODE # With it, each process of a test would compile all of vLLM again.
 
 has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 

@@ -67,9 +67,9 @@ class Server:
 
         wait_for(is_ready, self.log)
 
-    def metrics(self):
+    def metrics(self, prefix="sfi_cuda:"):
         with urllib.request.urlopen(str(self.client.base_url.join("/metrics"))) as page:
-            found = re.findall(r"^sfi_cuda:(\S+) (\S+)$", page.read().decode(), re.MULTILINE)
+            found = re.findall(rf"^{prefix}(\S+) (\S+)$", page.read().decode(), re.MULTILINE)
         return {name: float(value) for name, value in found}
 
     def complete(self, prompt, count, headers=None, stream=False, **body):

@@ -26,7 +26,7 @@ def test_a_later_version_warns_or_is_refused_with_what_it_lacks(monkeypatch):
     with pytest.warns(UserWarning, match=r"0\.40\.1 has all that it relies on"):
         configure({})
     monkeypatch.delattr(GPUModelRunner, "prepare_inputs")
-    with pytest.raises(ValueError, match=r"which lacks \S*GPUModelRunner\.prepare_inputs:"):
+    with pytest.raises(ValueError, match=r"which lacks \S*GPUModelRunner\.prepare_inputs\("):
         configure({})
 
 

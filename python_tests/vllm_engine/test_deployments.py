@@ -55,7 +55,8 @@ def test_two_stages_on_two_nodes_one_of_which_is_killed(model, tmp_path):
 def test_metrics_count_all_data_parallel_engines(model, tmp_path):
     path, expected = model
     options = ("-dp", "2", "--api-server-count", "1", "--data-parallel-address", "127.0.0.1")
-    with Server(tmp_path, path, SETTINGS, *options) as server:
+    one_node = {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}
+    with Server(tmp_path, path, SETTINGS, *options, **one_node) as server:
         server.wait_until_ready()
         for rank in "01":
             answers = [server.complete(x, COUNT, {"X-data-parallel-rank": rank}) for x in PROMPTS]
@@ -71,12 +72,15 @@ def test_separate_prefill_over_nixl(model, tmp_path):
         channel = {"HOST": "127.0.0.1", "PORT": str(free_port())}
         environment = {f"VLLM_NIXL_SIDE_CHANNEL_{name}": x for name, x in channel.items()}
         environment |= {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}
-        options = ("--kv-transfer-config", transfer, "--enable-prompt-tokens-details")
+        options = ("--kv-transfer-config", transfer)
         return stack.enter_context(Server(tmp_path, path, settings, *options, **environment))
 
     def prefilled(prompt):
         answer = producer.complete(prompt, 1, kv_transfer_params={"do_remote_decode": True})
         return {"kv_transfer_params": answer.kv_transfer_params}
+
+    def loaded_tokens():
+        return sum(consumer.metrics("vllm:external_prefix_cache_hits_total").values())
 
     with ExitStack() as stack:
         producer, consumer = start("kv_producer", SETTINGS), start("kv_consumer", SETTINGS)
@@ -87,10 +91,11 @@ def test_separate_prefill_over_nixl(model, tmp_path):
         # The first transfer waits for its handshake, so this is cancelled before it has ended.
         for prompt in random_prompts(500, 499, 498):
             consumer.complete(prompt, 1, stream=True, **prefilled(prompt)).close()
+        consumer.complete([5], 1)
+        before = loaded_tokens()
         answers = [consumer.complete(x, COUNT, **prefilled(x)) for x in PROMPTS]
         assert_equal(map(run_of, answers), expected)
-        for prompt, answer in zip(PROMPTS, answers, strict=True):
-            assert answer.usage.prompt_tokens_details.cached_tokens >= len(prompt) - 1
+        assert loaded_tokens() - before >= sum(map(len, PROMPTS)) - 2
         assert_fast_steps(consumer, expected[1]["fast"])
 
         with pytest.raises(openai.InternalServerError):

@@ -90,9 +90,9 @@ def test_two_stages_give_one_stages_tokens(engines, tmp_path, width):
 @pytest.mark.deployment
 @needs(2)
 def test_a_stage_without_full_attention(tmp_path):
-    kinds = ["sliding_attention"] * 2 + ["full_attention"] * 2
-    path = small_models.save(tmp_path, "gpt_oss", layer_types=kinds)
-    (result,) = run(tmp_path, job(path, SETTINGS, [PROMPTS], COUNT, pipeline_parallel_size=2))
+    path = small_models.save(tmp_path, "gpt_oss")
+    stages = job(path, SETTINGS, [PROMPTS], COUNT, pipeline_parallel_size=2)
+    (result,) = run(tmp_path, stages, VLLM_PP_LAYER_PARTITION="1,3")
     assert_equal(runs_of(result), patched(path, SETTINGS, PROMPTS, COUNT))
     assert [x["fast_steps"] > 0 for x in result["stats"]] == [False, True]
 

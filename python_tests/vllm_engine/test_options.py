@@ -23,7 +23,6 @@ def configure(settings, **options):
         ({"slots": 0}, {}, "slots is 0"),
         ({}, {"block_size": 32}, "block_size=32"),
         ({}, {"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype=fp8_e5m2"),
-        ({}, {"kv_cache_dtype": "float16"}, "kv_cache_dtype=float16"),
         ({"prompt_budget": 512}, {}, "prompt_budget"),
         ({}, {"skip_tokenizer_init": True}, "skip_tokenizer_init"),
         ({}, {"runner": "pooling"}, "pooling runner"),

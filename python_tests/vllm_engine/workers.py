@@ -1,8 +1,11 @@
-"""Gives a worker on the CPU what only CUDA's has: its default start-up, sleep, and offloading."""
+"""Gives a worker on the CPU what only CUDA's has: its default start-up, sleep and offloading."""
 
 import ctypes
+from unittest import mock
 
 import numpy as np
+import torch
+from vllm.model_executor.layers import utils, vocab_parallel_embedding
 from vllm.platforms import PlatformEnum
 from vllm.v1.kv_offload.cpu.engines.base import CopyBatch
 from vllm.v1.kv_offload.cpu.platforms.base import DeviceRuntime, RuntimeCapabilities
@@ -12,6 +15,18 @@ from vllm.v1.worker.gpu.warmup import preserve_serving_state, run_kv_cache_sizin
 
 
 class LikeCuda(CPUWorker):
+    def load_model(self, **options):
+        """The CPU would repack the weights, and then could not reload them."""
+
+        def plain(layer, **others):
+            layer.cpu_linear = torch.nn.functional.linear
+
+        with (
+            mock.patch.object(utils, "dispatch_cpu_unquantized_gemm", plain),
+            mock.patch.object(vocab_parallel_embedding, "dispatch_cpu_unquantized_gemm", plain),
+        ):
+            super().load_model(**options)
+
     def compile_or_warm_up_model(self):
         with preserve_serving_state(self.model_runner):
             run_kv_cache_sizing_warmup(self.model_runner, self.execute_model, self.sample_tokens)
