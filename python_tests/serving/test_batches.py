@@ -31,7 +31,7 @@ from sfi_cuda._serving.tokens import Tokens
 CPU = torch.device("cpu")
 CONFIG = Config(**SMALL, pack=False)
 LAYERS = (PLAIN, PLAIN, PLAIN._replace(source=0))
-FP8 = [PLAIN._replace(heads=PLAIN.heads._replace(is_fp8=True))] * 2
+FP8 = [PLAIN._replace(heads=PLAIN.heads._replace(is_fp8=True), name=f"layer {n}") for n in "01"]
 UNEVEN = (PLAIN, LayerShape(3, HeadShape(1, 40, torch.float32, v_head_dim=24)))
 
 

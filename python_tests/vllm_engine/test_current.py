@@ -59,6 +59,14 @@ def test_connectors_that_could_mix_layouts_are_refused(connector, extra, message
         configure({}, kv_transfer_config=transfer)
 
 
+def test_fp8_keeps_room_for_the_requests_that_the_scheduler_admits():
+    limits = {"max_num_seqs": 1024, "max_num_batched_tokens": 1024, "max_num_active_seqs": 512}
+    config = configure(None, additional_config={}, **limits)
+    config.additional_config = {"sfi_cuda": {"cache_dtype": "fp8"}}
+    turn_on(config, has_own_limit=False)
+    assert config.scheduler_config.max_num_seqs == 512
+
+
 def test_the_runner_without_triton_is_refused():
     config = configure({})
     with (

@@ -50,8 +50,8 @@ class Step:
         counted, scaled = keys.new_ones(1, len(keys)).bool(), q * tokens.options.scale
         if has_huge_channels(one_row(keys), counted, layer.shape.v_dim, one_row(scaled)):
             raise ValueError(
-                f"the keys of full-attention layer {layer.number} have huge channels, which fp8 "
-                "rounds too coarsely: serve this model without an fp8 cache"
+                f"the keys of {self.state.sizes.layers[layer.number].name} have huge channels, which "
+                "fp8 rounds too coarsely: serve this model, or this layer, without an fp8 cache"
             )
         if len(keys) >= _JUDGED:
             del self.state.unjudged[layer.number]

@@ -32,6 +32,8 @@ class LayerShape(NamedTuple):
     """For MLA: the channels of a prompt's keys."""
     has_flash: bool = False
     """Whether the engine's kernel reads its prompts."""
+    name: str = ""
+    """The engine's."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,8 @@ class Sizes:
         repeats_keys = self.device.type == "cuda" and (shape.dtype.itemsize == 4 or dim > 256)
         heads = shape.kv_heads + layer.q_heads * (repeats_keys or shape.v_dim is not None)
         tokens, slab = min(self.chunk, self.context), min(self.context, SLAB_TOKENS)
+        if layer.has_flash:  # It takes all of a step's chunks together.
+            tokens, slab = self.chunk, SLAB_TOKENS
         tile = min(tokens, TILE_QUERIES) * min(self.context, TILE_KEYS) * layer.has_softcap
         width = 4 if shape.is_fp8 else shape.dtype.itemsize
         return 4 * slab * heads * dim * width + 16 * layer.q_heads * (tokens * dim + tile)

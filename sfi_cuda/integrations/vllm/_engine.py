@@ -21,8 +21,7 @@ def turn_on(vllm_config: Any, has_own_limit: bool) -> None:
     parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
     parallel.worker_cls = f"{__package__}._worker.{parallel.worker_cls.replace('.', '/')}"
     is_fp8 = vllm_config.cache_config.cache_dtype in FP8 or config_of(vllm_config).cache_dtype
-    if is_fp8 and not has_own_limit and scheduler.max_num_seqs > _FP8_REQUESTS:
-        logger.info(
-            "With fp8 each request keeps its latest keys: max_num_seqs is %d", _FP8_REQUESTS
-        )
-        scheduler.max_num_seqs = _FP8_REQUESTS
+    limit = max(_FP8_REQUESTS, getattr(scheduler, "max_num_active_seqs", None) or 0)
+    if is_fp8 and not has_own_limit and scheduler.max_num_seqs > limit:
+        logger.info("With fp8 each request keeps its latest keys: max_num_seqs is %d", limit)
+        scheduler.max_num_seqs = limit

@@ -72,7 +72,7 @@ class SfiWorker(_Stock):
             with set_current_vllm_config(self.vllm_config):
                 has_sinks = getattr(impl, "sinks", None) is not None
                 impl.flash = flash_for(shape, has_sinks, self.device)
-        return shape._replace(has_flash=impl.flash is not None)
+        return shape._replace(has_flash=impl.flash is not None, name=name)
 
     def get_kv_cache_layer_configs(self) -> Any:
         with set_current_vllm_config(self.vllm_config):
@@ -90,6 +90,8 @@ class SfiWorker(_Stock):
         self._planner.scratch_bytes = sizes.scratch_bytes() * is_cuda
         available: int = super().determine_available_memory()
         del self._planner.state
+        if is_cuda and not self.cache_config.kv_cache_memory_bytes:  # Its profile has counted them.
+            available += sizes.held_bytes(int(sizes.selects))
 
         shares_pages = bool(self.cache_config.enable_prefix_caching)
         wanted = slots_of(self.vllm_config) or sizes.slots_for(available, shares_pages)
@@ -104,9 +106,10 @@ class SfiWorker(_Stock):
                 f"{available >> 20} MiB in all: lower slots or max_num_seqs, or give it more"
             )
         logger.info(
-            "Slow-Fast Inference is on in %d layers, with %s, %d slots and %d MiB: %s",
+            "Slow-Fast Inference is on in %d layers, with %s, %d slots and %d MiB, "
+            "and at most %d rows in a graph that selects: %s",
             *(len(sizes.layers), _device.describe(sizes.device), self._slots, reserve >> 20),
-            sizes.config,
+            *(sizes.launch_rows, sizes.config),
         )
         return available - reserve
 
@@ -148,9 +151,9 @@ class SfiWorker(_Stock):
             report.log(always=is_done)
         return result
 
-    def execute_dummy_batch(self) -> None:
+    def execute_dummy_batch(self) -> Any:
         with self._planner.dummy():
-            super().execute_dummy_batch()
+            return super().execute_dummy_batch()
 
     def probe_forward(self) -> Any:
         with self._planner.dummy():
