@@ -49,9 +49,10 @@ class Step:
         keys, q = torch.cat(seen), tokens.absorbed(tokens.q[places[-_JUDGED:]])
         counted, scaled = keys.new_ones(1, len(keys)).bool(), q * tokens.options.scale
         if has_huge_channels(one_row(keys), counted, layer.shape.v_dim, one_row(scaled)):
+            name = self.state.sizes.layers[layer.number].name
             raise ValueError(
-                f"the keys of {self.state.sizes.layers[layer.number].name} have huge channels, which "
-                "fp8 rounds too coarsely: serve this model, or this layer, without an fp8 cache"
+                f"the keys of {name} have huge channels, which fp8 rounds too coarsely: "
+                "serve this model, or this layer, without an fp8 cache"
             )
         if len(keys) >= _JUDGED:
             del self.state.unjudged[layer.number]
