@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from backends import BACKENDS, CUDA_BACKENDS
@@ -29,3 +31,14 @@ def backend(request):
 def cuda(request):
     with request.param.active():
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _leave_a_broken_context(request):
+    """After an illegal access every CUDA call fails, so a worker ends, and xdist starts another."""
+    yield
+    if request.node.get_closest_marker("gpu") and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)

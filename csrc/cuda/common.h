@@ -97,6 +97,10 @@ SFI_DEVICE float checked_scale(const sfi_tensor& scales, const sfi_tensor& block
 // e^x on the special function unit.
 SFI_DEVICE float fast_exp(float x) { return exp2f(x * 1.44269504f); }
 
+SFI_DEVICE void add_scaled(float4& sum, float weight, float4 x) {
+  sum = {sum.x + weight * x.x, sum.y + weight * x.y, sum.z + weight * x.z, sum.w + weight * x.w};
+}
+
 // Combines the `Width` neighbouring lanes; each of them gets the result.
 template <int Width = kWarp, class T, class Op>
 SFI_DEVICE T warp_reduce(T value, Op op) {

@@ -19,7 +19,16 @@
 
 namespace sfi::cuda::hw {
 
+#ifdef SFI_LOOPS_OVER_TASKS
+// Or the compiler would keep all that each kind of task derives from it, and run out of registers.
+SFI_DEVICE int thread() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+#else
 SFI_DEVICE int thread() { return threadIdx.x; }
+#endif
 SFI_DEVICE int block() { return blockIdx.x; }
 SFI_DEVICE int blocks() { return gridDim.x; }
 
@@ -47,6 +56,12 @@ SFI_DEVICE void atomic_or(int32_t* to, int32_t value) { atomicOr(to, value); }
 
 // Adds 1, and returns what was there.
 SFI_DEVICE int32_t take_ticket(int32_t* counter) { return atomicAdd(counter, 1); }
+
+// Returns when the counter has reached `count`. Hazard: only blocks that have started may be
+// awaited.
+SFI_DEVICE void wait_until(const int32_t* counter, int32_t count) {
+  while (*static_cast<const volatile int32_t*>(counter) < count) __nanosleep(32);
+}
 
 // Orders this thread's accesses before it and after it, for the whole device.
 SFI_DEVICE void fence() { __threadfence(); }
@@ -76,12 +91,17 @@ SFI_DEVICE uint32_t multiply_bf16(uint32_t a, uint32_t b) {
 
 SFI_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
 
-// Starts a copy to shared memory. If not `valid`, it reads nothing and writes zeros.
+// Starts a copy to shared memory. If not `valid`, it reads nothing and writes zeros. CuTe's atoms
+// would add a hint to fetch 128 bytes, where a gather of fp8 scales needs one sector of 32.
 SFI_DEVICE void copy_async(uint4* to, const uint4* from, bool valid) {
-  cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*from, *to, valid);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(cute::cast_smem_ptr_to_uint(to)), "l"(from), "r"(valid ? 16 : 0));
 }
 SFI_DEVICE void copy_async(float* to, const float* from, bool valid) {
-  cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>::copy(*from, *to, valid);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :
+               : "r"(cute::cast_smem_ptr_to_uint(to)), "l"(from), "r"(valid ? 4 : 0));
 }
 SFI_DEVICE void commit_copies() { cute::cp_async_fence(); }
 

@@ -2,7 +2,10 @@
 #pragma once
 
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 #include <nvtx3/nvToolsExt.h>
+
+#include <type_traits>
 
 #include "common/error.h"
 #include "sfi/sfi.h"
@@ -38,29 +41,52 @@ struct Chip {
         shared_bytes(attribute_of(context, cudaDevAttrMaxSharedMemoryPerMultiprocessor)) {}
 };
 
+// A function of the driver, which the runtime has loaded. It gives 0 for success.
+template <class Argument>
+int call_driver(const char* name, Argument argument) {
+  static void* const driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  const auto function = reinterpret_cast<int (*)(Argument)>(driver ? dlsym(driver, name) : nullptr);
+  return function ? function(argument) : -1;
+}
+
 // Makes the context's device current and opens an NVTX range, for as long as it lives.
+//
+// It brings back the thread's CUDA context, which may be none. A new thread reports device 0, so
+// bringing back the device would create a context there, with hundreds of MB.
 class Scope {
  public:
-  Scope(const sfi_context& context, const char* name) : device_(context.device) {
+  Scope(const sfi_context& context, const char* name) {
     require_ampere(context);  // Every launch has a scope. It would only say "no kernel image".
-    check(cudaGetDevice(&previous_), "cudaGetDevice");
-    if (previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
+    int current;
+    check(cudaGetDevice(&current), "cudaGetDevice");
+    if ((switches_ = current != context.device)) {
+      if (call_driver("cuCtxGetCurrent", &previous_))
+        fail(SFI_DEVICE_ERROR, "cuCtxGetCurrent failed");
+      check(cudaSetDevice(context.device), "cudaSetDevice");
+    }
     nvtxRangePushA(name);
   }
   Scope(const Scope&) = delete;
   ~Scope() {
     nvtxRangePop();
-    if (previous_ != device_) cudaSetDevice(previous_);
+    if (switches_) call_driver("cuCtxSetCurrent", previous_);
   }
 
  private:
-  int device_, previous_ = 0;
+  bool switches_;
+  void* previous_ = nullptr;
 };
 
+// A `run` that returns true is called again. It keeps nothing from one call to the next.
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResident)
     sfi_kernel(const __grid_constant__ typename Kernel::Params params) {
-  Kernel::run(params);
+  if constexpr (std::is_void_v<decltype(Kernel::run(params))>) {
+    Kernel::run(params);
+  } else {
+    while (Kernel::run(params)) {
+    }
+  }
 }
 
 template <class Kernel>

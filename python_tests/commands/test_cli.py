@@ -1,16 +1,20 @@
 import codecs
 import io
+import itertools
 import re
 import zipfile
 from pydoc_data.topics import topics
+from unittest import mock
 
 import matplotlib
 import pytest
+import torch
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
 from sfi_cuda import ops
 from sfi_cuda._native import kernels
+from sfi_cuda._selftest.workload import Heads
 from sfi_cuda._tools.cli import check, main
 from sfi_cuda._tools.documents import read_document
 
@@ -153,16 +157,51 @@ def test_generate_and_compare(tmp_path, capsys):
 
 def test_check_passes_and_can_fail(capsys, monkeypatch):
     monkeypatch.setattr(check, "_TOKENS", 1024)
+    monkeypatch.setattr(check, "_HEADS", {64: None, 288: 256})
+    monkeypatch.setattr(check, "_CONTEXTS", [2560])
     assert main(["check", "--device", "cpu"]) == 0
-    assert capsys.readouterr().out.count(" ok ") == 46
+    out = capsys.readouterr().out
+    assert out.count(" ok ") == 46
+    assert re.search(r"layer_step:scouted +bfloat16 +ok +\S+ +\d+ +\S+\n", out)
+    assert re.search("use (dense_until=2560|budget=None)", out)
 
     right = ops.topk_blocks
     monkeypatch.setattr(ops, "topk_blocks", lambda *args: right(*args).flip(2))
     linear = kernels._linear
     monkeypatch.setattr(kernels, "_linear", lambda *args: 1.1 * linear(*args))
-    monkeypatch.setattr("sfi_cuda._selftest.check._scouted_step_error", lambda *_: 2.0)
     assert main(["check", "--device", "cpu"]) == 1
-    assert capsys.readouterr().out.count("WRONG") == 9
+    assert capsys.readouterr().out.count("WRONG") == 6
+
+
+def test_each_comparison_can_fail_check(capsys, monkeypatch):
+    cpu = torch.device("cpu")
+    names = [*check.errors(cpu, torch.float32, 64, [200, 72]), "layer_step:fp8", "linear"]
+    monkeypatch.setattr(check, "_TOKENS", 512)
+    monkeypatch.setattr(check, "timer", lambda *_: lambda: 1.0)
+    for wrong, error in zip(names, itertools.cycle([1.01, torch.inf, torch.nan])):
+        errors = dict.fromkeys(names, 0.5) | {wrong: error}
+        # Only the last head is wrong.
+        monkeypatch.setattr(
+            check,
+            "errors",
+            lambda *a, e=errors: {x: e[x] if a[2] == 576 else 0.5 for x in names[:-2]},
+        )
+        monkeypatch.setattr(check, "fp8_error", lambda *_, e=errors: e["layer_step:fp8"])
+        monkeypatch.setattr(check, "linear_error", lambda *_, e=errors: e["linear"])
+        assert main(["check", "--device", "cpu"]) == 1
+        out = capsys.readouterr().out
+        assert set(re.findall(r"(\S+) +\S+ +WRONG", out)) == {wrong}
+        assert "All kernels are right" not in out
+
+
+@pytest.mark.parametrize(
+    ("gains_from", "advice"), [(3000, "dense_until=3072"), (9000, "budget=None")]
+)
+def test_check_advises_the_first_length_at_which_sparse_steps_gain(gains_from, advice, monkeypatch):
+    monkeypatch.setattr(check, "_CONTEXTS", contexts := [2560, 3072, 4096])
+    times = ({"fast": gains_from - 100, "slow": gains_from + 3600, "dense": n} for n in contexts)
+    machine = mock.Mock(device=torch.device("cpu"), interleave=lambda *_: next(times))
+    assert advice in check._break_even(Heads(2, 1, 16), 1, machine)
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "tpu", "meta"])

@@ -26,6 +26,8 @@ pytestmark = [needs_emulator, pytest.mark.emulated]
         ("blocks without a fence", "race in global memory with a write by thread 40"),
         ("blocks without a second fence", "race in global memory with a write by thread 40"),
         ("blocks without a barrier", "race in global memory with a write by thread 40"),
+        ("tasks that wait for too few", "race in global memory"),
+        ("tasks that wait for too many", "a block that has not started"),
     ],
 )
 def test_mistakes_are_caught(kind, message):
@@ -47,3 +49,17 @@ def test_strided_accesses_are_counted():
         (c,) = machine.take_counts()
     assert (c.bytes_asked, c.bytes_moved, c.bytes_wide) == (64 * 4, 64 * 32, 0)
     assert c.bank_conflicts == 2 * 31
+
+
+def test_a_task_that_waits_is_in_a_later_phase():
+    with emulating(counting=True):
+        machine.run_broken_kernel("tasks in good order")
+        (c,) = machine.take_counts()
+    assert sorted(block.phase for block in c.blocks) == [0, 0, 1]
+
+
+def test_a_loop_waits_again_after_the_turns_that_it_is_unrolled_by():
+    with emulating(counting=True):
+        machine.run_broken_kernel("loop")
+        (c,) = machine.take_counts()
+    assert c.blocks[0].round_trips == 512 // 8

@@ -1,5 +1,8 @@
 """What holds for CUDA alone: graphs, streams, devices and chips."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from backends import Emulated, needs_emulator, needs_gpu
@@ -80,6 +83,25 @@ def test_every_chip_and_every_order_of_warps(chip, dim):
     assert all(map(torch.equal, *results))
 
 
+@needs_emulator
+@pytest.mark.emulated
+@pytest.mark.parametrize("parts", [24, 25, 49, 24 * 24 + 1])
+def test_a_unit_of_many_parts_is_merged_in_a_tree(parts):
+    case = Case([parts * 128 - 5], heads=1, dim=16, page_size=128)
+    with emulating(multiprocessors=300):
+        check_decode(Emulated, "dense_decode", *case.args)
+
+
+def test_slow_rows_beyond_the_first_warp_are_refreshed(cuda):
+    case, config = Case([90] * 70, heads=1, dim=16), Config(recent=16, budget=16, scout=0)
+    scores = torch.rand(case.empty_scores().shape).softmax(2)
+    rows = torch.isin(torch.arange(70), ints([0, 31, 32, 40, 69]))
+    args = (scores, case.norms, case.table, case.lens, config)
+    out = cuda.ops.select_tokens(*args, rows=rows, out=torch.full((70, 1, 20), 7).int())
+    assert torch.equal(out[rows], cuda.ops.select_tokens(*args)[rows])
+    assert (out[~rows] == 7).all()
+
+
 @needs_gpu
 @pytest.mark.gpu
 class TestOnAGpu:
@@ -99,6 +121,18 @@ class TestOnAGpu:
         first, second = (ops.dense_decode(*(x.cuda(i) for x in args))[0].cpu() for i in (0, 1))
         assert torch.cuda.current_device() == 0
         torch.testing.assert_close(first, second)
+
+    def test_a_new_thread_on_the_second_device_makes_no_context_on_the_first(self):
+        if torch.cuda.device_count() < 2:
+            pytest.skip("there is only one GPU")
+        program = """if True:
+            import concurrent.futures, torch, sfi_cuda
+            torch.cuda.set_device(1)
+            scores, lens = torch.rand(1, 1, 64).cuda(), torch.tensor([64]).int().cuda()
+            pool = concurrent.futures.ThreadPoolExecutor()
+            pool.submit(sfi_cuda.ops.topk_blocks, scores, lens, 4).result()
+            assert not torch._C._cuda_hasPrimaryContext(0)"""
+        subprocess.run([sys.executable, "-c", program], check=True)
 
     def test_cpu_and_cuda_tensors_mixed(self):
         *rest, lens = Case([40]).args

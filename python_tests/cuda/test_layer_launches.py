@@ -18,11 +18,11 @@ SOURCES = Path(__file__).parents[2] / "csrc/cuda"
 
 def test_a_fast_layer_at_128k_on_an_h100():
     chip = projection.CHIPS["h100"]
-    step = projection.layer_steps(Heads(32, 8, 128), 1, 2**17)["fast"]
+    step = projection.steps_of(Heads(32, 8, 128), 1, 2**17)["fast"]
     launches = {launch.kernel: launch for launch in projection.launches_of(step, chip)}
     working = {name: sum(map(projection.has_work, x.blocks)) for name, x in launches.items()}
-    assert [name for name, blocks in working.items() if not blocks] == list(launches)[4:]
-    assert len(launches) == 6
+    assert [name for name, blocks in working.items() if not blocks] == ["refresh"]
+    assert list(launches) == ["scout_scan", "scout_choose", "attend", "refresh"]
 
     # A block of top-k takes a whole multiprocessor. The extra key's 32 blocks come last.
     choosers = launches["scout_choose"].blocks[:-32]
@@ -55,7 +55,7 @@ def test_removing_any_fence_or_atomic_is_a_race():
         f"{path.resolve()}:{number}"
         for path in SOURCES.rglob("*.*")
         for number, line in enumerate(path.read_text().splitlines(), 1)
-        if re.search(r"hw::(fence|take_ticket|atomic_\w+)\(", line)
+        if re.search(r"hw::(fence|take_ticket|wait_until|atomic_\w+)\(", line)
     }
     with emulating():
         machine.settings.lists_sites = True

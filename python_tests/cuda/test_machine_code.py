@@ -33,6 +33,13 @@ def test_main_loops_use_tensor_cores_and_asynchronous_copies(architecture):
 
 
 @every_architecture
+def test_no_copy_asks_l2_for_more_than_the_emulator_counts(architecture):
+    found = kernels("-arch", architecture).values()
+    assert sum(count("LDGSTS", code) for code in found) > 100
+    assert not any(count(r"\bLTC\d+B", code) for code in found)
+
+
+@every_architecture
 def test_nothing_spills_to_local_memory(architecture):
     found = kernels("-arch", architecture)
     assert len(found) > 20

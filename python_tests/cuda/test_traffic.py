@@ -26,7 +26,7 @@ def test_reads_are_few_wide_and_free_of_conflicts(form, dim):
             ops.sparse_decode(*case.args, indices, start)
         else:
             ops.sparse_decode(*case.args, None, start, packed=packed)
-        main, *others = machine.take_counts()
+        _, main, *others = machine.take_counts()
 
     tokens = 2 * sum(case.lengths) if dense else int(packed.lens.sum()) + 4 * 256
     needed = tokens * 2 * dim * 2 + (indices.nbytes if form == "indices" else 0)
@@ -56,7 +56,7 @@ def test_fp8_reads_its_codes_and_scales_once(form, dim, v_dim):
             ops.sparse_decode(*args, None, start, packed=packed, **own, packed_scales=beside)
         else:
             getattr(ops, f"{form}_decode")(*args, **own)
-        main = machine.take_counts()[0]
+        main = machine.take_counts()[1]
     tokens = 2 * 4000 if form in ("dense", "scored") else int(packed.lens.sum()) + 2 * 256
     needed = tokens * (dim + 4) * (1 if v_dim else 2) + (form == "indices") * indices.nbytes
     print(f"\nfp8 {form} {dim}: {main.bytes_moved / needed:.3f}x")
@@ -82,7 +82,7 @@ def test_one_slow_row_of_128k_is_shared_by_all_multiprocessors():
     scores = torch.empty(batch, heads, length)
     with emulating(**H100, counting=True):
         ops.mixed_decode(q, k, v, table, lens, None, lens - 256, slow, scores, packed=packed)
-        main = machine.take_counts()[0]
+        main = machine.take_counts()[1]
 
     # All blocks are resident at once, in equal numbers. However the chip places them, no
     # multiprocessor can get more than that many times the busiest block's work.
@@ -97,7 +97,7 @@ def test_mla_reads_each_latent_once(dim, v_dim):
     case = Case([2000], heads=1, group=16, dim=dim, page_size=64)
     with emulating(multiprocessors=1, counting=True):
         ops.mla_dense_decode(case.q, case.k[:, :, 0], case.table, case.lens, v_dim)
-        main = machine.take_counts()[0]
+        main = machine.take_counts()[1]
     assert 1 <= main.bytes_moved / (2000 * dim * 2) <= 1.05
     assert main.bank_conflicts == 0
 

@@ -16,6 +16,27 @@ static void hand_over(int32_t* words, const std::string& kind) {
   hw::load(words + 2 - hw::block());
 }
 
+// The first two blocks to start write a word each. The third waits for `awaited` of them, and reads
+// both.
+static void wait_and_read(int32_t* words, int32_t awaited) {
+  if (hw::thread() != 0) return;
+  if (const int32_t task = hw::take_ticket(words); task < 2) {
+    hw::store(words + 2 + task, 1), hw::fence(), hw::atomic_add(words + 1, 1);
+    return;
+  }
+  hw::wait_until(words + 1, awaited), hw::fence();
+  hw::load(words + 2), hw::load(words + 3);
+}
+
+// 512 loads, eight of them in flight together.
+static void load_in_a_loop(const uint4* global) {
+  SFI_UNROLL_BY(4)
+  for (int i = 0; i < 512; i += 2) {
+    SFI_UNROLL
+    for (int j = i; j < i + 2; ++j) hw::load(global + 2 * j);
+  }
+}
+
 void run_broken_kernel(const std::string& kind) {
   static uint4 global[1024];
   auto* words = reinterpret_cast<int32_t*>(global);
@@ -49,6 +70,10 @@ void run_broken_kernel(const std::string& kind) {
       {"blocks without a second fence", [=] { hand_over(words, kind); }},
       {"blocks without a barrier", [=] { hand_over(words, kind); }},
       {"blocks in good order", [=] { hand_over(words, kind); }},
+      {"tasks that wait for too few", [=] { wait_and_read(words, 1); }},
+      {"tasks that wait for too many", [=] { wait_and_read(words, 3); }},
+      {"tasks in good order", [=] { wait_and_read(words, 2); }},
+      {"loop", [=] { load_in_a_loop(global); }},
       // Legal, but slow: a warp reads 32 sectors for 128 bytes, and writes 32 words to one bank.
       {"strided",
        [=] {
@@ -58,7 +83,8 @@ void run_broken_kernel(const std::string& kind) {
   };
   emulator::forget_allowed();
   emulator::allow(global, sizeof global);
-  words[0] = 0;
-  emulator::run({"broken", kind.rfind("blocks", 0) == 0 ? 2 : 1, 64,
-                 kind == "too large" ? size_t{1} << 20 : 4096, kernels.at(kind)});
+  words[0] = words[1] = 0;
+  const int blocks = kind.rfind("blocks", 0) == 0 ? 2 : kind.rfind("tasks", 0) == 0 ? 3 : 1;
+  emulator::run(
+      {"broken", blocks, 64, kind == "too large" ? size_t{1} << 20 : 4096, kernels.at(kind)});
 }

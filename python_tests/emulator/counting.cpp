@@ -1,6 +1,7 @@
 #include "counting.h"
 
 #include <algorithm>
+#include <map>
 #include <tuple>
 #include <utility>
 
@@ -13,6 +14,7 @@ namespace {
 // One access of a whole warp: its lanes' n-th visits to a line of source.
 struct Instruction {
   Record first;
+  Unrolling unrolling;
   size_t order;  // its place among the accesses of its first lane
   std::vector<std::pair<int, uintptr_t>> lanes;
 };
@@ -36,6 +38,7 @@ struct Sector {
 std::vector<Launch> launches;
 PageMap<Sector, 32> sectors;
 uint32_t blocks_so_far;
+std::vector<int32_t> awaited;  // the counts for which the launch's blocks have waited
 Warp warps[32];
 
 // Of the running warp, since its lanes last met.
@@ -100,13 +103,16 @@ void count_shared(const Instruction& instruction) {
 std::vector<Launch> take() { return sectors.clear(), std::exchange(launches, {}); }
 
 void begin_kernel(const char* name, int64_t blocks) {
-  lines.clear(), instructions.clear();
+  lines.clear(), instructions.clear(), awaited.clear();
   launches.emplace_back().kernel = name;
   launches.back().blocks.resize(blocks);
 }
 
 void begin_block() {
   ++blocks_so_far;
+  std::vector<Block>& blocks = launches.back().blocks;
+  blocks.resize(std::max<size_t>(blocks.size(), current.block + 1));
+  std::fill_n(unrollings, 1024, Unrolling{}), std::fill_n(whole_runs, 1024, 0);
   std::fill_n(warps, 32, Warp{});
 }
 
@@ -119,7 +125,7 @@ void record(const Record& r) {
   const size_t visit = line->visits[lane]++, order = accesses[lane]++;
   if (visit == line->instructions.size()) {
     line->instructions.push_back(instructions.size());
-    instructions.push_back({r, order, {}});
+    instructions.push_back({r, unrollings[current.thread], order, {}});
     instructions.back().lanes.reserve(32);
   }
   instructions[line->instructions[visit]].lanes.emplace_back(lane, r.address);
@@ -127,22 +133,37 @@ void record(const Record& r) {
 
 void wait_for_memory() { ++warps[current.thread / 32].round_trips; }
 
+void wait_for_blocks(int32_t count) {
+  if (!settings.counting) return;
+  if (awaited.empty() || awaited.back() != count) awaited.push_back(count);
+  launches.back().blocks[current.block].phase = static_cast<int64_t>(awaited.size());
+  wait_for_memory();
+}
+
 // A length, a page or an index steers what follows, so each costs a round trip, unless a loop reads
-// nothing else. Other loads share one, which ends when the lanes next meet. Asynchronous copies run
-// ahead, so only a warp's first is waited for.
+// nothing else. Other loads share one, which ends when the lanes next meet. A loop waits again
+// after as many turns as it is unrolled by. Asynchronous copies run ahead, so only a warp's first
+// is waited for.
 void end_warp_step() {
   std::stable_sort(instructions.begin(), instructions.end(),
                    [](const Instruction& a, const Instruction& b) { return a.order < b.order; });
   Warp& warp = warps[current.thread / 32];
   const void* last_site = nullptr;
   bool is_loading = false;
+  std::map<const void*, Unrolling> in_flight;  // the turns of each load so far
   for (const Instruction& instruction : instructions) {
     const Record& r = instruction.first;
     if (r.is_shared) {
       count_shared(instruction);
     } else if (count_global(instruction)) {
-      if (r.access == Access::kReadIndex && r.site != last_site)
+      Unrolling& own = in_flight.try_emplace(r.site, Unrolling{0, 0}).first->second;
+      const Unrolling loop = instruction.unrolling;
+      own = {own.turns + (!loop.whole || loop.whole != own.whole), loop.whole};
+      const bool turns_over = r.access != Access::kCopy && own.turns > loop.turns;
+      if (turns_over || (r.access == Access::kReadIndex && r.site != last_site)) {
         ++warp.round_trips, is_loading = false;
+        in_flight = {{r.site, {1, loop.whole}}};
+      }
       is_loading |= r.access == Access::kRead;
       if (r.access == Access::kCopy) is_loading |= !std::exchange(warp.has_copied, true);
     }

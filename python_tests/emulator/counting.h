@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "accesses.h"
+#include "machine.h"
 
 namespace emulator::counting {
 
@@ -13,6 +14,7 @@ struct Block {
   int64_t operations = 0;  // of whole warps: loads, stores, products, shuffles, votes and barriers
   int64_t serial_operations = 0;  // those of the busiest warp between each two barriers
   int64_t round_trips = 0;        // to memory, for which that warp waits one after another
+  int64_t phase = 0;              // Blocks of one phase have waited for all of the phase before.
 };
 
 struct Launch {
@@ -46,5 +48,27 @@ struct Record {
 };
 void record(const Record&);
 void wait_for_memory();
+void wait_for_blocks(int32_t count);
+
+// How the innermost loop is unrolled, which decides how many of its loads are in flight together.
+struct Unrolling {
+  int turns = 1;       // of the nearest loop that is not unrolled whole
+  uint32_t whole = 0;  // numbers this run of the loops inside it that are; 0 without any
+};
+inline Unrolling unrollings[1024];
+inline uint32_t whole_runs[1024];
+
+// Lives as long as a loop that is unrolled by `count`, or whole for 0.
+class Loop {
+ public:
+  explicit Loop(int count) : outer_(unrollings[current.thread]) {
+    if (count) unrollings[current.thread] = {count, 0};
+    if (!count && !outer_.whole) unrollings[current.thread].whole = ++whole_runs[current.thread];
+  }
+  ~Loop() { unrollings[current.thread] = outer_; }
+
+ private:
+  const Unrolling outer_;
+};
 
 }  // namespace emulator::counting

@@ -48,6 +48,7 @@ ucontext_t creator;
 const Launch* launch;
 std::string failure;
 std::mt19937_64 dice;
+int repeating;  // threads of the running block
 
 void wait(State state, int line) {
   Fibre& self = fibres[current.thread];
@@ -144,8 +145,15 @@ void run(const Launch& kernel) {
   std::iota(blocks.begin(), blocks.end(), 0);
   std::shuffle(blocks.begin(), blocks.end(), dice);
   begin_kernel(kernel.name, kernel.blocks);
-  for (const int block : blocks) current.block = block, run_block();
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    current.block = blocks[i], repeating = 0;
+    run_block();
+    if (repeating % kernel.threads) fail("only some of its threads run again");
+    if (repeating) blocks.push_back(static_cast<int>(blocks.size()));
+  }
 }
+
+void run_again() { ++repeating; }
 
 void trap(const std::string& cause, int line) {
   failure =

@@ -37,6 +37,9 @@ inline Position current;
 
 [[noreturn]] void trap(const std::string& cause, int line);
 
+// The block's next turn runs as a new block, since on a GPU any block could take it.
+void run_again();
+
 void meet_block(int line);
 
 // Waits for all 32 lanes. Then `combine` sees every lane's `data`, once, before any goes on.

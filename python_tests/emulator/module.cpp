@@ -66,7 +66,8 @@ PYBIND11_MODULE(_emulator, m) {
       .def_readonly("bytes", &Block::bytes)
       .def_readonly("operations", &Block::operations)
       .def_readonly("serial_operations", &Block::serial_operations)
-      .def_readonly("round_trips", &Block::round_trips);
+      .def_readonly("round_trips", &Block::round_trips)
+      .def_readonly("phase", &Block::phase);
   py::class_<Launch>(m, "Launch")
       .def_readonly("kernel", &Launch::kernel)
       .def_readonly("bytes_asked", &Launch::bytes_asked)

@@ -33,11 +33,13 @@ struct Thread {
   uint16_t fences;
   Moment before_fence;  // the last one
   uintptr_t observed;   // the word of its last atomic
+  size_t releases;      // of that word, which it has seen
 };
 
 struct Acquisition {
   Moment moment;
   uintptr_t word;
+  size_t releases;
 };
 
 PageMap<Write, 4> writes;                           // the launch's last to each word
@@ -55,8 +57,9 @@ bool is_visible(const Moment& write) {
   if (write.precedes(now())) return true;
   for (const Acquisition& acquisition : acquisitions) {
     if (!acquisition.moment.precedes(now())) continue;
-    for (const Moment& release : releases[acquisition.word]) {
-      if (write.precedes(release)) return true;
+    const std::vector<Moment>& all = releases[acquisition.word];
+    for (size_t i = 0; i < std::min(all.size(), acquisition.releases); ++i) {
+      if (write.precedes(all[i])) return true;
     }
   }
   return false;
@@ -90,14 +93,16 @@ void access(uintptr_t address, size_t size, Access access, int line) {
   if (!is_atomic) return;
   Thread& self = threads[current.thread];
   if (self.fences) releases[address].push_back(self.before_fence);
-  self.observed = address;
+  self.observed = address, self.releases = SIZE_MAX;
 }
+
+void observe_only(size_t count) { threads[current.thread].releases = count; }
 
 void fence() {
   Thread& self = threads[current.thread];
   self.before_fence = now();
   ++self.fences;
-  if (self.observed) acquisitions.push_back({now(), self.observed});
+  if (self.observed) acquisitions.push_back({now(), self.observed, self.releases});
 }
 
 bool is_removed(const char* file, int line) {

@@ -22,6 +22,8 @@ void pass_barrier();
 
 // For the running thread.
 void access(uintptr_t address, size_t bytes, Access, int line);
+// Its last atomic has seen only the first releases of that word, though later ones have run.
+void observe_only(size_t releases);
 void fence();
 
 // Tests take out one fence or atomic at a time, and expect a failure. A site is "file:line".

@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+import torch
 from tiny import SCOUTING, Tokenizer, assert_follows_the_method, build, generate, prompt
 from tolerances import assert_logits
 
@@ -54,3 +55,14 @@ def test_each_row_has_its_own_turn_on_cuda(scaled_down, cuda):
     prompts = [prompt(n) for n in (200, 137, 90)]
     stats = assert_follows_the_method(build(), prompts, 7, scaled_down, cuda.device)
     assert stats.dense_steps == 3 + 6
+
+
+@pytest.mark.parametrize(
+    ("given", "limit"),
+    [({}, 24576 * 2048 // 64), ({"dense_until": 5000}, 5000), ({"budget": 512}, 772)],
+)
+def test_on_cuda_the_default_follows_the_size_of_the_heads(cuda, given, limit):
+    model = build(num_key_value_heads=2, head_dim=16).to(cuda.device)
+    sfi_cuda.patch(model, Tokenizer(), **given)
+    cache = sfi_cuda.prefill(model, torch.tensor([prompt(9)], device=cuda.device))
+    assert cache.layers[0].owner.config.dense_limit == limit

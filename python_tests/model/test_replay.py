@@ -13,10 +13,8 @@ import transformers
 from backends import needs_emulator
 from emulator import Graph, emulating
 from oracle import cache_name
-from peft import LoraConfig, inject_adapter_in_model
 from tiny import HYBRIDS, SCOUTING, build, feed, generate, interrupt_at, patch, prompt
 from tolerances import assert_logits
-from torchao import quantization as torchao
 from transformers import DynamicCache
 from transformers.models.llama import modeling_llama
 
@@ -58,6 +56,13 @@ def device(request):
 def trusted(monkeypatch):
     """This file's modules then pass for a library's, and reach the later lines of defence."""
     monkeypatch.setattr(_inspect, "_is_library", lambda code: True)
+
+
+def quantize(model, group=None):
+    """To int8. A machine that only runs the GPU's tests needs no torchao."""
+    torchao = pytest.importorskip("torchao.quantization")
+    options = {"granularity": torchao.PerGroup(group)} if group else {}
+    torchao.quantize_(model, torchao.Int8WeightOnlyConfig(**options))
 
 
 def both_ways(model, prompts, count, device, reason=None, change=None, **options):
@@ -112,7 +117,7 @@ def test_a_tape_gives_the_same_bits(family, dtype):
     model = build(family, **HYBRIDS.get(family, {}))
     model.to(torch.bfloat16 if dtype is torch.int8 else dtype)
     if dtype is torch.int8:
-        torchao.quantize_(model, torchao.Int8WeightOnlyConfig())
+        quantize(model)
     prompts = [prompt(70)]
     with patch(model, SCOUTING, replay=False):
         expected = generate(model, prompts, 20)[1]
@@ -196,7 +201,10 @@ def new_frequencies(model):
 
 
 def new_adapter(model):
-    inject_adapter_in_model(LoraConfig(target_modules=["up_proj"], init_lora_weights=False), model)
+    peft = pytest.importorskip("peft")
+    peft.inject_adapter_in_model(
+        peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False), model
+    )
     model.eval()
 
 
@@ -228,7 +236,7 @@ def new_scale(model):
 
 @pytest.mark.parametrize("change", [swapped, new_scale])
 def test_so_is_one_of_quantized_weights(change):
-    torchao.quantize_(model := build(), torchao.Int8WeightOnlyConfig())
+    quantize(model := build())
     assert both_ways(model, [prompt(60)], 24, "cpu", change=change) > 10 - EAGER
 
 
@@ -245,7 +253,7 @@ def test_a_tape_holds_no_widened_copy_of_the_weights(monkeypatch):
     monkeypatch.setattr(_replay, "_TAPE_BYTES", 100_000)
     model = build()
     assert both_ways(model, [prompt(10)], 9, "cpu")
-    torchao.quantize_(model, torchao.Int8WeightOnlyConfig(granularity=torchao.PerGroup(32)))
+    quantize(model, group=32)
     assert not both_ways(model, [prompt(10)], 9, "cpu", "too much memory")
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 from types import ModuleType
@@ -44,6 +45,11 @@ def errors(
         result[name] = max(result[name], error)
     ops.check_faults()
     return result
+
+
+def worst(errors: Iterable[float]) -> float:
+    """NaN counts as infinite, since `max` and every comparison would let it pass."""
+    return max(math.inf if math.isnan(error) else error for error in errors)
 
 
 def fp8_error(
@@ -116,7 +122,7 @@ def _long_errors(device: torch.device, dtype: torch.dtype, heads: Heads) -> dict
 
 def _picks_error(picks: Tensor, wide: Workload) -> float:
     """Rounding may swap tokens near the threshold, so a pick is judged by its distance from it."""
-    sketch, worst = ops.Sketch(wide.records, wide.groups), 0.0
+    sketch, gaps = ops.Sketch(wide.records, wide.groups), [0.0]
     rows = scout_scores(wide.q, wide.k, wide.table, wide.lens, sketch, wide.start)
     allowed = _CUDA_SCOUT_GAP if _device.is_async_device(picks) else _CPU_SCOUT_GAP
     for lists, heads in zip(picks.cpu(), rows, strict=True):
@@ -125,8 +131,8 @@ def _picks_error(picks: Tensor, wide: Workload) -> float:
             if not torch.equal(is_chosen.nonzero().flatten().int(), chosen):
                 return torch.inf
             gap = (scores[~is_chosen].max() - scores[is_chosen].min()) / scores.std()
-            worst = max(worst, float(gap) / allowed)
-    return worst
+            gaps.append(float(gap) / allowed)
+    return worst(gaps)
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -188,7 +194,7 @@ def _error(name: str, ours: Tensor, exact: Tensor) -> float:
     if not ours.is_floating_point():
         return 0.0 if torch.equal(ours, exact) else torch.inf
     allowed = max(2 * torch.finfo(ours.dtype).eps, 2e-5) * float(exact.abs().max())
-    return float((ours - exact).abs().nan_to_num(torch.inf, torch.inf).max()) / allowed
+    return worst([float((ours - exact).abs().max()) / allowed])
 
 
 @cache

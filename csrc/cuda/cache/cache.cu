@@ -1,37 +1,38 @@
 // sfi_pack and sfi_append.
-#include <algorithm>
-
 #include "cuda/cache/append.h"
 #include "cuda/cache/pack.h"
 #include "cuda/launch.h"
+#include "cuda/layer.h"
 
 namespace sfi::cuda {
 
 constexpr int kCopyThreads = 256, kBlockRows = kCopyThreads / kRowLanes;
 
 struct Pack {
-  using Params = PackParams;
+  struct Params : PackParams {
+    StepInfo step;
+    int32_t blocks;  // for each list
+  };
   static constexpr const char* kName = "pack";
   static constexpr int kThreads = kCopyThreads, kResident = 3;
-  // Few enough that a step without a slow row starts few blocks, and enough to fill a chip with
-  // one.
-  static constexpr int kBlocksPerHead = 32;
 
   SFI_DEVICE static void run(const Params& p) {
     const auto heads = static_cast<int>(p.indices.shape[1]);
-    const int per_head = hw::blocks() / (static_cast<int>(p.cache.seq_lens.shape[0]) * heads);
-    const int b = hw::block() / per_head / heads, h = hw::block() / per_head % heads;
-    const int first = hw::block() % per_head * kBlockRows + hw::thread() / kRowLanes;
-    if (row_enabled(p.rows, b)) pack_entries(p, b, h, first, per_head * kBlockRows);
+    const int list = hw::block() / p.blocks, b = list / heads;
+    if (row_enabled(p.rows, b))
+      pack_entries<kThreads>(p, p.step, b, list % heads, hw::block() % p.blocks, p.blocks);
   }
 };
 
 struct Append {
-  using Params = AppendParams;
+  struct Params : AppendParams {
+    Tickets tickets;
+  };
   static constexpr const char* kName = "append";
   static constexpr int kThreads = kCopyThreads, kResident = 4;
 
   SFI_DEVICE static void run(const Params& p) {
+    p.tickets.clear<kThreads>();
     const int64_t n = p.k.shape[1], heads = p.k.shape[2];
     const int64_t row = int64_t{hw::block()} * kBlockRows + hw::thread() / kRowLanes;
     const int64_t b = row / heads / n;
@@ -50,10 +51,9 @@ size_t workspace_bytes(const sfi_context&, const Args<sfi_pack_params>&) { retur
 
 void run(const sfi_context& context, const Args<sfi_pack_params>& p) {
   const Scope scope(context, "sfi_cuda::pack_tokens");
-  const int64_t per_head =
-      std::min<int64_t>(p.indices.shape[2] / kBlockRows + 1, Pack::kBlocksPerHead);
-  launch<Pack>(context, p.cache.seq_lens.shape[0] * p.indices.shape[1] * per_head, 0,
-               {p, context.fault});
+  const int32_t blocks = pack_pieces<Pack::kThreads>(p);
+  launch<Pack>(context, p.cache.seq_lens.shape[0] * p.indices.shape[1] * blocks, 0,
+               {{p, context.fault}, p.step, blocks});
 }
 
 void check(const sfi_append_params& p) {
@@ -65,10 +65,12 @@ void check(const sfi_append_params& p) {
 
 size_t workspace_bytes(const sfi_context&, const Args<sfi_append_params>&) { return 0; }
 
-void run(const sfi_context& context, const Args<sfi_append_params>& p) {
+void append(const sfi_context& context, const Args<sfi_append_params>& p, Tickets tickets) {
   const Scope scope(context, "sfi_cuda::append_tokens");
   const int64_t rows = p.k.shape[0] * p.k.shape[1] * p.k.shape[2];
-  launch<Append>(context, ceil_div(rows, kBlockRows), 0, {p, context.fault});
+  launch<Append>(context, ceil_div(rows, kBlockRows), 0, {{p, context.fault}, tickets});
 }
+
+void run(const sfi_context& context, const Args<sfi_append_params>& p) { append(context, p, {}); }
 
 }  // namespace sfi::cuda

@@ -1,11 +1,20 @@
 // Copies a list's tokens to the front of a compact buffer.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/cache/rows.h"
 
 namespace sfi::cuda {
 
-using PackParams = CopyParams<Args<sfi_pack_params>>;
+using PackParams = CopyParams<sfi_pack_params>;
+
+// The blocks that share a list. Few enough that a call without a slow row starts few blocks, and
+// enough to fill a chip with one.
+template <int Threads>
+int32_t pack_pieces(const sfi_pack_params& p) {
+  return static_cast<int32_t>(std::min<int64_t>(p.indices.shape[2] * kRowLanes / Threads + 1, 32));
+}
 
 // Where the padding begins. A bad list may have several such places, and this names one of them.
 SFI_DEVICE int32_t first_padding(const int32_t* list, int32_t n) {
@@ -21,12 +30,16 @@ SFI_DEVICE int32_t first_padding(const int32_t* list, int32_t n) {
   return low;
 }
 
-// These eight lanes take every `stride`-th entry of the list, from `first` on.
-SFI_DEVICE void pack_entries(const PackParams& p, int b, int h, int first, int stride) {
+// Eight lanes take each entry, and the list's `blocks` take turns.
+template <int Threads>
+SFI_DEVICE void pack_entries(const PackParams& p, const StepInfo& step, int b, int h, int block,
+                             int blocks) {
+  const int first = (block * Threads + hw::thread()) / kRowLanes,
+            stride = blocks * Threads / kRowLanes;
   const auto n = static_cast<int>(p.indices.shape[2]);
   const int32_t length = read<int32_t>(p.cache.seq_lens, b);
   if (!p.fits(length)) report(p.fault, SFI_FAULT_LENGTH);
-  const int32_t entry = checked_slot(p.step, p.indices, b);
+  const int32_t entry = checked_slot(step, p.indices, b);
   if (entry < 0) return report(p.fault, SFI_FAULT_PAGE);
   const int32_t* list = at<int32_t>(p.indices, entry, h);
 
@@ -37,7 +50,7 @@ SFI_DEVICE void pack_entries(const PackParams& p, int b, int h, int first, int s
     if (index == -1) {
       if (previous != -1 && lane() % kRowLanes == 0 && i == first_padding(list, n)) {
         hw::store(at<int32_t>(p.packed_lens, entry, h), i);
-        count(p.step, SFI_BYTES_READ, i * token_bytes(p.cache));
+        count(step, SFI_BYTES_READ, i * token_bytes(p.cache));
       }
       continue;
     }

@@ -1,16 +1,23 @@
 // The main loop of dense, scored, sparse and packed decode. docs/cuda.md explains its shape.
 #pragma once
 
+#include "cuda/decode/count.h"
+#include "cuda/decode/merge.h"
 #include "cuda/decode/tokens.h"
+#include "cuda/unread/logit.h"
 
 namespace sfi::cuda {
 
 template <class Cores>
 struct alignas(128) AttendStorage {
   typename Cores::Storage tiles;
-  // A tile's logits, on their way from the warps that made them to all warps. The padding puts
-  // the four rows of a half warp in different banks.
-  float2 logits[kUnitQueries][Cores::kTile / 2 + 4];
+  union alignas(16) {
+    // A tile's logits, on their way from the warps that made them to all warps. The padding puts
+    // the four rows of a half warp in different banks.
+    float2 logits[kUnitQueries][Cores::kTile / 2 + 4];
+    UnreadLogits::Storage unread;
+    Merge::Storage merge;
+  };
   int32_t positions[Cores::kStages][Cores::kTile];
   Stretch stretch;
 };
@@ -76,8 +83,8 @@ class Segment {
     list.report_faults();
   }
 
-  // Writes the result if the block had the whole unit, and otherwise its part for the merge.
-  SFI_DEVICE void write(int64_t unit, Split split) const {
+  // Writes the result if it is `whole`, and otherwise a part for the merge.
+  SFI_DEVICE void write(int64_t unit, Split split, bool whole) const {
     SFI_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = query(half) % kUnitQueries;
@@ -89,7 +96,7 @@ class Segment {
         hw::store(p_.candidate_sums + part * kUnitQueries + row, candidates);
       }
 
-      const bool whole = split.count == 1, leader = warp() == 0 && lane() % 4 == 0;
+      const bool leader = warp() == 0 && lane() % 4 == 0;
       const int slot = split.slot(hw::block() - split.first) * kUnitQueries + row;
       if (!whole && leader) hw::store(p_.partial_sums + slot, total);
       const float factor = whole ? p_.finish(b_, h_, query(half), total, leader) : 1;
@@ -223,8 +230,11 @@ struct Attend {
   using Params = DecodeParams;
   static constexpr const char* kName = "attend";
   static constexpr int kThreads = kDecodeWarps * kWarp, kResident = Cores::kResident;
+  static_assert(kResident <= Tickets::kMostResident);
 
   SFI_DEVICE static void run(const DecodeParams& p) {
+    if (const int i = hw::block() - p.blocks; i >= 0)
+      return count_head(p, i / p.heads, i % p.heads);
     auto& storage = *hw::shared<AttendStorage<Cores>>();
     if (warp() == 0) {
       const Stretch stretch = plan_stretch<Cores::kTile>(p);
@@ -244,7 +254,7 @@ struct Attend {
         const int h = u / p.units_per_head, first_query = u % p.units_per_head * kUnitQueries;
         const int32_t end = lesser(row.tiles, begin + left);
         Segment<Cores> segment(p, storage, row, b, h, first_query);
-        segment.attend(begin, end);
+        if (begin < row.packed_end) segment.attend(begin, lesser(end, row.packed_end));
         left -= end - begin;
 
         // Only a stretch's first segment can start inside a unit, and only its last end inside one.
@@ -254,8 +264,13 @@ struct Attend {
                       later = (row.tiles - end + share - 1) / share;
         const Split split{hw::block() - earlier, earlier + 1 + later};
         const int64_t unit = p.unit(b, h, first_query);
-        if (begin == 0 && hw::thread() == 0) hw::store(p.splits + unit, split);
-        segment.write(unit, split);
+        if (p.splits && begin == 0 && hw::thread() == 0) hw::store(p.splits + unit, split);
+        const bool whole = split.count == 1 && !row.has_extra_key();
+        segment.write(unit, split, whole);
+        if (whole) continue;
+        if (row.has_extra_key() && end == row.tiles)
+          UnreadLogits::run(p, b, h, first_query, row.start, storage.unread);
+        Merge(p, storage.merge, split, b, h, first_query, row.has_extra_key()).run();
       }
     }
   }

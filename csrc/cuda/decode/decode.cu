@@ -1,60 +1,49 @@
-// sfi_decode: the main loop, then the merge and the evidence.
+// sfi_decode: the main loop, and the evidence.
 #include <algorithm>
 
 #include "cuda/decode/count.h"
-#include "cuda/decode/evidence.h"
 #include "cuda/decode/launcher.h"
 #include "cuda/layer.h"
 
 namespace sfi::cuda {
 
-struct DecodeKernel {
-  using Params = DecodeParams;
-  static constexpr int kThreads = kFinishThreads, kResident = 3;
-};
-
-struct TotalHeads : DecodeKernel {
-  static constexpr const char* kName = "total_heads";
-  SFI_DEVICE static void run(const DecodeParams& p) {
-    const Evidence evidence(p, hw::block());
-    if (evidence.wanted()) evidence.total_heads();
-  }
-};
-
-// The merge, the counting and the pooling do not depend on each other, and share a launch.
-struct MergeAndPool {
-  struct Params : DecodeParams {
-    sfi_tensor selection;
-    Prior prior;
-  };
-  static constexpr const char* kName = "merge_and_pool";
-  static constexpr int kThreads = kFinishThreads, kResident = 2;
+// A block for each piece of each head.
+template <class Pass>
+struct EvidenceKernel {
+  using Params = Evidence::Params;
+  static constexpr int kThreads = Evidence::kThreads, kResident = 1;
 
   SFI_DEVICE static void run(const Params& p) {
-    const int i = hw::block(), merges = p.batch * p.heads * p.queries;
-    if (i < merges)
-      return merge(p, p.selection, i / p.queries / p.heads, i / p.queries % p.heads, i % p.queries);
-    const int counts = counting_blocks(p);
-    if (i < merges + counts) return count_head(p, (i - merges) / p.heads, (i - merges) % p.heads);
-    const Evidence evidence(p, i - merges - counts);
-    if (evidence.wanted()) evidence.pool(p.prior);
+    const int head = hw::block() / p.pieces, b = head / p.heads;
+    if (row_enabled(p.rows, b)) Pass::on(Evidence(p, b, head % p.heads, hw::block() % p.pieces));
   }
 };
 
-struct Normalise : DecodeKernel {
+struct TotalHeads : EvidenceKernel<TotalHeads> {
+  static constexpr const char* kName = "total_heads";
+  SFI_DEVICE static void on(const Evidence& evidence) { evidence.total_heads(); }
+};
+
+struct Pool : EvidenceKernel<Pool> {
+  static constexpr const char* kName = "pool";
+  SFI_DEVICE static void on(const Evidence& evidence) { evidence.pool(Prior{}); }
+};
+
+struct Normalise : EvidenceKernel<Normalise> {
   static constexpr const char* kName = "normalise";
-  SFI_DEVICE static void run(const DecodeParams& p) {
-    const Evidence evidence(p, hw::block());
-    if (evidence.wanted()) evidence.normalise();
-  }
+  SFI_DEVICE static void on(const Evidence& evidence) { evidence.normalise(); }
 };
 
 namespace {
 
+template <class Pass>
+void launch_pass(const sfi_context& context, const Evidence::Params& p) {
+  launch<Pass>(context, int64_t{p.batch} * p.heads * p.pieces, Evidence::shared_bytes(p), p);
+}
+
 struct Setup {
   DecodeParams p{};
   AttendLauncher attend;
-  int64_t blocks;
 
   Setup(const sfi_context& context, const Args<sfi_decode_params>& params, Arena& arena) {
     static_cast<Args<sfi_decode_params>&>(p) = params;
@@ -76,16 +65,17 @@ struct Setup {
              : p.q.dtype == SFI_FLOAT32 ? attend_plainly(SFI_FLOAT32, chip)
              : !present(p.cache.v)      ? attend_mla(p, chip)
                                         : (half ? attend_fp16 : attend_bf16)(widest, chip);
-    blocks = int64_t{chip.multiprocessors} * attend.resident;
+    const int64_t blocks = p.blocks = chip.multiprocessors * attend.resident;
 
     const int64_t heads = int64_t{p.batch} * p.heads, units = heads * p.units_per_head;
     const int64_t listed = p.indices.shape[2] + p.k_packed.shape[1];
     require(static_cast<double>(units) * static_cast<double>(p.tokens + listed) < 0x1p34 * blocks,
             "q and block_table describe more work than one call can take");
-    p.splits = arena.take<Split>(units);
     p.partial_sums = arena.take<Softmax>(2 * blocks * kUnitQueries);
     p.partial_out = arena.take<float>(2 * blocks * kUnitQueries * p.v_dim);
-    if (!present(p.scores)) return;
+    // Without `slow`, no row of a sparse call reads all its tokens.
+    if (!present(p.scores) || (present(p.recent_start) && !present(p.slow))) return;
+    p.splits = arena.take<Split>(units);
     p.scratch = Scratch(p.step, p.batch, std::max(p.tokens, 1));
     p.pieces = p.scratch.pieces(heads, pieces_of_head(p.tokens));
     p.logits = arena.take<float>(p.scratch.size(int64_t{p.heads} * p.queries));
@@ -103,7 +93,7 @@ const char* range_name(const sfi_decode_params& p) {
 
 }  // namespace
 
-size_t workspace_bytes(const sfi_context& context, const Args<sfi_decode_params>& params) {
+size_t decode_bytes(const sfi_context& context, const Args<sfi_decode_params>& params) {
   Arena arena;
   Setup(context, params, arena);
   return arena.bytes();
@@ -118,24 +108,23 @@ void check(const sfi_decode_params& params) {
   require_aligned("v_packed", params.v_packed);
 }
 
-void decode(const sfi_context& context, const Args<sfi_decode_params>& params,
-            const sfi_tensor& selection, const Prior* prior) {
+Evidence::Params decode(const sfi_context& context, const Args<sfi_decode_params>& params,
+                        const EstimateParams* estimate, Tickets tickets) {
   Arena arena(context);
-  const auto [p, attend, blocks] = Setup(context, params, arena);
-  if (p.batch == 0) return;
-
+  auto [p, attend] = Setup(context, params, arena);
+  p.tickets = tickets;
+  if (estimate) p.value_fit = estimate->value_fit, p.selection = estimate->selection;
   const Scope scope(context, range_name(p));
-  const int64_t heads = int64_t{p.batch} * p.heads, pieces = heads * p.pieces;
-  const size_t shared = std::max(sizeof(MergeStorage), Evidence::shared_bytes(p));
-  attend.launch(context, blocks, attend.shared_bytes, p);
-  if (p.q_len > 1) launch<TotalHeads>(context, pieces, shared, p);
-  launch<MergeAndPool>(context, heads * p.queries + counting_blocks(p) + pieces, shared,
-                       {p, selection, prior ? *prior : Prior{}});
-  if (!prior) launch<Normalise>(context, pieces, 0, p);
+  attend.launch(context, p.batch ? p.blocks + counting_blocks(p) : 0, attend.shared_bytes, p);
+  const Evidence::Params evidence{p, p.cache.seq_lens, p.scores, p.slow, p.sink, p.recent, p.alpha};
+  if (p.q_len > 1) launch_pass<TotalHeads>(context, evidence);
+  return evidence;
 }
 
-void run(const sfi_context& context, const Args<sfi_decode_params>& params) {
-  decode(context, params, {}, nullptr);
+void write_scores(const sfi_context& context, const Evidence::Params& evidence) {
+  const Scope scope(context, "sfi_cuda::write_scores");
+  launch_pass<Pool>(context, evidence);
+  launch_pass<Normalise>(context, evidence);
 }
 
 }  // namespace sfi::cuda

@@ -1,29 +1,31 @@
 // Step 1 of the Selector, from the logits and the sums over J that the main loop has left.
 #pragma once
 
-#include "cuda/decode/merge.h"
+#include "cuda/decode/params.h"
 #include "cuda/select/prior.h"
 
 namespace sfi::cuda {
 
-// One block's piece of one KV head's J. Its passes are separate launches, because each needs a sum
-// over all pieces from the one before.
+// One block's piece of one KV head's J. Each pass needs a sum over all pieces from the one before.
 class Evidence {
  public:
-  static size_t shared_bytes(const DecodeParams& p) {
-    return sizeof(double) * kFinishWarps + sizeof(float) * (p.queries + p.group);
+  struct Params : DecodeLayout {
+    sfi_tensor seq_lens, scores;
+    sfi_tensor rows;  // those that have read all their tokens
+    int32_t sink, recent;
+    float alpha;
+  };
+  static constexpr int kThreads = 512, kWarps = kThreads / kWarp;
+
+  static size_t shared_bytes(const Params& p) {
+    return sizeof(double) * kWarps + sizeof(float) * (p.queries + p.group);
   }
 
-  SFI_DEVICE Evidence(const DecodeParams& p, int block)
-      : p_(p),
-        b_(block / p.pieces / p.heads),
-        h_(block / p.pieces % p.heads),
-        piece_(block % p.pieces) {
-    const int32_t length = read<int32_t>(p.cache.seq_lens, b_);
+  SFI_DEVICE Evidence(const Params& p, int b, int h, int piece)
+      : p_(p), b_(b), h_(h), piece_(piece) {
+    const int32_t length = read<int32_t>(p.seq_lens, b_);
     end_ = within(length, p.tokens) ? greater(length - p.recent, 0) : 0;
   }
-
-  SFI_DEVICE bool wanted() const { return p_.reads_all(b_); }
 
   // Only for q_len > 1: a head's queries are pooled and normalised before the heads are.
   SFI_DEVICE void total_heads() const {
@@ -37,7 +39,7 @@ class Evidence {
 
   // If `prior` has its workspace, this also runs that step of the Selector.
   SFI_DEVICE void pool(const Prior& prior) const {
-    for (int g = hw::thread(); g < p_.group; g += kFinishThreads) {
+    for (int g = hw::thread(); g < p_.group; g += kThreads) {
       const float factor = p_.q_len > 1 ? powf(sum_of_pieces(head_totals(g)), -p_.alpha) : 1;
       hw::store(head_factors() + g, factor / static_cast<float>(p_.group));
     }
@@ -45,11 +47,8 @@ class Evidence {
     const auto pool_heads = [&](int32_t j) {
       float4 sum{};
       SFI_UNROLL_BY(4)
-      for (int g = 0; g < p_.group; ++g) {
-        const float4 x = pool_queries(g, j);
-        const float w = hw::load(head_factors() + g);
-        sum = {sum.x + w * x.x, sum.y + w * x.y, sum.z + w * x.z, sum.w + w * x.w};
-      }
+      for (int g = 0; g < p_.group; ++g)
+        add_scaled(sum, hw::load(head_factors() + g), pool_queries(g, j));
       return sum;
     };
     PriorSums sums{};
@@ -59,24 +58,24 @@ class Evidence {
       if (values) prior.add(b_, h_, j, end_ - p_.sink, f, values, sums);
     });
     if (hw::thread() == 0) hw::store(totals() + piece_, sum);
-    if (prior.sums) prior.finish<kFinishThreads>(b_, h_, piece_, sums, hw::shared<double>());
+    if (prior.sums) prior.finish<kThreads>(b_, h_, piece_, sums, hw::shared<double>());
   }
 
   SFI_DEVICE void normalise() const {
     const float inverse = 1 / sum_of_pieces(totals());
     // The loads go first: the compiler cannot move one past a store to the same array.
     constexpr int kBatch = 8;
-    for (int32_t base = piece_ * kBatch * kFinishThreads + hw::thread(); base < p_.tokens;
-         base += p_.pieces * kBatch * kFinishThreads) {
+    for (int32_t base = piece_ * kBatch * kThreads + hw::thread(); base < p_.tokens;
+         base += p_.pieces * kBatch * kThreads) {
       float f[kBatch];
       SFI_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        const int32_t j = base + i * kFinishThreads;
+        const int32_t j = base + i * kThreads;
         f[i] = in_j(j) ? hw::load(scores() + j) * inverse : 0;
       }
       SFI_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        const int32_t j = base + i * kFinishThreads;
+        const int32_t j = base + i * kThreads;
         if (j < p_.tokens) hw::store(scores() + j, f[i]);
       }
     }
@@ -89,7 +88,7 @@ class Evidence {
   SFI_DEVICE float* head_totals(int g) const {
     return p_.head_totals + ((int64_t{b_} * p_.heads + h_) * p_.group + g) * p_.pieces;
   }
-  SFI_DEVICE float* denominators() const { return hw::shared<float>() + 2 * kFinishWarps; }
+  SFI_DEVICE float* denominators() const { return hw::shared<float>() + 2 * kWarps; }
   SFI_DEVICE float* head_factors() const { return denominators() + p_.queries; }
 
   SFI_DEVICE float sum_of_pieces(const float* parts) const {
@@ -100,7 +99,7 @@ class Evidence {
 
   // Each query's log-sum-exp over J.
   SFI_DEVICE void load_denominators() const {
-    for (int query = warp(); query < p_.queries; query += kFinishWarps) {
+    for (int query = warp(); query < p_.queries; query += kWarps) {
       const int64_t unit = p_.unit(b_, h_, query);
       const Split split = hw::load(p_.splits + unit);
       const Softmax* parts = p_.candidate_sums + (unit + split.first) * kDecodeWarps * kUnitQueries;
@@ -131,8 +130,8 @@ class Evidence {
   template <class Pooled, class Use>
   SFI_DEVICE float over_piece(Pooled pooled, Use use) const {
     float sum = 0;
-    for (int32_t j = 4 * (piece_ * kFinishThreads + hw::thread()); j < end_;
-         j += 4 * p_.pieces * kFinishThreads) {
+    for (int32_t j = 4 * (piece_ * kThreads + hw::thread()); j < end_;
+         j += 4 * p_.pieces * kThreads) {
       const float4 four = pooled(j);
       const float x[4] = {four.x, four.y, four.z, four.w};
       SFI_UNROLL
@@ -143,10 +142,10 @@ class Evidence {
         sum += f;
       }
     }
-    return block_sum<kFinishThreads>(sum, hw::shared<float>());
+    return block_sum<kThreads>(sum, hw::shared<float>());
   }
 
-  const DecodeParams& p_;
+  const Params& p_;
   const int b_, h_, piece_;
   int32_t end_;
 };

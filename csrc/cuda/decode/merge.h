@@ -1,82 +1,135 @@
-// Finishes one query: combines the partial results of a unit that was split among blocks, and in a
-// fast row mixes the extra key in.
+// Finishes a unit: combines the partial results of its blocks, and in a fast row mixes the extra
+// key in. The last block of a group to finish merges the group, so no block waits for another.
+// Groups form a tree, since one block would be slow to read hundreds of parts.
 #pragma once
 
 #include "cuda/decode/params.h"
-#include "cuda/unread/estimate.h"
 
 namespace sfi::cuda {
 
-constexpr int kFinishThreads = 256, kFinishWarps = kFinishThreads / kWarp;
+class Merge {
+  static constexpr int kThreads = kDecodeWarps * kWarp, kQueryLanes = kThreads / kUnitQueries;
+  static constexpr int kGroupParts = 24;  // the loads that a thread has in flight
 
-struct MergeStorage {
-  float4 parts[kFinishWarps][SFI_MAX_MLA_V_DIM / 4];
-  UnreadLogit<kFinishThreads>::Storage unread;
+ public:
+  struct Storage {
+    float weights[kUnitQueries][kGroupParts], unread_shares[kUnitQueries];
+    int32_t is_last;
+  };
+
+  SFI_DEVICE Merge(const DecodeParams& p, Storage& storage, Split split, int b, int h,
+                   int first_query, bool estimates)
+      : p_(p),
+        storage_(storage),
+        split_(split),
+        b_(b),
+        h_(h),
+        first_query_(first_query),
+        queries_(lesser(p.queries - first_query, kUnitQueries)),
+        estimates_(estimates) {}
+
+  // The block has just written its part.
+  SFI_DEVICE void run() {
+    hw::sync_block();  // the part is whole, and the storage is free
+    first_ = hw::block() - split_.first;
+    SFI_UNROLL_BY(1)
+    for (stride_ = 1;; stride_ *= kGroupParts) {
+      first_ -= first_ % (stride_ * kGroupParts);
+      parts_ = lesser((split_.count - first_ + stride_ - 1) / stride_, kGroupParts);
+      is_root_ = stride_ * kGroupParts >= split_.count;
+      // A part is the second of at most one group, so its ticket can stand for that group.
+      int32_t* ticket = p_.tickets.of_block(split_.first + first_ + stride_);
+      if (parts_ > 1 && !finishes_last(ticket, parts_, &storage_.is_last)) return;
+      if (parts_ == 1 && !is_root_) continue;
+      weigh();
+      hw::sync_block();  // the weights are there
+      add_up();
+      if (is_root_) return;
+    }
+  }
+
+ private:
+  // A group's result replaces its first part.
+  SFI_DEVICE int place(int part, int row) const {
+    return split_.slot(first_ + part * stride_) * kUnitQueries + row;
+  }
+  SFI_DEVICE int q_head(int row) const { return h_ * p_.group + (first_query_ + row) / p_.q_len; }
+
+  SFI_DEVICE void weigh() const {
+    const int row = hw::thread() / kQueryLanes, own = hw::thread() % kQueryLanes;
+    const bool exists = row < queries_, estimates = exists && is_root_ && estimates_;
+    Softmax sums[kGroupParts / kQueryLanes], total;
+    SFI_UNROLL
+    for (int i = 0; i < kGroupParts / kQueryLanes; ++i) {
+      const int part = i * kQueryLanes + own;
+      if (exists && part < parts_) sums[i] = hw::load(p_.partial_sums + place(part, row));
+    }
+    const float logit = estimates ? read<float>(p_.step.unread_logits, b_, q_head(row)) : -kInf;
+    SFI_UNROLL
+    for (const Softmax sum : sums) total.add(sum);
+    total = total.across_lanes<kQueryLanes>();
+    if (!exists) return;
+
+    const float max = total.max;
+    float factor = 1;
+    if (is_root_) {
+      factor = p_.complete(q_head(row), total);
+      total.add({logit, 1});
+      const float share = unread_share(p_.cache) * fast_exp(logit - total.max) * total.inverse();
+      factor *= 1 - share;
+      if (own == 0) {
+        hw::store(storage_.unread_shares + row, share);
+        hw::store(at<float>(p_.lse, b_, q_head(row), (first_query_ + row) % p_.q_len), total.lse());
+      }
+    } else if (own == 0) {
+      hw::store(p_.partial_sums + place(0, row), total);
+    }
+    SFI_UNROLL
+    for (int i = 0; i < kGroupParts / kQueryLanes; ++i)
+      hw::store(&storage_.weights[row][i * kQueryLanes + own],
+                fast_exp(sums[i].max - max) * factor);
+  }
+
+  SFI_DEVICE void add_up() const {
+    const int fours = p_.v_dim / 4;
+    SFI_UNROLL_BY(1)
+    for (int item = hw::thread(); item < queries_ * fours; item += kThreads) {
+      const int row = item / fours, c = item % fours * 4;
+      const auto four_of = [&](int part) {
+        return reinterpret_cast<float4*>(p_.partial_out + place(part, row) * p_.v_dim + c);
+      };
+      float4 x[kGroupParts], sum{};
+      SFI_UNROLL
+      for (int i = 0; i < kGroupParts; ++i) x[i] = i < parts_ ? hw::load(four_of(i)) : float4{};
+      if (is_root_ && estimates_) {
+        const float* value = at<float>(p_.step.unread_values, b_, q_head(row), c);
+        add_scaled(sum, hw::load(storage_.unread_shares + row),
+                   hw::load(reinterpret_cast<const float4*>(value)));
+      }
+      SFI_UNROLL
+      for (int i = 0; i < kGroupParts; i += 4) {
+        const float4 w = hw::load(reinterpret_cast<float4*>(&storage_.weights[row][i]));
+        add_scaled(sum, w.x, x[i]), add_scaled(sum, w.y, x[i + 1]);
+        add_scaled(sum, w.z, x[i + 2]), add_scaled(sum, w.w, x[i + 3]);
+      }
+      if (is_root_) {
+        char* out = p_.row_of(p_.out, b_, h_, first_query_ + row);
+        store_pair(p_.out.dtype, out, c, sum.x, sum.y);
+        store_pair(p_.out.dtype, out, c + 2, sum.z, sum.w);
+      } else {
+        hw::store(four_of(0), sum);
+      }
+    }
+  }
+
+  const DecodeParams& p_;
+  Storage& storage_;
+  const Split split_;
+  const int b_, h_, first_query_, queries_;
+  const bool estimates_;
+  // The group that is being merged.
+  int first_, stride_, parts_;
+  bool is_root_;
 };
-
-// Leaves each warp's share of the parts in `storage`, weighted against the maximum that it returns.
-SFI_DEVICE Softmax add_parts(const DecodeParams& p, Split split, int query, MergeStorage& storage) {
-  const auto slot = [&](int i) { return split.slot(i) * kUnitQueries + query % kUnitQueries; };
-  Softmax total;
-  for (int i = lane(); i < split.count; i += kWarp) total.add(hw::load(p.partial_sums + slot(i)));
-  total = total.across_lanes();
-  for (int c = lane(); c < p.v_dim / 4; c += kWarp) {
-    float4 sum{};
-    SFI_UNROLL_BY(4)
-    for (int i = warp(); i < split.count; i += kFinishWarps) {
-      const float w = fast_exp(hw::load(p.partial_sums + slot(i)).max - total.max);
-      const float4 x = hw::load(reinterpret_cast<float4*>(p.partial_out + slot(i) * p.v_dim) + c);
-      sum = {sum.x + w * x.x, sum.y + w * x.y, sum.z + w * x.z, sum.w + w * x.w};
-    }
-    hw::store(&storage.parts[warp()][c], sum);
-  }
-  return total;
-}
-
-// `selection` is EstimateParams'.
-SFI_DEVICE void merge(const DecodeParams& p, const sfi_tensor& selection, int b, int h, int query) {
-  static_assert(2 * kFinishThreads >= SFI_MAX_MLA_V_DIM, "a thread takes two channels");
-  const Split split = hw::load(p.splits + p.unit(b, h, query));
-  const bool estimates =
-      present(p.step.unread_logits) && row_enabled(p.step.fast, b) && !p.reads_all(b);
-  if (split.count == 1 && !estimates) return;
-
-  auto& storage = *hw::shared<MergeStorage>();
-  const int head = h * p.group + query / p.q_len, c = 2 * hw::thread();
-  float* lse = at<float>(p.lse, b, head, query % p.q_len);
-  char* out = p.row_of(p.out, b, h, query);
-  float2 result{}, value{};
-  if (estimates && c < p.v_dim)
-    value = hw::load(reinterpret_cast<float2*>(at<float>(p.step.unread_values, b, head, c)));
-  Softmax total;
-  if (split.count == 1) {  // The main loop has finished it.
-    total = {hw::load(lse), 1};
-    if (c < p.v_dim)
-      result = {load_channel(p.out.dtype, out, c), load_channel(p.out.dtype, out, c + 1)};
-  } else {
-    total = add_parts(p, split, query, storage);
-    hw::sync_block();  // all warps' sums are there
-    const float factor = p.complete(head, total);
-    for (int w = 0; w < kFinishWarps && c < p.v_dim; ++w) {
-      const float2 x = hw::load(reinterpret_cast<float2*>(storage.parts[w]) + hw::thread());
-      result = {result.x + x.x, result.y + x.y};
-    }
-    result = {result.x * factor, result.y * factor};
-  }
-
-  if (estimates) {
-    const int32_t end = read<int32_t>(p.recent_start, b);
-    const int32_t slot = present(selection) ? checked_slot(p.step, selection, b) : 0;
-    // Its barriers also keep the store to `lse` behind every thread's load.
-    const float logit = UnreadLogit<kFinishThreads>::run(
-        p, selection, b, h, query, slot, slot >= 0 && within(end, p.tokens) ? end : 0,
-        storage.unread);
-    total.add({logit, 1});
-    const float share = unread_share(p.cache) * fast_exp(logit - total.max) * total.inverse();
-    result = {result.x * (1 - share) + value.x * share, result.y * (1 - share) + value.y * share};
-  }
-  if (hw::thread() == 0) hw::store(lse, total.lse());
-  if (c < p.v_dim) store_pair(p.out.dtype, out, c, result.x, result.y);
-}
 
 }  // namespace sfi::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/scratch.h"
+#include "cuda/tickets.h"
 
 namespace sfi::cuda {
 
@@ -19,18 +20,14 @@ struct alignas(8) Split {
   SFI_DEVICE int slot(int i) const { return 2 * (first + i) + (i == 0); }
 };
 
-struct DecodeParams : Args<sfi_decode_params> {
-  int32_t batch, heads, group, q_len, head_dim, v_dim;
+// The sizes, and what the main loop leaves for the evidence.
+struct DecodeLayout {
+  int32_t batch, heads, group, q_len;
   int32_t queries, units_per_head;  // for each KV head
   int32_t tokens;                   // max_pages * page_size
-  float inner_scale;                // the scale, divided by the softcap if there is one
-  int32_t* fault;
 
-  // The workspace.
-  Split* splits;          // [units]
-  Softmax* partial_sums;  // [slots, kUnitQueries]
-  float* partial_out;     // [slots, kUnitQueries, v_dim], not yet divided by the sums
-  // Only with scores:
+  // In the workspace, and only with scores.
+  Split* splits;  // [units]
   Scratch scratch;
   float* logits;            // a plane for each query of each head
   Softmax* candidate_sums;  // over J: [unit + block, kDecodeWarps, kUnitQueries]
@@ -41,11 +38,25 @@ struct DecodeParams : Args<sfi_decode_params> {
   SFI_DEVICE int64_t unit(int b, int h, int query) const {
     return (int64_t{b} * heads + h) * units_per_head + query / kUnitQueries;
   }
-  SFI_DEVICE char* row_of(const sfi_tensor& t, int b, int h, int query) const {
-    return at(t, b, query % q_len, h * group + query / q_len);
-  }
   SFI_DEVICE float* logits_of(int b, int h, int query) const {
     return logits + scratch.offset(b, h * queries + query);
+  }
+};
+
+struct DecodeParams : Args<sfi_decode_params>, DecodeLayout {
+  int32_t head_dim, v_dim;
+  int32_t blocks;     // of the main loop
+  float inner_scale;  // the scale, divided by the softcap if there is one
+  int32_t* fault;
+  sfi_tensor value_fit, selection;  // for the extra key, as in EstimateParams
+
+  // In the workspace.
+  Tickets tickets;
+  Softmax* partial_sums;  // [slots, kUnitQueries]
+  float* partial_out;     // [slots, kUnitQueries, v_dim], not yet divided by the sums
+
+  SFI_DEVICE char* row_of(const sfi_tensor& t, int b, int h, int query) const {
+    return at(t, b, query % q_len, h * group + query / q_len);
   }
   SFI_DEVICE bool reads_all(int b) const {
     return !present(recent_start) || (present(slow) && read<uint8_t>(slow, b));

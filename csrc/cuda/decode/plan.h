@@ -8,13 +8,17 @@
 
 namespace sfi::cuda {
 
-// A row's three lists, in the order of their tiles: window, indices, packed.
+// A row's three lists, in the order of their tiles: window, indices, packed. The work on its extra
+// key counts as a few more tiles.
 template <int Tile>
 struct Row {
   int32_t length, start;
-  int32_t window_end, indices_end, tiles;  // in tiles, for each unit
-  int32_t slot;                            // of its selection
+  static constexpr int kExtraKeyTiles = 3;
+  int32_t window_end, indices_end, packed_end, tiles;  // in tiles, for each unit
+  int32_t slot;                                        // of its selection
   bool reads_all, bad;
+
+  SFI_DEVICE bool has_extra_key() const { return tiles > packed_end; }
 
   SFI_DEVICE Row(const DecodeParams& p, int b) {
     const auto tiles_of = [](int64_t tokens) {
@@ -32,10 +36,11 @@ struct Row {
     bad |= slot < 0;
     if (bad) length = start = 0;
     // Even an empty row has a tile, so that some block writes its result.
-    tiles = indices_end = window_end = greater(tiles_of(length - start), 1);
+    tiles = packed_end = indices_end = window_end = greater(tiles_of(length - start), 1);
     if (bad || !has_lists) return;
-    if (present(p.indices)) tiles = indices_end += tiles_of(p.indices.shape[2]);
-    if (present(p.k_packed)) tiles += tiles_of(p.k_packed.shape[1]);
+    if (present(p.indices)) packed_end = indices_end += tiles_of(p.indices.shape[2]);
+    if (present(p.k_packed)) packed_end += tiles_of(p.k_packed.shape[1]);
+    tiles = packed_end + (present(p.value_fit) ? kExtraKeyTiles : 0);
   }
 };
 
@@ -56,7 +61,7 @@ SFI_DEVICE Stretch plan_stretch(const DecodeParams& p) {
   const int64_t first_rows = tiles_of(lane());
   int64_t total = first_rows;
   for (int b = kWarp + lane(); b < p.batch; b += kWarp) total += tiles_of(b);
-  const int64_t share = greater(ceil_div(warp_sum(total), hw::blocks()), kLeastShare);
+  const int64_t share = greater(ceil_div(warp_sum(total), p.blocks), kLeastShare);
 
   const int64_t target = share * hw::block();
   int64_t passed = 0;

@@ -6,7 +6,7 @@
 #include "cuda/launch.h"
 #include "cuda/layer.h"
 #include "cuda/scout/scan.h"
-#include "cuda/unread/estimate.h"
+#include "cuda/unread/value.h"
 
 namespace sfi::cuda {
 
@@ -14,6 +14,7 @@ struct ScanParams : ScoutParams {
   AppendParams token;  // its `k` is absent if there is none to store
   int32_t recent;      // for its sketch
   int32_t pieces, warps;
+  Tickets tickets;
 };
 
 // A list has `pieces` blocks that scan, and a keeper. The keeper stores the new token, scans the
@@ -26,6 +27,7 @@ struct ScoutScan {
   static constexpr int kThreads = kScanThreads, kResident = 2 / Quads;
 
   SFI_DEVICE static void run(const Params& p) {
+    p.tickets.template clear<kThreads>();
     const auto lists = static_cast<int>(p.lists());
     const int list = hw::block() % lists, piece = hw::block() / lists - 1;
     const int b = list / p.heads, h = list % p.heads;
@@ -146,14 +148,16 @@ void launch_scan(const sfi_context& context, const Chip& chip, ScanParams p) {
 }  // namespace
 
 void scout(const sfi_context& context, const Args<sfi_scout_params>& params,
-           const sfi_append_params* token, int32_t recent, const sfi_tensor& value_fit) {
+           const sfi_append_params* token, int32_t recent, const sfi_tensor& value_fit,
+           Tickets tickets) {
   const Scope scope(context, "sfi_cuda::scout_tokens");
   const Chip chip(context);
   Arena arena(context);
   const ScoutParams p(context, chip.multiprocessors, params, arena);
   if (p.lists() == 0) return;
 
-  const ScanParams scan{p, {token ? *token : sfi_append_params{}, p.fault}, recent, 0, kScanWarps};
+  const ScanParams scan{
+      p, {token ? *token : sfi_append_params{}, p.fault}, recent, 0, kScanWarps, tickets};
   (p.queries <= 4 ? launch_scan<ScoutScan<1>> : launch_scan<ScoutScan<2>>)(context, chip, scan);
   const int64_t values = present(value_fit) ? p.lists() * p.queries : 0;
   launch<ScoutChoose>(context, p.lists() * p.topk.pieces + values,
@@ -174,7 +178,7 @@ size_t workspace_bytes(const sfi_context& context, const Args<sfi_scout_params>&
 }
 
 void run(const sfi_context& context, const Args<sfi_scout_params>& params) {
-  scout(context, params, nullptr, 0, {});
+  scout(context, params, nullptr, 0, {}, {});
 }
 
 }  // namespace sfi::cuda

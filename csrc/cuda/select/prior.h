@@ -73,7 +73,7 @@ struct Prior {
     if (hw::thread() == 0) hw::store(sums + head(b, h) * pieces + piece, s);
   }
 
-  // Run by a whole warp, in a later launch.
+  // Run by a whole warp, once all pieces have finished.
   SFI_DEVICE PriorSums total(int b, int h) const {
     const PriorSums s =
         lane() < pieces ? hw::load(sums + head(b, h) * pieces + lane()) : PriorSums{};

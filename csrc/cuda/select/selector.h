@@ -1,4 +1,4 @@
-// Steps 3 to 6 of the Selector. They take two launches, because top-k needs all of a head's z''.
+// The Selector, from the scores on. Each of its three parts needs the whole of the one before.
 #pragma once
 
 #include "cuda/select/prior.h"
@@ -6,13 +6,13 @@
 
 namespace sfi::cuda {
 
-constexpr int kFusionThreads = 256;
+constexpr int kFusionThreads = 512;
 
 struct SelectParams : Args<sfi_select_params> {
   int32_t* fault;
   bool is_normalised;  // whether the scores sum to 1
 
-  // The workspace. The prior comes first, where `prior_of` expects it.
+  // The workspace.
   Prior prior;
   float* z;         // laid out as the prior's values
   int32_t* blocks;  // [batch, heads, budget / block_size]
@@ -43,20 +43,31 @@ struct SelectParams : Args<sfi_select_params> {
   }
 };
 
+// Step 2, for scores that are there already.
+template <int Threads>
+SFI_DEVICE void weigh_scores(const SelectParams& p, int b, int h, int piece) {
+  const Prior& prior = p.prior;
+  const int32_t n = p.size(b);
+  PriorSums sums{};
+  const float* scores = p.scores_of(b, h);
+  for (int32_t i = piece * Threads + hw::thread(); i < n; i += prior.pieces * Threads)
+    prior.add(b, h, p.sink + i, n, hw::load(scores + i), prior.values_of(b, h), sums);
+  prior.finish<Threads>(b, h, piece, sums, hw::shared<double>());
+}
+
 // Steps 3 to 5. A block takes runs of positions, in all heads of a row.
 struct Fusion {
   using Params = SelectParams;
   static constexpr int kThreads = kFusionThreads;
-  static constexpr int kWindow = 2 * kThreads;  // a run with its margins, up to a radius of 128
+  static constexpr int kWindow = 2 * kThreads;  // a run with its margins, up to a radius of 256
 
   static size_t shared_bytes(const Params& p) {
     return sizeof(float) * kWindow + sizeof(float2) * p.prior.heads;
   }
 
-  SFI_DEVICE static void run(const Params& p, int block) {
+  SFI_DEVICE static void run(const Params& p, int b, int block) {
     const int per_row = p.fusing_blocks, heads = p.prior.heads;
-    const int b = block / per_row, first = block % per_row * kThreads;
-    const int32_t n = row_enabled(p.rows, b) ? p.size(b) : 0;
+    const int32_t first = block * kThreads, n = p.size(b);
     if (first >= n) return;
     for (int h = hw::thread(); first == 0 && h < heads; h += kThreads)
       p.topk.reset(p.prior.head(b, h));
@@ -120,30 +131,28 @@ struct Fusion {
   }
 };
 
-// Step 6, and the list of positions. Of a head's blocks, it returns true in the one that writes
-// them.
-SFI_DEVICE bool choose_tokens(const SelectParams& p, int b, int h, int piece) {
-  if (!row_enabled(p.rows, b)) return false;
+// Step 6, and the list of positions, which one of a head's blocks writes.
+SFI_DEVICE void choose_tokens(const SelectParams& p, int b, int h, int piece) {
   const int32_t length = read<int32_t>(p.seq_lens, b), size = p.block_size, k = p.budget / size;
   const int32_t end = p.sink + p.size(b), places = p.sink + p.budget;
   const int32_t slot = checked_slot(p.step, p.indices, b);
-  if (slot < 0) return report(p.fault, SFI_FAULT_PAGE), false;
+  if (slot < 0) return report(p.fault, SFI_FAULT_PAGE);
   int32_t* indices = at<int32_t>(p.indices, slot, h);
 
   // A faulty row gets impossible indices, so that whatever follows them comes back as NaN.
   if (const bool bad_length = !within(length, p.prior.tokens);
       bad_length || p.prior.total(b, h).bad_pages > 0) {
-    if (piece != 0) return false;
+    if (piece != 0) return;
     report(p.fault, bad_length ? SFI_FAULT_LENGTH : SFI_FAULT_PAGE);
     for (int32_t i = hw::thread(); i < places; i += kTopkThreads) hw::store(indices + i, -2);
     if (present(p.counts) && hw::thread() == 0) hw::store(at<int32_t>(p.counts, slot, h), places);
-    return true;
+    return;
   }
 
   int32_t* blocks = p.blocks + p.prior.head(b, h) * k;
   const ScoredBlocks all{p.z_of(b, h), p.sink, end, size};
   const int32_t count = lesser(k, all.size());
-  if (!p.topk.run(all, count, b, h, piece, blocks)) return false;
+  if (!p.topk.run<4>(all, count, b, h, piece, blocks)) return;
   hw::sync_block();  // all warps' blocks are written
 
   // J's ends can cut the first and the last block.
@@ -159,7 +168,6 @@ SFI_DEVICE bool choose_tokens(const SelectParams& p, int b, int h, int piece) {
   }
   if (present(p.counts) && hw::thread() == 0) hw::store(at<int32_t>(p.counts, slot, h), used);
   if (hw::thread() == 0) cuda::count(p.step, SFI_BYTES_READ, int64_t{4} * (end - p.sink));
-  return true;
 }
 
 }  // namespace sfi::cuda

@@ -55,11 +55,12 @@ class TopK {
 
   bool needs_reset() const { return filters_; }
 
-  // One thread of an earlier launch must call this.
+  // One thread must call this, in an earlier launch or phase.
   SFI_DEVICE void reset(int64_t list) const { hw::store(tickets_ + list, 0); }
 
   // Writes the best k in ascending order, where k is at most their number. Only one of the list's
-  // blocks does so, and only there it returns true.
+  // blocks does so, and only there it returns true. A smaller `Batch` saves registers.
+  template <int Batch = kBatch>
   SFI_DEVICE bool run(const ScoredBlocks& all, int32_t k, int b, int h, int piece,
                       int32_t* places) const {
     if (k == 0) return piece == 0;
@@ -74,7 +75,7 @@ class TopK {
       const int32_t share = (n + pieces - 1) / pieces;
       const int64_t list = b * heads_ + h;
       Candidate* kept = candidates_ + scratch_.offset(b, h);
-      filter(all, n, rank, piece * share, share, kept, counts_ + list * pieces + piece);
+      filter<Batch>(all, n, rank, piece * share, share, kept, counts_ + list * pieces + piece);
       if (!finishes_last(tickets_ + list, pieces, &hw::shared<RankingStorage>()->is_last))
         return false;
       const int32_t own = lane() < pieces ? hw::load(counts_ + list * pieces + lane()) : 0;
@@ -83,7 +84,7 @@ class TopK {
     } else if (piece != 0) {
       return false;
     }
-    Ranking<Survivors, kBatch> ranking(survivors, count);
+    Ranking<Survivors, Batch> ranking(survivors, count);
     ranking.collect(ranking.threshold(k),
                     [&](int32_t i, Candidate c) { hw::store(places + i, c.place); });
     return true;
@@ -106,6 +107,7 @@ class TopK {
     }
   };
 
+  template <int Batch>
   SFI_DEVICE static void filter(const ScoredBlocks& all, int32_t n, int32_t rank, int32_t first,
                                 int32_t share, Candidate* kept, int32_t* count) {
     // One score from each stretch, at an uneven place in it, so that no period in the list can
@@ -116,7 +118,7 @@ class TopK {
     };
     const auto owned = [&](int32_t i) { return all(first + i); };
     Ranking<decltype(sampled), kSamples / kTopkThreads> sample(sampled, kSamples);
-    Ranking<decltype(owned), kBatch> own(owned, greater(lesser(share, n - first), 0));
+    Ranking<decltype(owned), Batch> own(owned, greater(lesser(share, n - first), 0));
     const uint32_t cut = greater(sample.threshold(rank, 2).key, 1u);
     const int32_t passed =
         own.collect({cut - 1, 0}, [&](int32_t i, Candidate c) { hw::store(kept + first + i, c); });

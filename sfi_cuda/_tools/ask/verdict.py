@@ -35,8 +35,8 @@ def verdict(results: list[Result], config: Config) -> Verdict:
     lossless = f"With budget=None, whole requests ran at {stock / dense:.2f}x the stock speed."
     instead = _DENSE + " Here the stock model is faster than that." * (stock < dense)
     if not lossy:
-        cause = f"No step was fast: rows of up to {config.dense_limit} tokens stay dense"
-        cause += ", and so does a first token."
+        cause = "No step was sparse: the prompts were shorter than dense_until, or the answers "
+        cause += "were a single token."
         if config.budget is None:
             cause = "No prompt is longer than prompt_budget."
         return Verdict("too short to gain", [cause, lossless, instead])

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 
 from sfi_cuda import ops
-from sfi_cuda._selftest.workload import Call, Heads, Workload
-from sfi_cuda._tools.bench.names import SHAPES as SIZES
-from sfi_cuda._tools.bench.names import WHOLE
+from sfi_cuda._selftest.steps import layer_steps
+from sfi_cuda._selftest.workload import Call, Workload
+from sfi_cuda._tools.bench.names import STEPS, WHOLE
 from sfi_cuda._tools.bench.peers import peers_of
 from sfi_cuda._tools.bench.report import Row
 from sfi_cuda._tools.bench.timing import Machine
-
-SHAPES = {name: Heads(*sizes) for name, sizes in SIZES.items()}
+from sfi_cuda.config import Config
 
 COLUMNS = {
     "op": ("Op", "{}"),
@@ -29,9 +28,17 @@ COLUMNS = {
 
 
 def measure(
-    workload: Workload, names: list[str], shares: list[float], machine: Machine, rounds: int
+    workload: Workload,
+    names: list[str],
+    shares: list[float],
+    config: Config,
+    machine: Machine,
+    rounds: int,
 ) -> Iterator[Row]:
-    """An op's limit is the time of its bytes, or for MLA of its products if they take longer."""
+    """An op's limit is the time of its bytes, or for MLA of its products if they take longer.
+
+    The steps follow `config`, and their peers are those of dense attention.
+    """
     calls: dict[tuple[str, float | None], Call] = {}
     runs: dict[Any, Callable[[], object]] = {}
     for share in (None, *shares):
@@ -41,6 +48,13 @@ def measure(
                 calls[name, share], runs[name, share] = call, call.run
                 if name in names:
                     runs |= {(name, share, peer): run for peer, run in peers_of(name, w).items()}
+    if steps := [name for name in STEPS if name in names]:
+        made = layer_steps(workload, config)
+        calls |= {(name, None): made[name] for name in steps}
+        runs |= {(name, None): made[name].run for name in steps}
+        if "dense_decode" not in names:
+            dense = peers_of("dense_decode", workload)
+            runs |= {("dense_decode", None, peer): run for peer, run in dense.items()}
     limits = machine.streams()
     if workload.heads.v_dim:
         limits |= machine.products(workload.q.dtype)
@@ -48,7 +62,8 @@ def measure(
     bandwidth, rate = machine.limits({name: times[name] for name in limits})
     for (name, share), call in calls.items():
         seconds = times[name, share]
-        peers = {key[2]: times[key] for key in runs if len(key) == 3 and key[:2] == (name, share)}
+        rival = ("dense_decode" if name in STEPS else name, share)
+        peers = {key[2]: times[key] for key in runs if len(key) == 3 and key[:2] == rival}
         yield {
             "op": name,
             "kept": share,
@@ -67,7 +82,7 @@ def keeping(workload: Workload, share: float) -> Workload:
 
 def profile(workload: Workload, name: str) -> None:
     """Warms up, then runs the op once between the profiler's start and stop."""
-    run = workload.calls(ops)[name].run
+    run = (layer_steps(workload, Config()) if name in STEPS else workload.calls(ops))[name].run
     for _ in range(3):
         run()
     if workload.q.is_cpu:

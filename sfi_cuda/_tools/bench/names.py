@@ -15,6 +15,7 @@ SHAPES: dict[str, tuple[int, ...]] = {
 WHOLE = ("dense_decode", "scored_decode", "sketch_tokens", "append_tokens", "schedule_step")
 KEEPING = ("sparse_decode:packed", "sparse_decode:indices", "mixed_decode", "scout_tokens")
 OPS = (*WHOLE, *KEEPING, "select_tokens", "topk_blocks", "pack_tokens", "layer_step")
+STEPS = ("layer_step:fast", "layer_step:slow", "layer_step:dense")
 
 MODES = ("stock", "dense", "sfi", "paper", "static", "paged")
 SHAPE_HELP = f"Q,KV,DIM or for MLA Q,1,DIM,V_DIM, or one of: {', '.join(SHAPES)} "

@@ -12,15 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sfi_cuda import ops
 from sfi_cuda._core.boundaries import boundary_table
 from sfi_cuda._core.plan import DecodeTokens
 from sfi_cuda._extras import require_transformers
 from sfi_cuda._native import device as _device
-from sfi_cuda._selftest.workload import Heads, Workload
+from sfi_cuda._selftest.workload import Workload
 from sfi_cuda._tools import loading
 from sfi_cuda._tools.bench import kernels, layer
-from sfi_cuda._tools.bench.names import MODES, SHAPE_HELP
+from sfi_cuda._tools.bench.names import MODES
 from sfi_cuda._tools.bench.report import Row, report
 from sfi_cuda._tools.bench.timing import WARM_UP, Machine
 from sfi_cuda._tools.cli import options
@@ -37,18 +36,19 @@ _CASE = {
 
 def run_kernels(args: argparse.Namespace) -> int:
     options.at_least(args, batch=1, context=1, page_size=1, rounds=1)
-    shapes = {name: _heads(name) for name in args.shape}
+    shapes = {name: options.heads(name) for name in args.shape}
     _check_shares(args.keep, args.context)
-    machine = Machine(_device.choose(args.device))
+    config, machine = options.config(args), Machine(_device.choose(args.device))
 
     def rows() -> Iterator[Row]:
         for case in itertools.product(shapes, args.dtype, args.batch, args.context):
             workload = _workload(args, *case, machine.device)
-            for row in kernels.measure(workload, args.ops, args.keep, machine, args.rounds):
+            for row in kernels.measure(workload, args.ops, args.keep, config, machine, args.rounds):
                 yield dict(zip(_CASE, case, strict=True)) | row
 
     pages = f"{args.page_size} tokens, {'token' if args.token_major else 'head'}-major, shuffled"
-    report(rows(), _CASE | kernels.COLUMNS, {"pages": pages}, machine.device, args.json)
+    facts = {"pages": pages, "settings": args.set}
+    report(rows(), _CASE | kernels.COLUMNS, facts, machine.device, args.json)
     return 0
 
 
@@ -63,7 +63,7 @@ def run_profile(args: argparse.Namespace) -> int:
 def run_layer(args: argparse.Namespace) -> int:
     steps = args.steps + WARM_UP
     options.at_least(args, batch=1, steps=1, context=steps + 1)
-    heads, modes = _heads(args.shape), _configs(args, ["sfi", "paper"])
+    heads, modes = options.heads(args.shape), _configs(args, ["sfi", "paper"])
     if _config(args).budget is None:
         raise ValueError("budget is None, so there is no schedule to time")
     machine = Machine(_device.choose(args.device))
@@ -166,23 +166,6 @@ def _engines(args: argparse.Namespace) -> dict[str, str]:
     return engines
 
 
-def _heads(shape: str) -> Heads:
-    sizes = shape.split(",")
-    if shape in kernels.SHAPES:
-        return kernels.SHAPES[shape]
-    if len(sizes) not in (3, 4) or not all(size.isdecimal() and int(size) for size in sizes):
-        raise ValueError(f"--shape is {shape!r}, but must be {SHAPE_HELP}")
-    heads = Heads(*map(int, sizes))
-    if heads.q % heads.kv or (heads.v_dim and heads.kv > 1):
-        raise ValueError(f"--shape is {shape}, but Q must be a multiple of KV, which is 1 for MLA")
-    try:
-        sizes_of = {"kv_heads": heads.kv, "head_dim": heads.dim, "v_dim": heads.v_dim}
-        ops.Layer.empty(Config(), pages=0, slots=0, dtype=torch.float32, **sizes_of)  # type: ignore[arg-type]
-    except ValueError as error:
-        raise ValueError(f"--shape is {shape}: {error}") from error
-    return heads
-
-
 def _check_shares(shares: list[float], contexts: list[int]) -> None:
     for share, context in itertools.product(shares, contexts):
         if not 32 <= share * context <= context:
@@ -193,7 +176,7 @@ def _workload(
     args: argparse.Namespace, shape: str, dtype: str, batch: int, context: int, device: torch.device
 ) -> Workload:
     layout = (args.page_size, not args.token_major)
-    return Workload(_heads(shape), getattr(torch, dtype), [context] * batch, device, *layout)
+    return Workload(options.heads(shape), getattr(torch, dtype), [context] * batch, device, *layout)
 
 
 def _config(args: argparse.Namespace) -> Config:

@@ -47,9 +47,13 @@ def run(args: argparse.Namespace) -> int:
     for question, ids in zip(args.questions, prompts, strict=True):
         prompt = Prompt(question, [], [])
         ours = shown(f"\n{question}\n\nSlow-Fast Inference:", sfi, prompt, ids)
-        limit = setup.config.dense_limit
-        if limit and ours.stats and ours.stats.dense_steps and not ours.stats.fast_steps:
-            note(f"Up to {limit} tokens all steps are dense: --budget changes that.")
+        if (
+            setup.config.budget
+            and ours.stats
+            and ours.stats.dense_steps
+            and not ours.stats.fast_steps
+        ):
+            note("Every step was dense, since the context is shorter than dense_until.")
         results.append({"question": question, "prompt_tokens": len(ids)} | ours.as_json())
         if args.compare:
             exact = dense.answer(asker, prompt, ids, args.seed).answer

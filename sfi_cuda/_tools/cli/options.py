@@ -11,6 +11,9 @@ from typing import Any
 
 import torch
 
+from sfi_cuda import ops
+from sfi_cuda._selftest.workload import Heads
+from sfi_cuda._tools.bench.names import SHAPE_HELP, SHAPES
 from sfi_cuda._tools.cli.parser import DTYPES
 from sfi_cuda.config import Config
 
@@ -54,6 +57,23 @@ def config(args: argparse.Namespace, **own: Any) -> Config:
         return Config(**settings(args, *own) | given)
     except TypeError as error:
         raise ValueError(error) from error
+
+
+def heads(shape: str) -> Heads:
+    sizes = shape.split(",")
+    if shape in SHAPES:
+        return Heads(*SHAPES[shape])
+    if len(sizes) not in (3, 4) or not all(size.isdecimal() and int(size) for size in sizes):
+        raise ValueError(f"--shape is {shape!r}, but must be {SHAPE_HELP}")
+    given = Heads(*map(int, sizes))
+    if given.q % given.kv or (given.v_dim and given.kv > 1):
+        raise ValueError(f"--shape is {shape}, but Q must be a multiple of KV, which is 1 for MLA")
+    try:
+        sizes_of = {"kv_heads": given.kv, "head_dim": given.dim, "v_dim": given.v_dim}
+        ops.Layer.empty(Config(), pages=0, slots=0, dtype=torch.float32, **sizes_of)  # type: ignore[arg-type]
+    except ValueError as error:
+        raise ValueError(f"--shape is {shape}: {error}") from error
+    return given
 
 
 def template_variables(args: argparse.Namespace) -> dict[str, Any]:

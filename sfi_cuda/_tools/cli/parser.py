@@ -13,7 +13,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from sfi_cuda._tools.bench.names import MODES, OPS, SHAPE_HELP
+from sfi_cuda._tools.bench.names import MODES, OPS, SHAPE_HELP, STEPS
 from sfi_cuda._tools.eval.tasks import MAX_QUESTIONS
 from sfi_cuda._tools.terminal import one_line
 from sfi_cuda.config import Config
@@ -120,9 +120,14 @@ def _add_serve(commands: Any) -> None:
 
 
 def _add_check(commands: Any) -> None:
-    parser = commands.add_parser("check", help="test every kernel against the reference")
+    text = "test every kernel, and find the context length from which sparse decoding is faster"
+    parser = commands.add_parser("check", help=text, description=text)
     parser.set_defaults(run="check:run")
     _add_device(parser)
+    text = f"the attention heads for that length: {SHAPE_HELP}(default: %(default)s)"
+    parser.add_argument("--shape", default="llama-3-8b", help=text)
+    text = "the batch size for that length (default: %(default)s)"
+    parser.add_argument("--batch", type=int, default=1, help=text)
 
 
 def _add_chat_model(parser: argparse.ArgumentParser) -> None:
@@ -224,7 +229,7 @@ def _add_bench(commands: Any) -> None:
                 default=default,
                 type=type(default[0] if sweep else default),
                 nargs="+" if sweep else None,
-                choices={"dtype": DTYPES, "modes": MODES, "ops": OPS}.get(key),
+                choices={"dtype": DTYPES, "modes": MODES, "ops": OPS + STEPS}.get(key),
                 help=_HELP.get(key, "") + "(default: %(default)s)",
             )
         if name != "profile":
@@ -234,9 +239,11 @@ def _add_bench(commands: Any) -> None:
     one = {"shape": "llama-3-8b", "dtype": "bfloat16", "batch": 8, "context": 16384, "keep": 0.125}
     sweep = {key: [value] for key, value in one.items()} | {"ops": list(OPS)}
     pages = {"page_size": 128}
-    _add_cache(bench("kernels", "time every op", sweep | pages | {"rounds": 11}))
+    parser = bench("kernels", "time every op", sweep | pages | {"rounds": 11})
+    _add_cache(parser)
+    _add_settings(parser)
     parser = bench("profile", "run one op once, for a profiler", one | pages)
-    parser.add_argument("op", choices=OPS)
+    parser.add_argument("op", choices=OPS + STEPS)
     _add_cache(parser)
 
     own = {"shape": one["shape"], "dtype": one["dtype"], "batch": 1, "context": [131072]}
@@ -267,6 +274,7 @@ def _add_bench(commands: Any) -> None:
 
 _HELP = {
     "shape": SHAPE_HELP,
+    "ops": f"{', '.join(STEPS)} are a whole layer's steps, with the settings of --set ",
     "prompt": "its tokens ",
     "keep": "the share of the tokens that a fast step reads ",
     "modes": "dense is budget=None, paged is that with linear=False, paper is Config.paper(), "

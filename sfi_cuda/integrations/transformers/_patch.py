@@ -189,11 +189,22 @@ def patch(given: Any, tokenizer: Tokenizer | None, config: Config, switches: Swi
             new.hook([x for x in new.decoder.modules() if type(x).__name__.endswith("Attention")])
             layers, new.can_continue = _probe(model, config)
         new.planner.too_wide, new.paged = layers.too_wide, sorted(layers.by_number)
+        new.config = new.planner.config = _for_devices(config, layers)
         new.forward.tally, new.reading.can_continue = None, new.can_continue
     except BaseException:
         scope.__exit__()
         raise
     return scope
+
+
+def _for_devices(config: Config, layers: Layers) -> Config:
+    held = layers.by_number.values()
+    if not all(_device.is_async_device(layer.buffers.k_cache) for layer in held):
+        return config
+    channels = [
+        x.shape.kv_heads * (x.shape.dim + (0 if x.shape.v_dim else x.shape.out_dim)) for x in held
+    ]
+    return config.on_cuda(sum(channels) // len(channels))
 
 
 def unpatch(model: nn.Module) -> None:

@@ -15,8 +15,10 @@
 #include "ordering.h"
 
 #define SFI_DEVICE inline
-#define SFI_UNROLL
-#define SFI_UNROLL_BY(count)
+#define SFI_JOIN(a, b) a##b
+#define SFI_LOOP(line, count) if (const emulator::counting::Loop SFI_JOIN(loop, line){count}; true)
+#define SFI_UNROLL_BY(count) SFI_LOOP(__LINE__, count)
+#define SFI_UNROLL SFI_UNROLL_BY(0)
 #define SFI_LINE int line = __builtin_LINE()
 #define SFI_SITE const char *file = __builtin_FILE(), SFI_LINE
 
@@ -67,6 +69,14 @@ inline int32_t take_ticket(int32_t* counter, SFI_SITE) {
   touch_atomically(counter, 4, file, line);
   emulator::counting::wait_for_memory();
   return (*counter)++;
+}
+
+// Blocks run one after another, so a wait that is not over would never end.
+inline void wait_until(const int32_t* counter, int32_t count, SFI_SITE) {
+  touch_atomically(counter, 4, file, line);
+  if (*counter < count) emulator::trap("a wait for a block that has not started", line);
+  emulator::ordering::observe_only(count);
+  emulator::counting::wait_for_blocks(count);
 }
 
 inline void fence(SFI_SITE) {

@@ -1,6 +1,8 @@
 // csrc/cuda/launch.h, emulated.
 #pragma once
 
+#include <type_traits>
+
 #include "machine.h"
 #include "sfi/sfi.h"
 
@@ -26,8 +28,14 @@ void launch(const sfi_context&, int64_t blocks, size_t shared_bytes,
             const typename Kernel::Params& params) {
   static_assert(sizeof params <= 4096, "the limit on a kernel's parameters");
   if (blocks == 0) return;
-  emulator::enqueue(
-      {Kernel::kName, blocks, Kernel::kThreads, shared_bytes, [params] { Kernel::run(params); }});
+  const auto body = [params] {
+    if constexpr (std::is_void_v<decltype(Kernel::run(params))>) {
+      Kernel::run(params);
+    } else if (Kernel::run(params)) {
+      emulator::run_again();
+    }
+  };
+  emulator::enqueue({Kernel::kName, blocks, Kernel::kThreads, shared_bytes, body});
 }
 
 }  // namespace sfi::cuda

@@ -1,0 +1,52 @@
+"""A layer's three kinds of decode step, as a model takes them, to time or to count."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from sfi_cuda import ops
+from sfi_cuda._selftest.workload import Call, Workload
+from sfi_cuda.config import Config
+
+SLOW_SHARE = 1 / 37
+"""Of the decode steps, on prose."""
+_BYTES_READ = 3  # SFI_BYTES_READ
+
+
+def layer_steps(w: Workload, config: Config) -> dict[str, Call]:
+    """`layer_step:fast`, `:slow` and `:dense`, over a copy of the workload's tokens."""
+    config, heads, batch = replace(config, dense_until=0), w.heads, len(w.q)
+    if not config.selects_at(min(w.lengths)):
+        raise ValueError(f"no step is fast at {min(w.lengths)} tokens: the budget covers them")
+    shape: dict[str, Any] = {"kv_heads": heads.kv, "head_dim": heads.dim, "v_dim": heads.v_dim}
+    shape |= {"pages": len(w.k), "page_size": w.k.shape[1], "dtype": w.q.dtype}
+    layer = ops.Layer.empty(config, slots=batch, device=w.q.device, **shape)
+    counters = w.lens.new_zeros(5, dtype=torch.int64)
+    step = partial(ops.layer_step, sketch_table=w.groups, counters=counters)
+    k, v = (
+        pool[w.table].flatten(1, 2)[:, : w.lengths[0]] if torch.is_tensor(pool) else None
+        for pool in (w.k, w.v)
+    )
+    step(None, k, v, layer, w.table, w.lens, None, config, attend=False)
+
+    zeros = torch.zeros_like(w.lens)
+    slow = ops.schedule_step(w.lens, zeros, config)
+    fast = ops.schedule_step(w.lens, slow.fast_left, config, tokens=zeros, boundaries=w.slow[:0])
+    token = (w.q, w.new[:, :1], None if heads.v_dim else w.new[:, 1:2])
+    calls = {}
+    for kind, plan in {"slow": slow, "fast": fast, "dense": None}.items():
+        settings = config if plan else replace(config, budget=None)
+        run = partial(step, *token, layer, w.table, w.lens, plan, settings)
+        counters.zero_()
+        run()
+        calls[f"layer_step:{kind}"] = Call(run, int(counters[_BYTES_READ]))
+    return calls
+
+
+def mean_seconds(fast: float, slow: float) -> float:
+    """Of a layer with sparse decoding."""
+    return fast + SLOW_SHARE * (slow - fast)
