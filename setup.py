@@ -3,12 +3,14 @@
 From the environment: SFI_CUDA (ON, OFF or AUTO), CUTLASS_DIR, CUDAARCHS, and further CMAKE_ARGS.
 """
 
-import importlib.util
+import importlib.machinery
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pybind11
@@ -26,10 +28,38 @@ def tool(name: str) -> str:
     return path
 
 
+def folder_of(package: str) -> Path | None:
+    """pip hides the user's packages from a build. We need only files, so theirs will do."""
+    places = [*sys.path, sysconfig.get_path("platlib")]
+    spec = importlib.machinery.PathFinder.find_spec(package, places)
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def torch_folder() -> Path | None:
+    """Any torch from 2.11 on has the stable ABI that the extension uses."""
+    if (folder := folder_of("torch")) is None:
+        return None
+    major, minor = re.findall(r"__version__ = .(\d+)\.(\d+)", (folder / "version.py").read_text())[
+        0
+    ]
+    return folder if (int(major), int(minor)) >= (2, 11) else None
+
+
+def build_requirements() -> list[str]:
+    """A second copy of torch would take gigabytes, and only the CUDA kernels need CUTLASS."""
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    has_nvcc = shutil.which("nvcc") or shutil.which("nvcc", path=toolkit) or os.getenv("CUDACXX")
+    has_cutlass = os.getenv("CUTLASS_DIR") or folder_of("cutlass_library")
+    needs = {
+        "torch>=2.11": torch_folder() is None,
+        "nvidia-cutlass~=4.2.0": has_nvcc and os.getenv("SFI_CUDA") != "OFF" and not has_cutlass,
+    }
+    return [name for name, is_needed in needs.items() if is_needed]
+
+
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        torch = importlib.util.find_spec("torch")
-        if torch is None or torch.origin is None:
+        if (torch := torch_folder()) is None:
             raise SystemExit("sfi_cuda needs torch 2.11 or later to build: install it first")
         options = {
             "CMAKE_MAKE_PROGRAM": tool("ninja"),
@@ -38,13 +68,12 @@ class CMakeBuild(build_ext):
             "SFI_WERROR": "OFF",
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
-            "TORCH_ROOT": Path(torch.origin).parent,
+            "TORCH_ROOT": torch,
             "SFI_TORCH_EXTENSION": "ON",
             "CMAKE_INSTALL_LIBDIR": "lib",
         }
-        cutlass = importlib.util.find_spec("cutlass_library")
-        if cutlass and cutlass.origin and "CUTLASS_DIR" not in os.environ:
-            options["CUTLASS_DIR"] = Path(cutlass.origin).parent / "source"
+        if (cutlass := folder_of("cutlass_library")) and "CUTLASS_DIR" not in os.environ:
+            options["CUTLASS_DIR"] = cutlass / "source"
         flags = [f"-D{name}={value}" for name, value in options.items()]
         flags += shlex.split(os.environ.get("CMAKE_ARGS", ""))
         # A folder that lasts keeps rebuilds of an editable install incremental.
@@ -73,4 +102,8 @@ def install_c_package(folder: Path, prefix: Path) -> None:
         link.write_text(f"INPUT({name})\n")
 
 
-setup(ext_modules=[Extension("sfi_cuda._C", sources=[])], cmdclass={"build_ext": CMakeBuild})
+setup(
+    ext_modules=[Extension("sfi_cuda._C", sources=[])],
+    cmdclass={"build_ext": CMakeBuild},
+    setup_requires=build_requirements(),
+)

@@ -23,8 +23,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sfi_cuda
 from sfi_cuda import Config, ops
-from sfi_cuda._selftest.workload import Workload
-from sfi_cuda._tools.bench.kernels import SHAPES
+from sfi_cuda._selftest.workload import Heads, Workload
+from sfi_cuda._tools.bench.names import SHAPES
 from sfi_cuda._tools.bench.timing import Machine
 from sfi_cuda._tools.documents import read_document
 from sfi_cuda._tools.driver import Models
@@ -39,7 +39,7 @@ def kernel(args: argparse.Namespace) -> None:
     """Dense decode of 8 rows of 16K, and the bytes of one row of 8K with all that it has."""
     machine = Machine(torch.device("cpu"))
     for name in ("llama-3-8b", "gemma-2-9b", "smollm2-135m", "llama-3-70b", "deepseek-v2-lite"):
-        heads = SHAPES[name]
+        heads = Heads(*SHAPES[name])
         w = Workload(heads, torch.bfloat16, [16384] * 8, machine.device, 128, head_major=True)
         shape: dict[str, Any] = {"kv_heads": heads.kv, "head_dim": heads.dim, "v_dim": heads.v_dim}
         empty: Callable[..., ops.Layer] = partial(ops.Layer.empty, dtype=torch.bfloat16, **shape)

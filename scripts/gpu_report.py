@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
@@ -49,7 +50,8 @@ class Report:
         for step in steps:
             self._write()
             print(f"\n== {step.name}", flush=True)
-            verdict, _ = self._verdicts[step.name] = self._take(step)
+            with TemporaryDirectory() as folder:
+                verdict, _ = self._verdicts[step.name] = self._take(step, Path(folder, "results"))
             print("   {}: {}".format(*self._verdicts[step.name]), flush=True)
             if step.is_vital and verdict != "passed":
                 break
@@ -58,7 +60,7 @@ class Report:
         print(f"\nSteps: {', '.join(f'{n} {x}' for x, n in counts.items())}. See {self._path}.")
         return 0 if counts.keys() <= {"passed", "skipped"} else 1
 
-    def _take(self, step: Step) -> tuple[str, str]:
+    def _take(self, step: Step, results: Path) -> tuple[str, str]:
         start = time.monotonic()
         limit = min(step.seconds, self._deadline - start - _GRACE)
         if step.lacks:
@@ -67,8 +69,6 @@ class Report:
             return "not run", "no time was left"
         # An interrupt makes Python print its stack, and pytest its failures so far.
         command = ["timeout", "-s", "INT", "-k", str(_GRACE), f"{limit:.0f}", *step.command]
-        results = ROOT / "build/gpu/results"
-        results.write_text("")
         is_pytest = "pytest" in step.command
         command += [f"--junitxml={results}"] * is_pytest
         with results.open("w") as file:

@@ -19,13 +19,14 @@
 
 namespace sfi::cuda::hw {
 
-#ifdef SFI_LOOPS_OVER_TASKS
-// Or the compiler would keep all that each kind of task derives from it, and run out of registers.
-SFI_DEVICE int thread() {
+// The compiler cannot move what is derived from this out of a loop, where it would hold registers.
+SFI_DEVICE int reread_thread() {
   int index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
 }
+#ifdef SFI_LOOPS_OVER_TASKS
+SFI_DEVICE int thread() { return reread_thread(); }
 #else
 SFI_DEVICE int thread() { return threadIdx.x; }
 #endif

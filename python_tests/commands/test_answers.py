@@ -107,7 +107,7 @@ def test_compare_gives_stock_and_dense_mode_an_exact_cache(capsys, talker, docum
     assert capsys.readouterr().out == printable(own["stock"]["text"]) + "\n"
     assert own["dense"]["text"] == own["stock"]["text"]
     assert ("are the same" in report) == (own["text"] == own["stock"]["text"])
-    assert "from reading less" in report
+    assert "from sparse decoding" in report
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "granitemoehybrid with mamba"])

@@ -93,7 +93,7 @@ def test_a_budget_that_loses_is_advised_against(compare):
     ):  # Random weights care little.
         (out, _), result = compare(LONG.encode(), *options)
     assert result["verdict"] == "use budget=None"
-    assert "parts at token" in out
+    assert "diverges at token" in out
     assert "SFI loses badly on Who" in out
     assert "Dense:" in out
 
@@ -153,7 +153,7 @@ def result(
         ({"kl": [0] * 49 + [0.3], "right": "yyny"}, "use budget=None", "right answer on: line 9"),
         ({"kl": [0] * 49 + [0.3], "right": "yycy"}, "use budget=None", "cut off"),
         ({"right": "yycy"}, "use budget=None", "Counted as wrong"),
-        ({"right": "yynn"}, "use SFI", "4 of 5 rightly"),
+        ({"right": "yynn"}, "use SFI", "4 of 5 correctly"),
         ({"right": "cccc"}, "use SFI", "Not scored, since an answer was cut off"),
         ({"first": 2.6}, "too short to gain", "1.00x dense mode's speed"),
         ({"memory": 200}, "too short to gain", "2.00x dense mode's memory"),

@@ -24,8 +24,8 @@ ELSEWHERE = {
     r"vllm serve|vllm=": "it needs vLLM; scripts/test-vllm",
     r"sfi-cuda serve": "it runs until it is stopped; test_serve.py",
     r"llama=|ik=": "it needs llama.cpp",
-    r"pip install": "scripts/check-install",
-    r"cmake |build/example": "python_tests/package",
+    r"pip install": "scripts/check-install runs it",
+    r"cmake |build/example": "python_tests/package runs it",
     r"(python )?scripts/": "it is a script of the checkout",
 }
 SMALL = {

@@ -212,7 +212,7 @@ class TestWithARealTokenizer:
     def test_another_file_is_not_overwritten(self, command, tmp_path, capsys, content):
         (tmp_path / "out.json").write_bytes(content)
         assert main(command) == 2
-        assert "is no result of eval" in capsys.readouterr().err
+        assert "was not written by eval" in capsys.readouterr().err
         assert (tmp_path / "out.json").read_bytes() == content
 
     def test_a_short_run_without_matplotlib_notices_other_weights(

@@ -1,5 +1,6 @@
 """A layer's launches: how many there are, how they spread, and that they need all their fences."""
 
+import json
 import re
 from pathlib import Path
 
@@ -16,6 +17,7 @@ pytestmark = [needs_emulator, pytest.mark.emulated]
 SOURCES = Path(__file__).parents[2] / "csrc/cuda"
 
 
+@pytest.mark.machine_code
 def test_a_fast_layer_at_128k_on_an_h100():
     chip = projection.CHIPS["h100"]
     step = projection.steps_of(Heads(32, 8, 128), 1, 2**17)["fast"]
@@ -23,6 +25,11 @@ def test_a_fast_layer_at_128k_on_an_h100():
     working = {name: sum(map(projection.has_work, x.blocks)) for name, x in launches.items()}
     assert [name for name, blocks in working.items() if not blocks] == ["refresh"]
     assert list(launches) == ["scout_scan", "scout_choose", "attend", "refresh"]
+
+    # scripts/gpu reports its figures beside these. Another nvcc may differ a little.
+    stored = json.loads((SOURCES.parents[1] / "benchmarks/qwen3-4b/projection.json").read_bytes())
+    projected = sum(projection.cost_of(x, chip).total for x in launches.values()) * 1e6
+    assert projected == pytest.approx(stored["figures"]["1 x 131072: fast layer, µs"], rel=0.1)
 
     # A block of top-k takes a whole multiprocessor. The extra key's 32 blocks come last.
     choosers = launches["scout_choose"].blocks[:-32]

@@ -8,11 +8,21 @@ from emulator.machine_code import count, dump, kernels, loops, main_loop
 
 from sfi_cuda import _C
 
-pytestmark = pytest.mark.skipif(
-    not _C.has_cuda() or "CUDAARCHS" in os.environ, reason="needs the full CUDA build"
-)
+pytestmark = [
+    pytest.mark.machine_code,
+    pytest.mark.skipif(not _C.has_cuda(), reason="this build has no CUDA kernels"),
+]
+ONLY = os.environ.get("CUDAARCHS")
+ARCHITECTURES = ["sm_80", "sm_90a", "sm_100", "sm_120"]
+
+
+def in_this_build(architecture):
+    is_built = not ONLY or architecture.removeprefix("sm_") in ONLY
+    return pytest.mark.skipif(not is_built, reason=f"CUDAARCHS={ONLY} leaves out {architecture}")
+
+
 every_architecture = pytest.mark.parametrize(
-    "architecture", ["sm_80", "sm_90a", "sm_100", "sm_120"]
+    "architecture", [pytest.param(x, marks=in_this_build(x)) for x in ARCHITECTURES]
 )
 
 
@@ -56,6 +66,8 @@ def test_the_scan_takes_at_most_900_instructions_for_a_record(architecture):
     assert executed <= 900
 
 
+@in_this_build("sm_100")
+@in_this_build("sm_80")
 def test_later_chips_get_ptx_and_profilers_get_lines():
     assert re.search(r"sm_100\.ptx", dump("-lptx"))
     assert ".debug_line" in dump("-elf", "-arch", "sm_80")

@@ -98,7 +98,8 @@ def test_mla_reads_each_latent_once(dim, v_dim):
     with emulating(multiprocessors=1, counting=True):
         ops.mla_dense_decode(case.q, case.k[:, :, 0], case.table, case.lens, v_dim)
         main = machine.take_counts()[1]
-    assert 1 <= main.bytes_moved / (2000 * dim * 2) <= 1.05
+    merged = len(main.blocks) * 16 * v_dim * 4  # each block's part, in fp32
+    assert 1 <= (main.bytes_moved - merged) / (2000 * dim * 2) <= 1.05
     assert main.bank_conflicts == 0
 
 

@@ -276,6 +276,7 @@ def test_threads_share_a_model_beside_another(small):
         assert all(map(torch.equal, results, wanted))
 
 
+@pytest.mark.parametrize("small", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_compiled_model_with_a_growing_cache(small):
     model, ids = build(), torch.tensor([prompt(100)])
     wanted, graphs = expected(model, small, ids), []

@@ -227,18 +227,19 @@ def test_an_edit_that_is_interrupted_anywhere_leaves_the_next_step_right_or_refu
     after = copy.deepcopy(before)
     with interrupt_at(None) as lines:
         getattr(after, edit)(argument)
-    rights, refused = [steps(model, copy.deepcopy(x), 1, 2) for x in (before, after)], 0
+    rights, refusals = [steps(model, copy.deepcopy(x), 1, 2) for x in (before, after)], []
     for when in range(0, len(lines), 3):
         cache = copy.deepcopy(before)
         with pytest.raises(KeyboardInterrupt), interrupt_at(when):
             getattr(cache, edit)(argument)
         try:
             logits = steps(model, cache, 1, 2)
-        except ValueError:
-            refused += 1
+        except ValueError as error:
+            refusals.append(str(error))
         else:
             assert any(torch.allclose(logits, right, atol=1e-4) for right in rights)
-    assert refused
+    assert 0 < len(refusals) < len(range(0, len(lines), 3))
+    assert all("reset the cache" in x for x in refusals), set(refusals)
 
 
 def test_such_an_edit_is_refused_after_the_keys_were_read_too():

@@ -213,7 +213,9 @@ def test_a_replaced_layer_is_freed(kernel):
     assert step(model, kernel)[1] == EVERY
 
 
-@pytest.mark.parametrize("part", ["model", "modules", "methods"])
+@pytest.mark.parametrize(
+    "part", [pytest.param("model", marks=pytest.mark.slow), "modules", "methods"]
+)
 def test_compiled_layers_share_their_graphs(kernel, part):
     def graphs(linear):
         torch.compiler.reset()
@@ -247,7 +249,10 @@ def graph_break(model):
     model.model.layers[0].register_forward_hook(outside_the_trace)
 
 
-@pytest.mark.parametrize("change", [nn.Module.float, int8, hook, adapter, graph_break])
+@pytest.mark.parametrize(
+    "change",
+    [nn.Module.float, int8, hook, adapter, pytest.param(graph_break, marks=pytest.mark.slow)],
+)
 def test_a_compiled_static_step_keeps_the_compilers_own_linear_layers(change):
     torch.compiler.reset()
     model, graphs, text = build(attention_bias=True), [], prompt(102)

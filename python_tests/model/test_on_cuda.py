@@ -122,7 +122,7 @@ class TestInTheEmulator:
 @pytest.mark.parametrize(
     "where",
     [
-        pytest.param("emulated", marks=[needs_emulator, pytest.mark.emulated]),
+        pytest.param("emulated", marks=[needs_emulator, pytest.mark.emulated, pytest.mark.slow]),
         *([pytest.param("cuda", marks=pytest.mark.gpu)] if torch.cuda.is_available() else []),
     ],
 )

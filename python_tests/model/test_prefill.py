@@ -109,7 +109,7 @@ def test_a_later_chunk_needs_no_memory_for_the_context(monkeypatch, family):
     assert watch.largest <= 6 * 20 * 128  # The keys alone are 2 x 2040 x 16 numbers.
 
 
-@pytest.mark.parametrize("by_the_user", [False, True])
+@pytest.mark.parametrize("by_the_user", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_prompt_is_not_compiled_even_if_its_last_chunk_is_one_token(by_the_user):
     torch.compiler.reset()
     model, text = build(), [prompt(81)]

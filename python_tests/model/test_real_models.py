@@ -14,7 +14,7 @@ pytestmark = pytest.mark.real_model
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"
 
 
-@pytest.fixture(scope="module", params=[SMOL, GRANITE])
+@pytest.fixture(scope="module", params=[SMOL, pytest.param(GRANITE, marks=pytest.mark.slow)])
 def real(request):
     model = AutoModelForCausalLM.from_pretrained(request.param, dtype=torch.float32)
     model.generation_config.eos_token_id = None

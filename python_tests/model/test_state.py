@@ -152,7 +152,7 @@ def test_a_row_that_sits_out_a_step_between_two_chunks_of_its_prompt():
 @pytest.mark.parametrize(
     ("family", "static", "length"),
     [
-        ("gemma3_text", False, 128),
+        pytest.param("gemma3_text", False, 128, marks=pytest.mark.slow),
         ("gemma3_text", True, 60),
         ("granitemoehybrid with mamba", False, 0),
     ],
@@ -208,13 +208,18 @@ def test_an_interrupt_at_any_line_of_an_edit(change):
     with interrupt_at(None) as lines:
         change(changed)
     allowed = [feed(model, cache, [[1]] * 2) for cache in (copy.deepcopy(start), changed)]
+    outcomes = set()
     for when in map(lines.index, set(lines)):
         cache = copy.deepcopy(start)
-        with contextlib.suppress(KeyboardInterrupt), interrupt_at(when):
+        with pytest.raises(KeyboardInterrupt), interrupt_at(when):
             change(cache)
-        with contextlib.suppress(ValueError):
+        try:
             logits = feed(model, cache, [[1]] * 2)
-            assert any(torch.equal(logits, x) for x in allowed)
+        except ValueError as error:
+            outcomes.add("refused" if "reset the cache" in str(error) else error)
+        else:
+            outcomes.add("right" if any(torch.equal(logits, x) for x in allowed) else "wrong")
+    assert outcomes == {"right", "refused"}
 
 
 def test_a_refused_cache_is_refused_by_the_stock_model_too():

@@ -1,4 +1,4 @@
-"""Finds the layers whose keys fp8 cannot hold. docs/caches.md gives the rule."""
+"""Finds the layers whose keys fp8 cannot hold."""
 
 from __future__ import annotations
 

@@ -53,7 +53,7 @@ class Lease:
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """Its copies may live on for long. When Python exits, this module's names are gone."""
-        if is_finalizing():
+        if is_finalizing() or "_pool" not in vars(self):  # An interrupt can cut `__init__` short.
             return
         with LOCK:
             if self._others():

@@ -136,5 +136,5 @@ def _loading(part: str, name: str) -> Iterator[Any]:
     except (ImportError, MemoryError):
         raise
     except Exception as error:  # Each file format and each download has errors of its own.
-        where = name if path.is_dir() else f"{name}, which is no folder here,"
+        where = name if path.is_dir() else f"{name}, which is not a local folder,"
         raise ValueError(f"the {part} of {where} cannot be loaded: {error}") from error

@@ -254,7 +254,7 @@ struct Attend {
         const int h = u / p.units_per_head, first_query = u % p.units_per_head * kUnitQueries;
         const int32_t end = lesser(row.tiles, begin + left);
         Segment<Cores> segment(p, storage, row, b, h, first_query);
-        if (begin < row.packed_end) segment.attend(begin, lesser(end, row.packed_end));
+        if (begin < row.packed_end(p)) segment.attend(begin, lesser(end, row.packed_end(p)));
         left -= end - begin;
 
         // Only a stretch's first segment can start inside a unit, and only its last end inside one.
@@ -265,12 +265,12 @@ struct Attend {
         const Split split{hw::block() - earlier, earlier + 1 + later};
         const int64_t unit = p.unit(b, h, first_query);
         if (p.splits && begin == 0 && hw::thread() == 0) hw::store(p.splits + unit, split);
-        const bool whole = split.count == 1 && !row.has_extra_key();
+        const bool whole = split.count == 1 && !row.has_extra_key(p);
         segment.write(unit, split, whole);
         if (whole) continue;
-        if (row.has_extra_key() && end == row.tiles)
+        if (row.has_extra_key(p) && end == row.tiles)
           UnreadLogits::run(p, b, h, first_query, row.start, storage.unread);
-        Merge(p, storage.merge, split, b, h, first_query, row.has_extra_key()).run();
+        Merge(p, storage.merge, split, b, h, first_query, row.has_extra_key(p)).run();
       }
     }
   }

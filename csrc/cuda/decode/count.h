@@ -21,7 +21,7 @@ SFI_DEVICE void count_head(const DecodeParams& p, int b, int h) {
   listed = block_sum<kDecodeWarps * kWarp>(listed, hw::shared<int32_t>());
   if (hw::thread() != 0) return;
 
-  if (row.packed_end > row.indices_end) listed += read<int32_t>(p.packed_lens, row.slot, h);
+  if (row.packed_end(p) > row.indices_end) listed += read<int32_t>(p.packed_lens, row.slot, h);
   count(p.step, SFI_BYTES_READ, (int64_t{row.length} - row.start + listed) * token_bytes(p.cache));
   count(p.step, SFI_DENSE_BYTES, row.length * token_bytes(p.cache));
   const bool slow = present(p.slow) && row.reads_all;

@@ -56,7 +56,7 @@ class Merge {
   SFI_DEVICE int q_head(int row) const { return h_ * p_.group + (first_query_ + row) / p_.q_len; }
 
   SFI_DEVICE void weigh() const {
-    const int row = hw::thread() / kQueryLanes, own = hw::thread() % kQueryLanes;
+    const int row = thread_ / kQueryLanes, own = thread_ % kQueryLanes;
     const bool exists = row < queries_, estimates = exists && is_root_ && estimates_;
     Softmax sums[kGroupParts / kQueryLanes], total;
     SFI_UNROLL
@@ -93,7 +93,7 @@ class Merge {
   SFI_DEVICE void add_up() const {
     const int fours = p_.v_dim / 4;
     SFI_UNROLL_BY(1)
-    for (int item = hw::thread(); item < queries_ * fours; item += kThreads) {
+    for (int item = thread_; item < queries_ * fours; item += kThreads) {
       const int row = item / fours, c = item % fours * 4;
       const auto four_of = [&](int part) {
         return reinterpret_cast<float4*>(p_.partial_out + place(part, row) * p_.v_dim + c);
@@ -127,6 +127,7 @@ class Merge {
   const Split split_;
   const int b_, h_, first_query_, queries_;
   const bool estimates_;
+  const int thread_ = hw::reread_thread();
   // The group that is being merged.
   int first_, stride_, parts_;
   bool is_root_;

@@ -14,11 +14,17 @@ template <int Tile>
 struct Row {
   int32_t length, start;
   static constexpr int kExtraKeyTiles = 3;
-  int32_t window_end, indices_end, packed_end, tiles;  // in tiles, for each unit
-  int32_t slot;                                        // of its selection
+  int32_t window_end, indices_end, tiles;  // in tiles, for each unit
+  int32_t slot;                            // of its selection
   bool reads_all, bad;
 
-  SFI_DEVICE bool has_extra_key() const { return tiles > packed_end; }
+  // These two are computed, since the main loop has no register to spare. The picks are `indices`.
+  SFI_DEVICE bool has_extra_key(const DecodeParams& p) const {
+    return present(p.value_fit) && indices_end > window_end;
+  }
+  SFI_DEVICE int32_t packed_end(const DecodeParams& p) const {
+    return tiles - (has_extra_key(p) ? kExtraKeyTiles : 0);
+  }
 
   SFI_DEVICE Row(const DecodeParams& p, int b) {
     const auto tiles_of = [](int64_t tokens) {
@@ -36,11 +42,11 @@ struct Row {
     bad |= slot < 0;
     if (bad) length = start = 0;
     // Even an empty row has a tile, so that some block writes its result.
-    tiles = packed_end = indices_end = window_end = greater(tiles_of(length - start), 1);
+    tiles = indices_end = window_end = greater(tiles_of(length - start), 1);
     if (bad || !has_lists) return;
-    if (present(p.indices)) packed_end = indices_end += tiles_of(p.indices.shape[2]);
-    if (present(p.k_packed)) packed_end += tiles_of(p.k_packed.shape[1]);
-    tiles = packed_end + (present(p.value_fit) ? kExtraKeyTiles : 0);
+    if (present(p.indices)) tiles = indices_end += tiles_of(p.indices.shape[2]);
+    if (present(p.k_packed)) tiles += tiles_of(p.k_packed.shape[1]);
+    if (has_extra_key(p)) tiles += kExtraKeyTiles;
   }
 };
 

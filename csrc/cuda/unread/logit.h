@@ -20,9 +20,11 @@ class UnreadLogits {
   // The row's tokens below `end` were scouted.
   SFI_DEVICE static void run(const DecodeParams& p, int b, int h, int first_query, int32_t end,
                              Storage& storage) {
+    const int thread = hw::reread_thread(), own_warp = thread / kWarp,
+              own_lane = thread % kQueryLanes;
+    const int in_quad = thread % kWarp / kQueryLanes;
     const int slices = kDecodeWarps / ((lesser(p.queries - first_query, kUnitQueries) + 3) / 4);
-    const int slice = warp() % slices,
-              query = first_query + warp() / slices * 4 + lane() / kQueryLanes;
+    const int slice = own_warp % slices, query = first_query + own_warp / slices * 4 + in_quad;
     const int32_t slot = checked_slot(p.step, p.value_fit, b);
     const bool exists = query < p.queries;
     const int32_t groups =
@@ -32,9 +34,9 @@ class UnreadLogits {
     hw::sync_block();  // the storage is free
     SFI_UNROLL_BY(1)
     for (int32_t first = 0; first < groups; first += kPassGroups) {
-      hw::store(reinterpret_cast<int4*>(storage.read) + hw::thread(), int4{});
+      hw::store(reinterpret_cast<int4*>(storage.read) + thread, int4{});
       hw::sync_block();  // the counts are zero
-      const float part = exists ? margin_part(p, b, h, slot, query) : 0;
+      const float part = exists ? margin_part(p, b, h, slot, query, own_lane) : 0;
       const auto count_read = [&](int32_t index) {
         const int32_t place = index / kGroup - first;
         if (within(index, end - 1) && within(place, kPassGroups - 1))
@@ -48,7 +50,7 @@ class UnreadLogits {
       const int32_t last = exists ? lesser(groups, first + kPassGroups) : 0;
       const int32_t step = slices * kQueryLanes;
       SFI_UNROLL_BY(1)
-      for (int32_t base = first + slice * kQueryLanes + lane() % kQueryLanes; base < last;
+      for (int32_t base = first + slice * kQueryLanes + own_lane; base < last;
            base += kBatch * step) {
         float x[kBatch];
         SFI_UNROLL
@@ -67,13 +69,12 @@ class UnreadLogits {
       hw::sync_block();  // the counts are free
     }
 
-    const bool is_leader = lane() % kQueryLanes == 0;
+    const bool is_leader = own_lane == 0;
     total = total.across_lanes<kQueryLanes>();
-    if (is_leader) hw::store(&storage.totals[warp()][lane() / kQueryLanes], total);
+    if (is_leader) hw::store(&storage.totals[own_warp][in_quad], total);
     hw::sync_block();  // all slices' totals are there
     if (!exists || slice != 0 || !is_leader) return;
-    for (int i = 1; i < slices; ++i)
-      total.add(hw::load(&storage.totals[warp() + i][lane() / kQueryLanes]));
+    for (int i = 1; i < slices; ++i) total.add(hw::load(&storage.totals[own_warp + i][in_quad]));
     hw::store(at<float>(p.step.unread_logits, b, h * p.queries + query),
               total.lse() + kUnreadBoost);
   }
@@ -84,11 +85,11 @@ class UnreadLogits {
   }
 
   // This lane's part of the margin for the rounding of the sketch's means.
-  SFI_DEVICE static float margin_part(const DecodeParams& p, int b, int h, int32_t slot,
-                                      int query) {
+  SFI_DEVICE static float margin_part(const DecodeParams& p, int b, int h, int32_t slot, int query,
+                                      int own_lane) {
     float sum = 0;
     SFI_UNROLL_BY(2)
-    for (int c = lane() % kQueryLanes * 8; c < p.head_dim; c += kQueryLanes * 8) {
+    for (int c = own_lane * 8; c < p.head_dim; c += kQueryLanes * 8) {
       float q[8], sizes[8];
       load_eight(p.q.dtype, p.row_of(p.q, b, h, query), c, q);
       load_eight(p.value_fit.dtype, at(p.value_fit, slot, h, kKeySize), c, sizes);

@@ -1,4 +1,4 @@
-"""`--prompt-cache`: a saved cache that follows its document. docs/caches.md has the format."""
+"""`--prompt-cache`: a saved cache that follows its document."""
 
 from __future__ import annotations
 

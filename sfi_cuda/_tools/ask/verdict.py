@@ -53,7 +53,11 @@ def verdict(results: list[Result], config: Config) -> Verdict:
     gain += f", on the {len(lossy)} long prompts." if len(lossy) < len(results) else "."
     if min(dense, stock) / sfi < max(_LEAST_GAIN, growth):
         is_slow = min(dense, stock) / sfi < _LEAST_GAIN
-        rule = "That gains less than 5%." if is_slow else "That adds more memory than speed."
+        rule = (
+            "That is a gain of less than 5%."
+            if is_slow
+            else "Memory grows by more than speed does."
+        )
         return Verdict("too short to gain", [gain, rule, *quality, lossless, instead])
     changed = (x.name for x in fields(config) if getattr(config, x.name) != x.default)
     settings = "".join(f", {name}={getattr(config, name)!r}" for name in changed)
@@ -70,9 +74,11 @@ def _quality(results: list[Result]) -> tuple[bool, list[str]]:
     worst = max(results, key=_badness)
     loses = _badness(worst) > 1
     text = f"SFI loses badly on {worst.name}" if loses else f"The worst prompt is {worst.name}"
-    text += f": its KL divergence from dense mode is {fmean(worst.kl or [0]):.4f} a step, and "
-    text += f"{max(worst.kl, default=0):.2f} at worst. 0 means the same predictions, and over "
-    reasons = [text + f"{_MOST_MEAN_KL} a step, or {_MOST_STEP_KL:.0f} at worst, is a loss."]
+    text += f": its KL divergence from dense mode is {fmean(worst.kl or [0]):.4f} on average, and "
+    text += f"{max(worst.kl, default=0):.2f} at worst. 0 means identical predictions. Over "
+    reasons = [
+        text + f"{_MOST_MEAN_KL} on average, or {_MOST_STEP_KL:.0f} at worst, counts as a loss."
+    ]
 
     modes = ("sfi", "dense", "dense again")
     if lost := [x.name for x in results if x.is_lost]:
@@ -85,20 +91,18 @@ def _quality(results: list[Result]) -> tuple[bool, list[str]]:
         unsteady = sum(x[1] != x[2] for x in scored)
         loses |= min(exact) - ours > _MOST_LOSS * len(scored) + 1.5 * unsteady**0.5
         reasons.append(
-            f"SFI answered {ours} of {len(scored)} rightly, and dense mode {min(exact)}."
+            f"SFI answered {ours} of {len(scored)} correctly, and dense mode {min(exact)}."
         )
     if unscored := len(marks) - len(scored):
         reasons.append(f"Not scored, since an answer was cut off by --max-new-tokens: {unscored}.")
     if cut := sum(x.is_lost and x.modes["sfi"].is_right is None for x in results):
         reasons.append(f"Counted as wrong, though SFI's answer was only cut off: {cut}.")
     if not marks:
-        reasons.append(
-            "Whether the answers are right was not checked: that needs expected answers."
-        )
+        reasons.append("Correctness was not checked, because no expected answers were given.")
     steps = sum(len(x.kl) for x in results)
     if not loses and (len(results) < _ENOUGH_PROMPTS or steps < _ENOUGH_STEPS):
         thin = f"The evidence is thin (long prompts: {len(results)}; steps compared: {steps})"
-        reasons.append(f"{thin}, so only a large loss would have shown.")
+        reasons.append(f"{thin}, so it could detect only a large loss.")
     return loses, reasons
 
 

@@ -27,10 +27,9 @@ def run(args: argparse.Namespace) -> int:
     heads, device = options.heads(args.shape), _device.choose(args.device)
     batch = 16 if device.type == "cuda" else 2
     print(f"Checking {_device.describe(device)} against float64, on GQA and MLA heads.")
-    print("Error is the worst one, as a share of what rounding explains.")
-    print(
-        f"Speed is at batch {batch}, {_TOKENS} tokens, 32 and 8 heads of 128, keeping an eighth.\n"
-    )
+    print("The error is the largest one, divided by what rounding allows: above 1 is wrong.")
+    print(f"Speed is at batch size {batch}, {_TOKENS} tokens, and 32 query and 8 KV heads of 128.")
+    print("Sparse ops read an eighth of the tokens.\n")
     print(f"{'op':24}{'dtype':10}{'result':8}{'error':>6}{'us':>10}{'GB/s':>9}")
     failures = 0
     for name in ("bfloat16", "float16", "float32"):

@@ -25,11 +25,11 @@ if TYPE_CHECKING:
 
 _HEADER = ("Mode", "Request s", "First token s", "Tokens/s", "MiB", "Cache read", "Against dense")
 _LEGEND = """\
-Request s:     the wait for the last token, for an answer as long as dense mode's
-First token s: with the reading of a document, at its first question only
-MiB:           the cache and the peak of decoding, above the loaded model
-Cache read:    the bytes that decoding read, of those that dense attention reads
-dense again:   dense mode with another seed, so what chance and the machine's drift change"""
+Request s:     time to the last token, for an answer as long as dense mode's
+First token s: time to the first token; a document's prefill counts for its first question only
+MiB:           peak memory while decoding, KV cache included, without the model's weights
+Cache read:    bytes of the KV cache that were read, as a share of what dense attention reads
+dense again:   dense mode with another seed, to show how much two runs differ by chance"""
 _OWN = 16  # Each answer reads so many of its prompt's tokens itself, and selects from them.
 _COLUMN, _LINES, _BEFORE = 46, 6, 8
 
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     if args.expected and (
         len(args.expected) != len(args.questions) or not all(map(str.strip, args.expected))
     ):
-        raise ValueError("--expected needs a text, once for each question")
+        raise ValueError("give one --expected text for each question")
     if args.out:
         require_writable(args.out)
         if args.out.resolve() in (Path(x).resolve() for x in args.documents):
@@ -76,7 +76,7 @@ def _groups(args: argparse.Namespace, setup: Setup) -> list[Group]:
     """Every prompt is checked before the first is answered."""
     if not args.questions:
         if len(args.documents) > 1:
-            raise ValueError("several files need a question: a file of prompts comes alone")
+            raise ValueError("give either one file of prompts, or documents and a question")
         (path,) = args.documents
         prompts, template = parse_prompts(read_document(path, True), path), setup.template()
         encoded = [(x, _encoded(template, x, path)) for x in prompts]
@@ -99,7 +99,7 @@ def _encoded(template: Template, prompt: Prompt, path: str) -> list[int]:
 
 def _row(result: Result, mode: str) -> list[str]:
     own, dense = result.modes[mode], result.modes["dense"].answer
-    answer, against = own.answer, f"parts at token {result.shared_tokens(mode) + 1}"
+    answer, against = own.answer, f"diverges at token {result.shared_tokens(mode) + 1}"
     if answer.tokens == dense.tokens:
         against = "" if answer is dense else "the same"
     marks = [{None: "", True: "yes", False: "no"}[own.is_right]]

@@ -57,7 +57,9 @@ def run(args: argparse.Namespace) -> int:
         results.append({"question": question, "prompt_tokens": len(ids)} | ours.as_json())
         if args.compare:
             exact = dense.answer(asker, prompt, ids, args.seed).answer
-            heading = f"\nStock transformers, in {dtype}, its fastest dtype here, on our cache:"
+            heading = (
+                f"\nStock transformers, in {dtype} (its fastest dtype here), from the same prefill:"
+            )
             theirs = shown(heading, stock, prompt, ids)
             note(f"\n{_agreement(ours, theirs)}{_gain(ours, exact, theirs)}")
             results[-1] |= {"dense": exact.as_json(), "stock": theirs.as_json()}
@@ -69,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
 def _agreement(ours: Answer, stock: Answer) -> str:
     if ours.tokens == stock.tokens:
         return "The two answers are the same."
-    return f"The two answers part after {shared_length(ours.tokens, stock.tokens)} tokens."
+    return f"The two answers diverge after {shared_length(ours.tokens, stock.tokens)} tokens."
 
 
 def _gain(*answers: Answer) -> str:
@@ -78,8 +80,8 @@ def _gain(*answers: Answer) -> str:
         return ""
     gain = f"\nSlow-Fast Inference decoded at {ours / stock:.2f}x the stock speed"
     if not (answers[0].stats and answers[0].stats.fast_steps):
-        return f"{gain}, from its cache and kernels alone."
+        return f"{gain}, without sparsity."
     return (
-        f"{gain}:\n  {dense / stock:.2f}x from its cache and kernels, which lose nothing"
-        f"\n  {ours / dense:.2f}x from reading less of the cache"
+        f"{gain}:\n  {dense / stock:.2f}x from faster kernels, which are exact"
+        f"\n  {ours / dense:.2f}x from sparse decoding"
     )

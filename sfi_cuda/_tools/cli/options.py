@@ -43,7 +43,7 @@ def settings(args: argparse.Namespace, *own: str) -> dict[str, Any]:
             given[name] = value if is_word else ast.literal_eval(value)
         except (SyntaxError, ValueError) as error:
             raise ValueError(
-                f"--set {name} is {value!r}, which is no number, True or False"
+                f"--set {name} is {value!r}, but must be a number, True, False or None"
             ) from error
     return given
 

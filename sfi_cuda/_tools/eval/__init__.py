@@ -1,1 +1,1 @@
-"""Measures what settings cost in answer quality. docs/quality.md describes the tasks."""
+"""Measures what settings cost in answer quality. docs/commands.md describes the tasks."""

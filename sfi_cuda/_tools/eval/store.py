@@ -66,7 +66,9 @@ class Store:
             if version == _FORMAT:
                 _ = [(x["part"], x["config"]["scout"]) for x in data["results"]]
         except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{self.path} is no result of eval: choose another --out") from error
+            raise ValueError(
+                f"{self.path} was not written by eval: choose another --out"
+            ) from error
         if version != _FORMAT:
             raise ValueError(f"{self.path} has format {version}, but this release reads {_FORMAT}")
         for name, value in run.items():

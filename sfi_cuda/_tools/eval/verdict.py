@@ -34,7 +34,7 @@ def verdict(against_dense: dict[int, Estimate], questions: int) -> str:
                 f"({_points(against_dense[budget])}, over {questions} questions)."
             )
     return (
-        f"The sample is too small to say: {questions} questions leave budget {left[-1]} at "
+        f"The sample is too small to say: with {questions} questions, budget {left[-1]} is at "
         f"{_points(against_dense[left[-1]])}, so raise --documents."
     )
 

@@ -1,4 +1,36 @@
-"""A cache as a safetensors file. docs/caches.md describes the format."""
+"""A cache as a safetensors file, in format 2.
+
+The file's metadata holds JSON under `sfi_cuda`, with these fields:
+
+    format             2
+    model, settings    the model's config, dtype and adapters; the `Config`
+    weights, buffers   each weight's XXH3 digest; the values of small computed buffers
+    layers, depth      each paged layer's heads and dtype, by its number; how many there are
+    sources, too_wide  the layers that read another's keys; those that were kept out of fp8
+    checksum           optional: the CRC-32 of the other fields as sorted JSON, then of the tensors
+    windows            for each layer that transformers keeps, its sliding window, or null
+    media              a digest of the prompt's images; empty for text, and null if unknown
+    tensors            the names below
+    capacity, origin   0; null
+
+The tensors are these, where N is a layer's number:
+
+    mask, table        which positions are tokens; each row's pages, then -1
+    ids                each position's token, -1 if it is unknown, and -2 for padding
+    shifts             what Qwen adds to the positions after an image
+    fast_left, prompt_tokens, N.queries
+                       the schedule, and the last queries of a prompt that may go on
+    N.k_cache, .v_cache, .scales, .key_norms
+                       [pages, kv_heads, 128, ...]; a shared page is stored once, and fp8 as bytes
+    N.selection, .selection_lens, .value_fit, .exact_keys
+                       each row's state
+    N.keys, .values, .conv_state.I, .recurrent_state.I
+                       sliding-window, linear-attention and Mamba layers
+    checkpoint.W.*     the same at the earlier width W
+
+Files of format 1 still open. They have no tokens, and identify each weight by about 1,024 samples.
+One from `--prompt-cache` has a digest of its tokens under `prompt`.
+"""
 
 from __future__ import annotations
 

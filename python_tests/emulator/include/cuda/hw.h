@@ -27,6 +27,7 @@ namespace sfi::cuda::hw {
 using emulator::Access;
 
 inline int thread() { return emulator::current.thread; }
+inline int reread_thread() { return thread(); }
 inline int block() { return emulator::current.block; }
 inline int blocks() { return emulator::current.blocks; }
 
