@@ -7,7 +7,8 @@ function(sfi_add_extension target ops_namespace)
   set(binding "${PROJECT_SOURCE_DIR}/csrc/torch")
   pybind11_add_module(${target} NO_EXTRAS "${binding}/ops.cpp" "${binding}/layer.cpp" ${ARGN})
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/csrc")
-  target_include_directories(${target} SYSTEM PRIVATE "${TORCH_ROOT}/include")
+  # torch has a copy of pybind11, which in 2.11 refuses the stable ABI. Ours must come first.
+  target_include_directories(${target} SYSTEM PRIVATE ${pybind11_INCLUDE_DIRS} "${TORCH_ROOT}/include")
   # Only what the stable ABI had in torch 2.11, so that one build loads in every later release.
   target_compile_definitions(${target} PRIVATE TORCH_TARGET_VERSION=0x020B000000000000ULL
                                                SFI_OPS_NAMESPACE=${ops_namespace})

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
-_GRACE = 10  # seconds in which an interrupted step can still say where it was
+_GRACE = 20  # seconds in which an interrupted step can still say where it was
 _LOG_LINES = 150
 
 Figures = Iterable[tuple[str, float]]
@@ -67,10 +67,12 @@ class Report:
             return "skipped", step.lacks
         if limit < 1:
             return "not run", "no time was left"
-        # An interrupt makes Python print its stack, and pytest its failures so far.
-        command = ["timeout", "-s", "INT", "-k", str(_GRACE), f"{limit:.0f}", *step.command]
+        # After an interrupt pytest prints its failures. After an abort Python prints its stack,
+        # even while it waits for the GPU.
         is_pytest = "pytest" in step.command
-        command += [f"--junitxml={results}"] * is_pytest
+        command = ["timeout", "-s", "INT" if is_pytest else "ABRT", "-k", str(_GRACE)]
+        command += [f"{limit:.0f}", *step.command]
+        command += [f"--junitxml={results}", "-o", "faulthandler_timeout=60"] * is_pytest
         with results.open("w") as file:
             status = self._stream(step.name, command, file if step.figures else None)
 

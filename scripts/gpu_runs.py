@@ -18,7 +18,7 @@ from gpu_report import ROOT, Figures, Report, Step
 
 OFFLINE = ROOT / ".offline"
 PYTHON = sys.executable
-_SECONDS = 580
+_SECONDS = 590
 _MODEL = "benchmarks/qwen3-4b"
 _STEPS = ("layer_step:fast", "layer_step:slow", "layer_step:dense")
 _SANITIZED = "test_mixed_step or test_rows_that_pad or test_options or test_pack_leaves"
@@ -48,9 +48,9 @@ class Runs:
     def tests(self) -> Iterator[Step]:
         folders = (f"python_tests/{x}" for x in ("kernels", "cuda", "serving"))
         yield Step("kernel tests", 240, self._pytest(*folders, workers=8))
-        names = ("on_cuda", "replay", "static", "prefill", "default_length")
-        files = (f"python_tests/model/test_{x}.py" for x in names)
-        yield Step("model tests", 180, self._pytest(*files, workers=8))
+        # The file of linear layers has no test for a GPU, and needs further packages.
+        tests = ("python_tests/model", "--ignore", "python_tests/model/test_linear_layers.py")
+        yield Step("model tests", 240, self._pytest(*tests, workers=8))
 
     def sanitizers(self) -> Iterator[Step]:
         tests = self._pytest("python_tests/kernels", "python_tests/cuda", "-k", _SANITIZED)
@@ -90,7 +90,8 @@ class Runs:
 
     def _pytest(self, *arguments: str, workers: int = 0) -> list[str]:
         marker = "emulated" if self._is_rehearsal else "gpu"
-        command = [PYTHON, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+        command = ["env", "OMP_NUM_THREADS=2", "OMP_WAIT_POLICY=passive"] if workers else []
+        command += [PYTHON, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
         command += ["-n", str(min(workers, os.cpu_count() or 1)), "--max-worker-restart", "16"]
         return [*command, "-m", f"{marker} and not real_model", *arguments]
 

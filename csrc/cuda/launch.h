@@ -43,10 +43,11 @@ struct Chip {
 
 // A function of the driver, which the runtime has loaded. It gives 0 for success.
 template <class Argument>
-int call_driver(const char* name, Argument argument) {
-  static void* const driver = dlopen("libcuda.so.1", RTLD_LAZY);
-  const auto function = reinterpret_cast<int (*)(Argument)>(driver ? dlsym(driver, name) : nullptr);
-  return function ? function(argument) : -1;
+auto driver_function(const char* name) {
+  void* const driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  void* const function = driver ? dlsym(driver, name) : nullptr;
+  if (!function) fail(SFI_DEVICE_ERROR, "the CUDA driver has no ", name);
+  return reinterpret_cast<int (*)(Argument)>(function);
 }
 
 // Makes the context's device current and opens an NVTX range, for as long as it lives.
@@ -57,23 +58,25 @@ class Scope {
  public:
   Scope(const sfi_context& context, const char* name) {
     require_ampere(context);  // Every launch has a scope. It would only say "no kernel image".
+    static const auto get_context = driver_function<void**>("cuCtxGetCurrent");
+    static const auto set_context = driver_function<void*>("cuCtxSetCurrent");
     int current;
     check(cudaGetDevice(&current), "cudaGetDevice");
-    if ((switches_ = current != context.device)) {
-      if (call_driver("cuCtxGetCurrent", &previous_))
-        fail(SFI_DEVICE_ERROR, "cuCtxGetCurrent failed");
+    if (get_context(&previous_)) fail(SFI_DEVICE_ERROR, "cuCtxGetCurrent failed");
+    if (!previous_ || current != context.device) {
       check(cudaSetDevice(context.device), "cudaSetDevice");
+      restore_ = set_context;
     }
     nvtxRangePushA(name);
   }
   Scope(const Scope&) = delete;
   ~Scope() {
     nvtxRangePop();
-    if (switches_) call_driver("cuCtxSetCurrent", previous_);
+    if (restore_) restore_(previous_);
   }
 
  private:
-  bool switches_;
+  int (*restore_)(void*) = nullptr;
   void* previous_ = nullptr;
 };
 

@@ -27,19 +27,24 @@ def report(
     rows: Iterable[Row], columns: Columns, facts: Row, device: torch.device, as_json: bool
 ) -> None:
     facts = {"hardware": _hardware(device), "torch": torch.__version__, "commit": _commit()} | facts
+    rows = _noted(rows, columns)
     if as_json:
         print(json.dumps({"format": 1} | facts | {"rows": list(rows)}, indent=1))
         return
     print(*(f"{name}: {value}" for name, value in facts.items()), sep="\n", end="\n\n", flush=True)
-    print_table([heading for heading, _ in columns.values()], _cells(rows, columns))
+    print_table([heading for heading, _ in columns.values()], (_cells(x, columns) for x in rows))
 
 
-def _cells(rows: Iterable[Row], columns: Columns) -> Iterator[list[str]]:
+def _noted(rows: Iterable[Row], columns: Columns) -> Iterator[Row]:
     """A run can be long, so each row also goes to standard error as soon as it is known."""
     for row in rows:
-        cells = [_cell(row.get(key), style) for key, (_, style) in columns.items()]
-        note("; ".join(f"{h}: {x}" for (h, _), x in zip(columns.values(), cells, strict=True) if x))
-        yield cells
+        pairs = zip(columns.values(), _cells(row, columns), strict=True)
+        note("; ".join(f"{heading}: {cell}" for (heading, _), cell in pairs if cell))
+        yield row
+
+
+def _cells(row: Row, columns: Columns) -> list[str]:
+    return [_cell(row.get(key), style) for key, (_, style) in columns.items()]
 
 
 def _cell(value: Any, style: str) -> str:
