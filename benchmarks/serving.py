@@ -1,4 +1,4 @@
-"""What the vLLM plugin costs beside its kernels. docs/performance.md has the figures.
+"""What the vLLM plugin costs beside its kernels.
 
 usage: python benchmarks/serving.py host|reserve
        python benchmarks/serving.py first-token MODEL [--dtype T] [--length N]

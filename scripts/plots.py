@@ -1,4 +1,4 @@
-"""Draws the picture of docs/performance.md."""
+"""Draws the picture of docs/method.md."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """Tries `patch` on a small random model of every causal-LM architecture in transformers.
 
 Each keeps its head sizes, its kinds of layers, its windows and its sharing of keys. Only the depth,
-the width and the vocabulary shrink. Prints the table of docs/models.md.
+the width and the vocabulary shrink. An attention scale of 1 becomes the usual one, since with
+random weights it amplifies rounding. Prints the table of docs/models.md.
 Exits with 1 if any architecture is wrong or crashes.
 """
 
@@ -93,10 +94,10 @@ REASONS = {
     "uses (position_)?bias|uses rel": "It adds a bias to its logits",
     "mask of its own|mask by itself": "It has a mask of its own, or applies its mask by itself",
     "attention code of its own": "It does not use transformers' attention interface",
-    "something other than|does not call its attention": "It attends to more than it caches",
+    "something other than|does not call its attention": "It attends to keys that it does not cache",
     "cross-attention|EncoderDecoderCache": "It has cross-attention",
     "cache of its own": "It has a cache of its own",
-    "single vocabulary|no text decoder|shared_kv_states": "It is no text decoder that runs alone",
+    "single vocabulary|no text decoder|shared_kv_states": "It is not a standalone text decoder",
 }
 PER_LAYER_INPUTS_OFF = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 NOT_TRIED = "Not tried: no small stock model generates"

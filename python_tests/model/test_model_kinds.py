@@ -19,7 +19,6 @@ from tiny import (
     prompt,
 )
 from tolerances import assert_logits
-from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 import sfi_cuda
@@ -117,7 +116,8 @@ def test_a_compiled_step_with_shared_keys_or_padded_heads():
 
 
 def quantized(model):
-    quantize_(model.model, Int8WeightOnlyConfig())
+    torchao = pytest.importorskip("torchao.quantization")
+    torchao.quantize_(model.model, torchao.Int8WeightOnlyConfig())
     return model
 
 
