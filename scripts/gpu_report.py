@@ -70,7 +70,8 @@ class Report:
         # After an interrupt pytest prints its failures. After an abort Python prints its stack,
         # even while it waits for the GPU.
         is_pytest = "pytest" in step.command
-        command = ["timeout", "-s", "INT" if is_pytest else "ABRT", "-k", str(_GRACE)]
+        command = ["env", "PYTHONFAULTHANDLER=1", "timeout", "-k", str(_GRACE)]
+        command += ["-s", "INT" if is_pytest else "ABRT"]
         command += [f"{limit:.0f}", *step.command]
         command += [f"--junitxml={results}", "-o", "faulthandler_timeout=60"] * is_pytest
         with results.open("w") as file:

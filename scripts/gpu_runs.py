@@ -165,7 +165,7 @@ def main() -> int:
     (logs := ROOT / "build/gpu").mkdir(parents=True, exist_ok=True)
     paths = [ROOT, logs, OFFLINE / "site", *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ.update(PYTHONPATH=os.pathsep.join(map(str, paths)), PYTHONUNBUFFERED="1")
-    os.environ.update(SFI_CUDA="ON", PYTHONFAULTHANDLER="1")
+    os.environ.update(SFI_CUDA="ON")
     os.environ.setdefault("CUDAARCHS", "90a-real" if args.rehearse else "native")
     os.environ.setdefault("CMAKE_ARGS", "-DSFI_EMULATOR=ON" if args.rehearse else "")
     if OFFLINE.exists():

@@ -114,7 +114,7 @@ def test_compare_gives_stock_and_dense_mode_an_exact_cache(capsys, talker, docum
 def test_a_16_bit_stock_model_is_timed_in_both_dtypes(capsys, make_talker, document, family):
     options = ["Who?", "--compare", "--dtype=bfloat16"]
     (own,), report = answers(capsys, make_talker("talker", family), document, *options)
-    assert f"Stock transformers, in {own['stock']['dtype']}, its fastest" in report
+    assert f"Stock transformers, in {own['stock']['dtype']} (its fastest" in report
 
 
 def test_sampling_follows_the_seed(capsys, make_talker, document):
