@@ -106,8 +106,9 @@ class LocalCache:
             columns = self.position + torch.arange(count, device=held.device)
             held.index_copy_(1, columns.clamp(max=self.capacity - 1), ids)
         else:
+            # Not `_replace`, of which torch 2.11's compiler makes a tuple that is too short.
             held = torch.cat([self._ids_to(self.width), ids], 1)
-            self.transcript = self.transcript._replace(ids=held)
+            self.transcript = Transcript(held, *self.transcript[1:])
 
     def forget_ids(self) -> None:
         held = self.transcript.ids
