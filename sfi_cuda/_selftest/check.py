@@ -194,7 +194,7 @@ def _error(name: str, ours: Tensor, exact: Tensor) -> float:
     if not ours.is_floating_point():
         return 0.0 if torch.equal(ours, exact) else torch.inf
     allowed = max(2 * torch.finfo(ours.dtype).eps, 2e-5) * float(exact.abs().max())
-    return worst([float((ours - exact).abs().max()) / allowed])
+    return float((ours - exact).abs().nan_to_num(torch.inf, torch.inf).max()) / allowed
 
 
 @cache
