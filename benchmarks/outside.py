@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby, islice, product
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ from sfi_cuda._tools.eval.intervals import paired_difference
 from sfi_cuda._tools.tables import print_table
 
 _REASONING = "gsm100"
+_DENSE = "budget=null"
 _LENGTHS = range(8000, 20001)  # the tokens of L-Eval's other documents
 _OWN = 16  # The paper's method selects from so many of the prompt's last tokens.
 _NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
@@ -62,11 +64,11 @@ def questions_of(folder: Path, task: str, template: Template) -> Iterator[Questi
                 )
 
 
-def hits(task: str, text: str, expected: list[str]) -> list[bool]:
-    """One for each expected text, as RULER scores. A problem's answer is its last number."""
+def score(task: str, text: str, expected: list[str]) -> float:
+    """The share of the expected texts that it has. A problem's answer is its last number."""
     if task == _REASONING:
         text = "".join(_NUMBER.findall(text)[-1:]).replace(",", "")
-    return [contains(text, x) for x in expected]
+    return fmean(contains(text, x) for x in expected)
 
 
 class Readings:
@@ -95,16 +97,17 @@ def config_of(settings: str) -> Config:
 
 
 def summary(task: str, name: str, ours: list[Any], dense: list[Any]) -> list[str]:
-    right, exact = ([hit for x in run for hit in x["hits"]] for run in (ours, dense))
+    right, exact = ([x["score"] for x in run] for run in (ours, dense))
     change, fast = paired_difference(right, exact), sum(x["fast_steps"] > 0 for x in ours)
     if config_of(name).budget is not None and not fast:
         raise SystemExit(f"{name} took no fast step on {task}, so its result would prove nothing")
     length = sum(x["tokens"] for x in ours) / sum(x["tokens"] for x in dense)
+    same = fmean(a["text"] == b["text"] for a, b in zip(ours, dense, strict=True))
     return [
-        *(task, name, str(len(ours)), f"{100 * sum(right) / len(right):.1f}"),
+        *(task, name, str(len(ours)), f"{100 * fmean(right):.1f}"),
         "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * x for x in change)),
-        *(f"{length:.2f}x", str(sum(x["is_cut"] for x in ours)), str(fast)),
-        f"{sum(x['read'] for x in ours) / len(ours):.0%}",
+        *(f"{same:.0%}", f"{length:.2f}x", str(sum(x["is_cut"] for x in ours)), str(fast)),
+        f"{fmean(x['read'] for x in ours):.0%}",
     ]
 
 
@@ -120,18 +123,17 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("outside.jsonl"))
     args = parser.parse_args()
 
-    configs = {name: config_of(name) for name in ("budget=null", *args.settings)}
+    configs = {name: config_of(name) for name in (_DENSE, *args.settings)}
     dtype, device = getattr(torch, args.dtype), torch.device(args.device)
     models = loading.Source(args.model, args.model, dtype, device).load()
     template = Template(models.tokenizer, None, models.stock.config, {})
     args.out.touch()
     known = {x["key"]: x for x in map(json.loads, args.out.read_bytes().splitlines())}
-    table = []
+    runs: dict[tuple[str, str], list[Any]] = defaultdict(list)
     for task in args.tasks:
         limit = 400 if task == _REASONING else 64
         asker = Asker(template, {"max_new_tokens": limit, "do_sample": False})
         questions = islice(questions_of(args.folder, task, template), args.questions)
-        runs: dict[str, list[Any]] = defaultdict(list)
         for start, own in groupby(questions, lambda question: question.start):
             readings = Readings(models, start)
             for question, (name, config) in product(own, configs.items()):
@@ -149,11 +151,14 @@ def main() -> None:
                     }
                     with args.out.open("a") as file:
                         print(json.dumps(known[key]), file=file)
-                found = hits(task, known[key]["text"], question.expected)
-                runs[name].append(known[key] | {"hits": found})
-        table += [summary(task, name, run, runs["budget=null"]) for name, run in runs.items()]
-    header = ("Task", "Settings", "Answers", "Right %", "Against dense", "Length", "Cut off")
-    print_table((*header, "With fast steps", "Cache read"), table)
+                right = score(task, known[key]["text"], question.expected)
+                runs[task, name].append(known[key] | {"score": right})
+    if len(args.tasks) > 1:
+        for task, name in product(args.tasks, configs):
+            runs["all", name] += runs[task, name]
+    table = [summary(task, name, run, runs[task, _DENSE]) for (task, name), run in runs.items()]
+    header = ("Task", "Settings", "Answers", "Right %", "Against dense", "Same text", "Length")
+    print_table((*header, "Cut off", "With fast steps", "Cache read"), table)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,15 @@ def test_intervals_have_the_textbook_values():
     assert intervals.mean_run([True] * 40).value == 40
 
 
+def test_the_paired_interval_covers_the_truth_of_partly_right_answers():
+    rng, covered = random.Random(0), 0
+    for _ in range(1000):
+        pairs = rng.choices([(1, 1), (0.5, 0.25), (0.25, 0.75), (0, 1)], [60, 20, 10, 10], k=100)
+        _, low, high = intervals.paired_difference(*zip(*pairs, strict=True))
+        covered += low <= -0.1 <= high
+    assert 930 <= covered <= 975
+
+
 def test_the_paired_interval_covers_the_truth():
     rng, covered = random.Random(0), 0
     for _ in range(1000):

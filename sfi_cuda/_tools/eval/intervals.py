@@ -25,11 +25,14 @@ def share(hits: Sequence[bool]) -> Estimate:
     return Estimate(sum(hits) / len(hits), *map(float, interval))
 
 
-def paired_difference(ours: Sequence[bool], theirs: Sequence[bool]) -> Estimate:
-    """Agresti and Min's interval, which keeps a width when the two never differ."""
-    changes = [int(a) - int(b) for a, b in zip(ours, theirs, strict=True)]
-    won, lost, n = changes.count(1) + 0.5, changes.count(-1) + 0.5, len(changes) + 2
-    centre, spread = (won - lost) / n, _Z * math.sqrt(won + lost - (won - lost) ** 2 / n) / n
+def paired_difference(ours: Sequence[float], theirs: Sequence[float]) -> Estimate:
+    """Of scores from 0 to 1. Agresti and Min's interval keeps a width when the two never differ.
+
+    It adds two made-up pairs: half a win, half a loss and a draw.
+    """
+    changes = [a - b for a, b in zip(ours, theirs, strict=True)]
+    n, squares = len(changes) + 2, sum(x * x for x in changes) + 1
+    centre, spread = sum(changes) / n, _Z * math.sqrt(squares - sum(changes) ** 2 / n) / n
     return Estimate(sum(changes) / len(changes), max(centre - spread, -1), min(centre + spread, 1))
 
 
