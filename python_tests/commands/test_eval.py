@@ -37,21 +37,19 @@ def test_intervals_have_the_textbook_values():
     assert intervals.mean_run([True] * 40).value == 40
 
 
-def test_the_paired_interval_covers_the_truth_of_partly_right_answers():
+@pytest.mark.parametrize(
+    ("scores", "weights", "size", "truth"),
+    [
+        ([(1, 1), (0, 0), (1, 0), (0, 1)], [70, 22, 2, 6], 200, -0.04),
+        ([(1, 1), (0.5, 0.25), (0.25, 0.75), (0, 1)], [60, 20, 10, 10], 100, -0.1),
+    ],
+)
+def test_the_paired_interval_covers_the_truth(scores, weights, size, truth):
     rng, covered = random.Random(0), 0
     for _ in range(1000):
-        pairs = rng.choices([(1, 1), (0.5, 0.25), (0.25, 0.75), (0, 1)], [60, 20, 10, 10], k=100)
+        pairs = rng.choices(scores, weights, k=size)
         _, low, high = intervals.paired_difference(*zip(*pairs, strict=True))
-        covered += low <= -0.1 <= high
-    assert 930 <= covered <= 975
-
-
-def test_the_paired_interval_covers_the_truth():
-    rng, covered = random.Random(0), 0
-    for _ in range(1000):
-        pairs = rng.choices([(1, 1), (0, 0), (1, 0), (0, 1)], [70, 22, 2, 6], k=200)
-        _, low, high = intervals.paired_difference(*zip(*pairs, strict=True))
-        covered += low <= -0.04 <= high
+        covered += low <= truth <= high
     assert 930 <= covered <= 975
 
 
