@@ -146,6 +146,6 @@ def _host() -> ModuleType:
     from sfi_cuda._extras import require_transformers
 
     require_transformers()
-    from sfi_cuda.integrations.transformers import _patch
+    from sfi_cuda.integrations.transformers import patch as _patch
 
     return _patch

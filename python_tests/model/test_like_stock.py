@@ -22,7 +22,7 @@ from transformers import DynamicCache, StaticCache
 import sfi_cuda
 from sfi_cuda._lock import LOCK
 from sfi_cuda._tools.memory import start_over
-from sfi_cuda.integrations.transformers import _chunks
+from sfi_cuda.integrations.transformers import chunks as _chunks
 
 
 def like_stock(use, model=None, **settings):

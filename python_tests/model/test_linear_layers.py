@@ -23,7 +23,7 @@ from transformers import DynamicCache, StaticCache
 
 import sfi_cuda
 from sfi_cuda._native import kernels
-from sfi_cuda.integrations.transformers import _linear
+from sfi_cuda.integrations.transformers import linear as _linear
 
 EVERY = 2 * 7 + 1
 

@@ -63,7 +63,7 @@ def test_steps_follow_the_method(kind):
 
 @every_kind
 def test_on_cuda(cuda, kind, monkeypatch):
-    monkeypatch.setattr("sfi_cuda.integrations.transformers._patch.check_once", lambda *_: None)
+    monkeypatch.setattr("sfi_cuda.integrations.transformers.patch.check_once", lambda *_: None)
     assert_follows_the_method(build(kind), [prompt(50)], 3, SCOUTING, cuda.device)
 
 

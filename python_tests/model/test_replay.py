@@ -21,7 +21,9 @@ from transformers.models.llama import modeling_llama
 import sfi_cuda
 from sfi_cuda._local import layers
 from sfi_cuda._native import graphs, tape
-from sfi_cuda.integrations.transformers import _inspect, _patch, _replay
+from sfi_cuda.integrations.transformers import patch as _patch
+from sfi_cuda.integrations.transformers import replay as _replay
+from sfi_cuda.integrations.transformers import shortcuts as _inspect
 
 pytestmark = pytest.mark.filterwarnings("error:sfi_cuda")
 

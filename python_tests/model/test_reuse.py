@@ -349,7 +349,7 @@ class TestPrefixCache:
             assert_logits(second, first)
 
     def test_on_cuda(self, cuda, monkeypatch):
-        monkeypatch.setattr("sfi_cuda.integrations.transformers._patch.check_once", lambda *_: None)
+        monkeypatch.setattr("sfi_cuda.integrations.transformers.patch.check_once", lambda *_: None)
         stock, text = build(), prompt(40)
         patch(ours := copy.deepcopy(stock).to(cuda.device), budget=None, prefix_cache=1000)
         assert [check(stock, ours, [x], count=2)[1] for x in (text, edited(text, 30))] == [0, 30]

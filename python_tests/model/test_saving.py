@@ -24,7 +24,9 @@ from transformers import AutoModelForCausalLM, Cache, DynamicCache, StaticCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 import sfi_cuda
-from sfi_cuda.integrations.transformers import _checkpoints, _file, _identity
+from sfi_cuda.integrations.transformers.reuse import checkpoints as _checkpoints
+from sfi_cuda.integrations.transformers.reuse import file as _file
+from sfi_cuda.integrations.transformers.reuse import identity as _identity
 
 HERE = Path(__file__).parent
 FAMILIES = ["llama", "gemma3_text", "deepseek_v2", "granitemoehybrid with mamba", "falcon_h1"]
@@ -98,7 +100,7 @@ def test_padded_rows_and_the_default_settings(reloaded, tmp_path):
 
 @both_forms
 def test_from_the_cpu_to_cuda(reloaded, cuda, tmp_path, monkeypatch):
-    monkeypatch.setattr("sfi_cuda.integrations.transformers._patch.check_once", lambda *_: None)
+    monkeypatch.setattr("sfi_cuda.integrations.transformers.patch.check_once", lambda *_: None)
     cpu, cache = started(length=60, scout=0)
     model = copy.deepcopy(cpu).to(cuda.device)
     with mock.patch("torch.load", partial(torch.load, map_location=cuda.device)):

@@ -123,7 +123,7 @@ def test_the_rows_of_a_cache_that_generate_is_given_may_differ():
 
 
 def test_beams_on_cuda(cuda, monkeypatch):
-    monkeypatch.setattr("sfi_cuda.integrations.transformers._patch.check_once", lambda *_: None)
+    monkeypatch.setattr("sfi_cuda.integrations.transformers.patch.check_once", lambda *_: None)
     model, prompts = build(), [prompt(254)]
     expected = generate(model, prompts, 4, num_beams=2)[1]
     patch(model.to(cuda.device), budget=400)

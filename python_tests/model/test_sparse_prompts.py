@@ -11,7 +11,7 @@ from transformers import DynamicCache
 import sfi_cuda
 from sfi_cuda._core import dense, sparse
 from sfi_cuda._core.layer import AttentionOptions
-from sfi_cuda.integrations.transformers import _chunks
+from sfi_cuda.integrations.transformers import chunks as _chunks
 
 MODELS = {"llama": {}, "gpt_oss": {}, "deepseek_v2": {}, "mimo_v2_flash": {}} | HYBRIDS
 SIZES = {"SINK": 4, "WINDOW": 8, "CHUNK": 12, "DENSE_END": 10, "BLOCK": 4, "_SAMPLED": 3}

@@ -29,7 +29,7 @@ from tolerances import assert_logits
 from transformers import DynamicCache
 
 import sfi_cuda
-from sfi_cuda.integrations.transformers._adopt import find_adopted
+from sfi_cuda.integrations.transformers.cache.convert import find_adopted
 
 WORDS = st.integers(0, 2**16)
 PATTERN = ["sliding_attention", "full_attention"] * 2

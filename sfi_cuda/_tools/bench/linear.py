@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from sfi_cuda._tools.bench.report import Row
 from sfi_cuda._tools.bench.timing import Machine
-from sfi_cuda.integrations.transformers._linear import LinearMode
+from sfi_cuda.integrations.transformers.linear import LinearMode
 
 COLUMNS = {
     "batch": ("Batch", "{}"),

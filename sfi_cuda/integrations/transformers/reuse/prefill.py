@@ -13,15 +13,20 @@ from transformers import DynamicCache
 
 from sfi_cuda._local.cache import LocalCache
 from sfi_cuda.config import Config
-from sfi_cuda.integrations.transformers import _checkpoints
-from sfi_cuda.integrations.transformers._adopt import dress, find_adopted, layers_of
-from sfi_cuda.integrations.transformers._generation import Generation, generation_of
-from sfi_cuda.integrations.transformers._identity import LONG_PROMPT, origin_of
-from sfi_cuda.integrations.transformers._inspect import behaviour_of, has_users_mode, users_code_in
-from sfi_cuda.integrations.transformers._media import Media
-from sfi_cuda.integrations.transformers._override import Override
-from sfi_cuda.integrations.transformers._prefixes import PrefixCache
-from sfi_cuda.integrations.transformers._prompt import Prompt, rewind, rotates_alike, shared_width
+from sfi_cuda.integrations.transformers.cache.convert import dress, find_adopted, layers_of
+from sfi_cuda.integrations.transformers.generation import Generation, generation_of
+from sfi_cuda.integrations.transformers.override import Override
+from sfi_cuda.integrations.transformers.reuse import checkpoints as _checkpoints
+from sfi_cuda.integrations.transformers.reuse.identity import LONG_PROMPT, origin_of
+from sfi_cuda.integrations.transformers.reuse.media import Media
+from sfi_cuda.integrations.transformers.reuse.prefix_cache import PrefixCache
+from sfi_cuda.integrations.transformers.reuse.rewind import (
+    Prompt,
+    rewind,
+    rotates_alike,
+    shared_width,
+)
+from sfi_cuda.integrations.transformers.shortcuts import behaviour_of, has_users_mode, users_code_in
 
 # The next prompt often lacks the last few tokens of this one, such as the opening of a thought.
 _TAIL = 16

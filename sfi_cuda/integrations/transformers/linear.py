@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from sfi_cuda._native import device as _device
 from sfi_cuda._native import extension, kernels
-from sfi_cuda.integrations.transformers._inspect import has_users_mode
+from sfi_cuda.integrations.transformers.shortcuts import has_users_mode
 
 _LINEAR = torch._C._nn.linear  # A user's replacement of F.linear either calls this, or is obeyed.
 # For many rows. torch's fp32 product comes from MKL, which leaves AVX-512 unused on AMD.

@@ -14,10 +14,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from sfi_cuda._core.layer import AttentionOptions
 from sfi_cuda._local.steps import Decode
-from sfi_cuda.integrations.transformers._layer import PagedLayer
-from sfi_cuda.integrations.transformers._masks import MORE_THAN_CAUSAL, LazyMask, make_mask
-from sfi_cuda.integrations.transformers._mla import KeepLatent
-from sfi_cuda.integrations.transformers._pass import Pass
+from sfi_cuda.integrations.transformers.cache.paged import PagedLayer
+from sfi_cuda.integrations.transformers.masks import MORE_THAN_CAUSAL, LazyMask, make_mask
+from sfi_cuda.integrations.transformers.models.mla import KeepLatent
+from sfi_cuda.integrations.transformers.passes import Pass
 
 # The names of the implementation. With the second, the stock layers keep eager attention.
 NAMES = ("sfi", "sfi_eager")

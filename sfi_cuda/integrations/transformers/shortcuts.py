@@ -18,7 +18,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from sfi_cuda.integrations.transformers._override import Override
+from sfi_cuda.integrations.transformers.override import Override
 
 _LIBRARIES = ("torch", "transformers", "peft", "torchao", "bitsandbytes", "kernels", "sfi_cuda")
 _HELPERS = {*sys.stdlib_module_names, "typing_extensions", "numpy", "einops"}

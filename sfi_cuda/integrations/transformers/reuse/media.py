@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
 
 from sfi_cuda._local.cache import LocalCache
-from sfi_cuda.integrations.transformers._identity import digest_of, settings_of
+from sfi_cuda.integrations.transformers.reuse.identity import digest_of, settings_of
 
 _TEXT = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position"}
 _TEXT |= {"labels", "logits_to_keep", "cache", "past_key_values"}

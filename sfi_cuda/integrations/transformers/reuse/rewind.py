@@ -9,8 +9,8 @@ from torch import Tensor
 
 from sfi_cuda._local.cache import LocalCache
 from sfi_cuda._local.transcript import PADDING, UNKNOWN, Checkpoint
-from sfi_cuda.integrations.transformers import _checkpoints
-from sfi_cuda.integrations.transformers._media import Media
+from sfi_cuda.integrations.transformers.reuse import checkpoints as _checkpoints
+from sfi_cuda.integrations.transformers.reuse.media import Media
 
 
 class Prompt(NamedTuple):

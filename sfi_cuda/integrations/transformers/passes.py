@@ -8,7 +8,7 @@ from weakref import ref
 from torch import Tensor, nn
 
 from sfi_cuda._local.steps import Chain, Step
-from sfi_cuda.integrations.transformers._layer import PagedLayer
+from sfi_cuda.integrations.transformers.cache.paged import PagedLayer
 
 
 class Pass:

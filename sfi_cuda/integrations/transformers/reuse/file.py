@@ -50,8 +50,9 @@ from sfi_cuda._files import replacing
 from sfi_cuda._local import saved
 from sfi_cuda._local.cache import LocalCache
 from sfi_cuda.config import Config
-from sfi_cuda.integrations.transformers import _checkpoints, _identity
-from sfi_cuda.integrations.transformers._adopt import dress, find_adopted, layers_of
+from sfi_cuda.integrations.transformers.cache.convert import dress, find_adopted, layers_of
+from sfi_cuda.integrations.transformers.reuse import checkpoints as _checkpoints
+from sfi_cuda.integrations.transformers.reuse import identity as _identity
 
 _KEY = "sfi_cuda"
 

@@ -22,20 +22,21 @@ from sfi_cuda._local.layers import Layers
 from sfi_cuda._native import device as _device
 from sfi_cuda._selftest.check import check_once
 from sfi_cuda.config import Config
-from sfi_cuda.integrations.transformers import _file, _gemma4
-from sfi_cuda.integrations.transformers._attention import NAMES
-from sfi_cuda.integrations.transformers._checkpoints import can_continue
-from sfi_cuda.integrations.transformers._forward import Forward, ModelForward
-from sfi_cuda.integrations.transformers._generate import CompileOnlyDecoding, Generate, NoteDrafts
-from sfi_cuda.integrations.transformers._generation import Generation, running
-from sfi_cuda.integrations.transformers._layer import PagedLayer
-from sfi_cuda.integrations.transformers._media import Media
-from sfi_cuda.integrations.transformers._mla import KeepLatent
-from sfi_cuda.integrations.transformers._override import Override
-from sfi_cuda.integrations.transformers._pass import hand_on_pass
-from sfi_cuda.integrations.transformers._planner import Planner
-from sfi_cuda.integrations.transformers._reading import ReadPrompt
-from sfi_cuda.integrations.transformers._replay import Replayer
+from sfi_cuda.integrations.transformers.attention import NAMES
+from sfi_cuda.integrations.transformers.cache.paged import PagedLayer
+from sfi_cuda.integrations.transformers.forward import Forward, ModelForward
+from sfi_cuda.integrations.transformers.generate import CompileOnlyDecoding, Generate, NoteDrafts
+from sfi_cuda.integrations.transformers.generation import Generation, running
+from sfi_cuda.integrations.transformers.models import gemma4 as _gemma4
+from sfi_cuda.integrations.transformers.models.mla import KeepLatent
+from sfi_cuda.integrations.transformers.override import Override
+from sfi_cuda.integrations.transformers.passes import hand_on_pass
+from sfi_cuda.integrations.transformers.planner import Planner
+from sfi_cuda.integrations.transformers.replay import Replayer
+from sfi_cuda.integrations.transformers.reuse import file as _file
+from sfi_cuda.integrations.transformers.reuse.checkpoints import can_continue
+from sfi_cuda.integrations.transformers.reuse.media import Media
+from sfi_cuda.integrations.transformers.reuse.prefill import ReadPrompt
 
 _ATTRIBUTE = "_sfi_patch"
 _PROBED_TOKENS = 64  # with fp8, to find the layers that it cannot hold

@@ -14,12 +14,12 @@ from sfi_cuda import ops
 from sfi_cuda._core.stats import Tally
 from sfi_cuda._lock import LOCK
 from sfi_cuda._native.graphs import may_sample
-from sfi_cuda.integrations.transformers._forward import Forward
-from sfi_cuda.integrations.transformers._generation import Generation, current, running
-from sfi_cuda.integrations.transformers._layer import shared_of
-from sfi_cuda.integrations.transformers._media import Media
-from sfi_cuda.integrations.transformers._override import Override
-from sfi_cuda.integrations.transformers._reading import ReadPrompt
+from sfi_cuda.integrations.transformers.cache.paged import shared_of
+from sfi_cuda.integrations.transformers.forward import Forward
+from sfi_cuda.integrations.transformers.generation import Generation, current, running
+from sfi_cuda.integrations.transformers.override import Override
+from sfi_cuda.integrations.transformers.reuse.media import Media
+from sfi_cuda.integrations.transformers.reuse.prefill import ReadPrompt
 
 
 class Generate(Override):

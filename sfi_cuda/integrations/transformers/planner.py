@@ -14,10 +14,15 @@ from sfi_cuda._local.steps import Chain, Decode, Step
 from sfi_cuda._native import device as _device
 from sfi_cuda._native.faults import CHANGED_MASK, STEP_CAUSES
 from sfi_cuda.config import Config
-from sfi_cuda.integrations.transformers import _masks
-from sfi_cuda.integrations.transformers._adopt import Adopted, adopt, host_layers_of, layers_of
-from sfi_cuda.integrations.transformers._generation import generation_of, refuse_lost_context
-from sfi_cuda.integrations.transformers._layer import Shared
+from sfi_cuda.integrations.transformers import masks as _masks
+from sfi_cuda.integrations.transformers.cache.convert import (
+    Adopted,
+    adopt,
+    host_layers_of,
+    layers_of,
+)
+from sfi_cuda.integrations.transformers.cache.paged import Shared
+from sfi_cuda.integrations.transformers.generation import generation_of, refuse_lost_context
 
 
 class Inputs(NamedTuple):

@@ -12,9 +12,9 @@ from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache
 
 from sfi_cuda._local.cache import LocalCache
 from sfi_cuda.config import Config
-from sfi_cuda.integrations.transformers import _hybrid
-from sfi_cuda.integrations.transformers._host_layers import CountsEdits, counting_edits
-from sfi_cuda.integrations.transformers._layer import PagedLayer, Shared, require_level_hybrid
+from sfi_cuda.integrations.transformers.cache.paged import PagedLayer, Shared, require_level_hybrid
+from sfi_cuda.integrations.transformers.cache.unpaged import CountsEdits, counting_edits
+from sfi_cuda.integrations.transformers.models import hybrid as _hybrid
 
 _HYBRID = (_hybrid.DYNAMIC, _hybrid.STATIC, _hybrid.PagedHybridLayer)
 _FULL = (cache_utils.DynamicLayer, cache_utils.StaticLayer, PagedLayer, *_HYBRID)

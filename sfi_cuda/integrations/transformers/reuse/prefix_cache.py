@@ -12,9 +12,9 @@ from torch import Tensor
 from sfi_cuda._core.layout import PAGE_SIZE, pages_for
 from sfi_cuda._local.cache import LocalCache
 from sfi_cuda._local.transcript import UNKNOWN, Checkpoint, least_useful
-from sfi_cuda.integrations.transformers import _checkpoints
-from sfi_cuda.integrations.transformers._media import Media
-from sfi_cuda.integrations.transformers._prompt import Prompt, rotates_alike, shared_width
+from sfi_cuda.integrations.transformers.reuse import checkpoints as _checkpoints
+from sfi_cuda.integrations.transformers.reuse.media import Media
+from sfi_cuda.integrations.transformers.reuse.rewind import Prompt, rotates_alike, shared_width
 
 
 class _Entry(NamedTuple):

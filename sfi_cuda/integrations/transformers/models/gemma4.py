@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from sfi_cuda._local.steps import Prefill
-from sfi_cuda.integrations.transformers._adopt import find_adopted
-from sfi_cuda.integrations.transformers._masks import LazyMask
-from sfi_cuda.integrations.transformers._override import Override
+from sfi_cuda.integrations.transformers.cache.convert import find_adopted
+from sfi_cuda.integrations.transformers.masks import LazyMask
+from sfi_cuda.integrations.transformers.override import Override
 
 SLICES = "_maybe_slice_kv_shared_inputs"
 

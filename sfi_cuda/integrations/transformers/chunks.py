@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from sfi_cuda._native import device as _device
-from sfi_cuda.integrations.transformers._adopt import Adopted
-from sfi_cuda.integrations.transformers._host_layers import can_roll_back
-from sfi_cuda.integrations.transformers._inspect import users_code_in
-from sfi_cuda.integrations.transformers._planner import Inputs, Planner
+from sfi_cuda.integrations.transformers.cache.convert import Adopted
+from sfi_cuda.integrations.transformers.cache.unpaged import can_roll_back
+from sfi_cuda.integrations.transformers.planner import Inputs, Planner
+from sfi_cuda.integrations.transformers.shortcuts import users_code_in
 
 # Over all rows. Each row has at least a quarter of that in a chunk.
 CPU_TOKENS, CUDA_TOKENS = 1152, 16384

@@ -16,20 +16,20 @@ from sfi_cuda._core.stats import Tally
 from sfi_cuda._core.trace import Trace
 from sfi_cuda._local.cache import LocalCache
 from sfi_cuda._local.steps import Chain, Decode, Step, steps_of
-from sfi_cuda.integrations.transformers._adopt import Adopted, find_adopted
-from sfi_cuda.integrations.transformers._attention import NAMES
-from sfi_cuda.integrations.transformers._checkpoints import take_checkpoint
-from sfi_cuda.integrations.transformers._chunks import chunks_of
-from sfi_cuda.integrations.transformers._generation import current, generation_of, rereads
-from sfi_cuda.integrations.transformers._host_layers import Snapshot, can_roll_back
-from sfi_cuda.integrations.transformers._identity import LONG_PROMPT, origin_of
-from sfi_cuda.integrations.transformers._layer import Shared, shared_of
-from sfi_cuda.integrations.transformers._linear import faster_linears
-from sfi_cuda.integrations.transformers._media import Media
-from sfi_cuda.integrations.transformers._override import Override
-from sfi_cuda.integrations.transformers._pass import Pass
-from sfi_cuda.integrations.transformers._planner import Inputs, Planner
-from sfi_cuda.integrations.transformers._replay import Replayer
+from sfi_cuda.integrations.transformers.attention import NAMES
+from sfi_cuda.integrations.transformers.cache.convert import Adopted, find_adopted
+from sfi_cuda.integrations.transformers.cache.paged import Shared, shared_of
+from sfi_cuda.integrations.transformers.cache.unpaged import Snapshot, can_roll_back
+from sfi_cuda.integrations.transformers.chunks import chunks_of
+from sfi_cuda.integrations.transformers.generation import current, generation_of, rereads
+from sfi_cuda.integrations.transformers.linear import faster_linears
+from sfi_cuda.integrations.transformers.override import Override
+from sfi_cuda.integrations.transformers.passes import Pass
+from sfi_cuda.integrations.transformers.planner import Inputs, Planner
+from sfi_cuda.integrations.transformers.replay import Replayer
+from sfi_cuda.integrations.transformers.reuse.checkpoints import take_checkpoint
+from sfi_cuda.integrations.transformers.reuse.identity import LONG_PROMPT, origin_of
+from sfi_cuda.integrations.transformers.reuse.media import Media
 
 
 class ModelForward(Override):

@@ -20,13 +20,14 @@ from sfi_cuda._local.steps import Decode
 from sfi_cuda._native import device as _device
 from sfi_cuda._native import graphs, tape
 from sfi_cuda._native.graphs import CaptureError
-from sfi_cuda.integrations.transformers import _host_layers, _masks
-from sfi_cuda.integrations.transformers._adopt import Adopted
-from sfi_cuda.integrations.transformers._generation import generation_of
-from sfi_cuda.integrations.transformers._host_layers import State
-from sfi_cuda.integrations.transformers._inspect import Watch, has_users_mode, users_code_in
-from sfi_cuda.integrations.transformers._layer import Shared
-from sfi_cuda.integrations.transformers._planner import Inputs
+from sfi_cuda.integrations.transformers import masks as _masks
+from sfi_cuda.integrations.transformers.cache import unpaged as _host_layers
+from sfi_cuda.integrations.transformers.cache.convert import Adopted
+from sfi_cuda.integrations.transformers.cache.paged import Shared
+from sfi_cuda.integrations.transformers.cache.unpaged import State
+from sfi_cuda.integrations.transformers.generation import generation_of
+from sfi_cuda.integrations.transformers.planner import Inputs
+from sfi_cuda.integrations.transformers.shortcuts import Watch, has_users_mode, users_code_in
 
 Keywords = dict[str, Any]
 Decoder = Callable[[Decode, Keywords], Any]

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from xxhash import xxh3_64
 
 from sfi_cuda.config import Config
-from sfi_cuda.integrations.transformers._inspect import plain_tensors
+from sfi_cuda.integrations.transformers.shortcuts import plain_tensors
 
 # These say how a model is loaded or sampled from, and not what it computes.
 _INCIDENTAL = {"transformers_version", "architectures", "dtype", "torch_dtype", "use_cache"}

@@ -15,7 +15,7 @@ from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer, Stat
 
 from sfi_cuda._local.cache import LocalCache
 from sfi_cuda._local.transcript import Checkpoint
-from sfi_cuda.integrations.transformers._layer import PagedLayer
+from sfi_cuda.integrations.transformers.cache.paged import PagedLayer
 
 HostTensors = dict[str, Tensor]
 

@@ -11,8 +11,8 @@ from sfi_cuda._core.gradients import without_gradient
 from sfi_cuda._core.latent import Projection
 from sfi_cuda._core.layer import AttentionOptions
 from sfi_cuda._local.steps import Chain, Prefill, Step
-from sfi_cuda.integrations.transformers._inspect import has_users_code, hooks_of, runs_stock_linear
-from sfi_cuda.integrations.transformers._override import Override
+from sfi_cuda.integrations.transformers.override import Override
+from sfi_cuda.integrations.transformers.shortcuts import has_users_code, hooks_of, runs_stock_linear
 
 _PROBES = 4
 

@@ -1,0 +1,1 @@
+"""A transformers cache whose full-attention layers are paged."""

@@ -1,0 +1,1 @@
+"""Reusing and saving a KV cache. The method itself needs none of this."""
