@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 
 import numpy as np
 import pytest
@@ -58,6 +59,10 @@ def test_every_field_refuses_nonsense(name, value):
 def test_impossible_settings(settings):
     with pytest.raises((TypeError, ValueError), match=next(iter(settings))):
         Config(**settings)
+
+
+def test_the_signature_shows_the_fields():
+    assert inspect.signature(Config).parameters["budget"].default == 2048
 
 
 @pytest.mark.parametrize(

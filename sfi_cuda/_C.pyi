@@ -42,6 +42,7 @@ class Tape:
         overload: str,
         arguments: Sequence[tuple[object, bool]],
         results: list[_Described],
+        is_solo: bool,
         /,
     ) -> None: ...
     def add_call(self, call: Callable[[], None], /) -> None: ...

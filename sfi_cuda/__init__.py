@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from importlib import import_module
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sfi_cuda import config as _config
 from sfi_cuda.config import Config
 
 if TYPE_CHECKING:
@@ -72,21 +72,21 @@ def patch(
         raise TypeError(f"prefix_cache is {prefix_cache!r}, but must be a number of tokens")
     if tokens < 0:
         raise ValueError(f"prefix_cache is {tokens}, but must be at least 0")
-    switches = _host().Switches(replay, cuda_graph, linear, int(tokens))
-    scope: AbstractContextManager[Any] = _host().patch(
-        model, tokenizer, replace(config or Config(), **settings), switches
+    switches = _adapter().Switches(replay, cuda_graph, linear, int(tokens))
+    scope: AbstractContextManager[Any] = _adapter().patch(
+        model, tokenizer, _config.with_settings(config or Config(), settings), switches
     )
     return scope
 
 
 def unpatch(model: nn.Module) -> None:
     """Restores the stock model. Does nothing if it is not patched."""
-    _host().unpatch(model)
+    _adapter().unpatch(model)
 
 
 def stats(model: nn.Module, *, total: bool = False) -> Stats:
     """Counts for the patched model's last generation, or with `total` for all since `patch`."""
-    result: Stats = _host().stats(model, total)
+    result: Stats = _adapter().stats(model, total)
     return result
 
 
@@ -98,7 +98,7 @@ def trace(
     Each step has its rows' `kinds`, and for each of these `layers` the positions that were read.
     Traced steps give the same results, but are slower.
     """
-    scope: AbstractContextManager[list[TracedStep]] = _host().trace(model, layers)
+    scope: AbstractContextManager[list[TracedStep]] = _adapter().trace(model, layers)
     return scope
 
 
@@ -107,7 +107,7 @@ def prefill(model: nn.Module, input_ids: Tensor, cache: Any = None) -> Any:
 
     Given a `cache`, it keeps the start that the two have in common, and reads only the rest.
     """
-    return _host().prefill(model, input_ids, cache)
+    return _adapter().prefill(model, input_ids, cache)
 
 
 def decoding(model: nn.Module) -> AbstractContextManager[None]:
@@ -115,13 +115,13 @@ def decoding(model: nn.Module) -> AbstractContextManager[None]:
 
     So one pass scores a text as decoding would see it. The block's passes must share one cache.
     """
-    scope: AbstractContextManager[None] = _host().decoding(model)
+    scope: AbstractContextManager[None] = _adapter().decoding(model)
     return scope
 
 
 def save_cache(model: nn.Module, cache: Any, path: str | PathLike[str]) -> None:
     """Writes a patched model's cache as a safetensors file, which only its owner can read."""
-    _host().save_cache(model, cache, Path(path))
+    _adapter().save_cache(model, cache, Path(path))
 
 
 def load_cache(model: nn.Module, path: str | PathLike[str]) -> Any:
@@ -130,7 +130,7 @@ def load_cache(model: nn.Module, path: str | PathLike[str]) -> Any:
     It refuses the file of a model that differs in any weight, and one of another `cache_dtype`
     or `prompt_budget`.
     """
-    return _host().load_cache(model, Path(path))
+    return _adapter().load_cache(model, Path(path))
 
 
 def __getattr__(name: str) -> Any:
@@ -142,10 +142,10 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module 'sfi_cuda' has no attribute {name!r}")
 
 
-def _host() -> ModuleType:
+def _adapter() -> ModuleType:
     from sfi_cuda._extras import require_transformers
 
     require_transformers()
-    from sfi_cuda.integrations.transformers import patch as _patch
+    from sfi_cuda.integrations.transformers import patch
 
-    return _patch
+    return patch

@@ -93,12 +93,6 @@ class Config:
     temperature: float = 2.0
     eps: float = 1e-8
 
-    def __new__(cls, **settings: Any) -> Config:
-        known = [field.name for field in fields(cls)]
-        for name in settings.keys() - known:
-            raise TypeError(f"there is no setting {name!r}, only: {', '.join(known)}")
-        return super().__new__(cls)
-
     def __post_init__(self) -> None:
         for name, (low, high) in (_INTEGERS | _REALS).items():
             value = getattr(self, name)
@@ -184,3 +178,11 @@ class Config:
             fine_sketch=False,
             estimate_unread=False,
         )
+
+
+def with_settings(config: Config, settings: dict[str, Any]) -> Config:
+    """A copy with these fields changed. The error for an unknown name lists the known ones."""
+    known = [field.name for field in fields(config)]
+    for name in settings.keys() - known:
+        raise TypeError(f"there is no setting {name!r}, only: {', '.join(known)}")
+    return replace(config, **settings)

@@ -129,17 +129,6 @@ struct Dispatch {
   std::vector<View> results;
   std::vector<StableIValue> stack;
 
-  // Whether torch would use its threads for it.
-  bool is_large() const {
-    constexpr int64_t kGrain = 1 << 15;
-    const auto is_large = [](const Argument& x) {
-      const auto* tensor = std::get_if<Tensor>(&x.value);
-      return tensor && tensor->numel() >= kGrain;
-    };
-    return name.rfind("sfi_cuda::", 0) != 0 &&
-           std::any_of(arguments.begin(), arguments.end(), is_large);
-  }
-
   void run() {
     for (size_t i = 0; i < arguments.size(); ++i) stack[i] = arguments[i].boxed();
     if (torch_call_dispatcher(name.c_str(), overload.c_str(), stack.data(), TORCH_ABI_VERSION))
@@ -186,12 +175,12 @@ class Tape {
 
   void add_dispatch(std::string name, std::string overload,
                     const std::vector<std::pair<py::object, bool>>& arguments,
-                    std::vector<Described> results) {
+                    std::vector<Described> results, bool is_solo) {
     Dispatch op{std::move(name), std::move(overload), {}, {results.begin(), results.end()}, {}};
     for (const auto& [x, is_optional] : arguments)
       op.arguments.push_back(argument_of(x, is_optional));
     op.stack.resize(std::max(arguments.size(), results.size()));
-    if (op.is_large()) solos_.push_back(entries_.size());
+    if (is_solo) solos_.push_back(entries_.size());
     entries_.emplace_back(std::move(op));
   }
 

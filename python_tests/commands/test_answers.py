@@ -45,6 +45,16 @@ def from_scratch(folder, messages, budget=32):
     return tokenizer.decode(output[0, -8:], skip_special_tokens=True)
 
 
+def test_a_rotary_embedding_that_follows_the_length(make_talker, document, capsys, tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    talker = make_talker("long", rope_parameters=rope | {"original_max_position_embeddings": 340})
+    question = "Who sat on the mat, and who ran by, and what did the two of them say?"
+    (own,), err = answers(capsys, talker, document, question, f"--prompt-cache={tmp_path}/cache")
+    assert "prefilled whole, without --prompt-cache, because the rotary embedding" in err
+    assert own["text"] == from_scratch(talker, [asking(document, question)])
+
+
 def asking(document, question):
     return {
         "role": "user",

@@ -50,7 +50,9 @@ def save_as_gguf(folder):
 
 
 @pytest.mark.parametrize("kind", ["torchao", "bitsandbytes", "model.gguf"])
-def test_quantized_weights(example, talker, kind):
+def test_quantized_weights(example, make_talker, kind):
+    # With bf16 instructions, bitsandbytes needs inputs in multiples of 64, and outputs of 32.
+    talker = make_talker("talker", hidden_size=128, num_attention_heads=4)
     if kind.endswith("gguf"):
         save_as_gguf(talker)
     assert "fast_steps=6" in example("quantized.py", talker, kind)

@@ -16,7 +16,7 @@ def test_the_cache_grows_in_place():
     model, cache = build(), DynamicCache()
     patch(model)
     feed(model, cache, [prompt(60)] * 2)
-    layers = cache.layers[0].owner.layers
+    layers = cache.layers[0].kv.layers
     before = layers.by_number[0].buffers.k_cache
     for token in prompt(200):
         feed(model, cache, [[token]] * 2)

@@ -65,4 +65,4 @@ def test_on_cuda_the_default_follows_the_size_of_the_heads(cuda, given, limit):
     model = build(num_key_value_heads=2, head_dim=16).to(cuda.device)
     sfi_cuda.patch(model, Tokenizer(), **given)
     cache = sfi_cuda.prefill(model, torch.tensor([prompt(9)], device=cuda.device))
-    assert cache.layers[0].owner.config.dense_limit == limit
+    assert cache.layers[0].kv.config.dense_limit == limit

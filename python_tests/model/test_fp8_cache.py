@@ -21,7 +21,7 @@ def forced(model, text, cache=None, steps=6):
 
 
 def formats(cache):
-    layers = next(x for x in cache.layers if hasattr(x, "owner")).owner.layers.by_number
+    layers = next(x for x in cache.layers if hasattr(x, "kv")).kv.layers.by_number
     return [layer.buffers.k_cache.dtype for layer in layers.values()]
 
 
@@ -52,7 +52,7 @@ def test_logits_are_near_the_stock_ones(family):
 
 
 def test_fast_steps_on_every_back_end(backend, monkeypatch):
-    monkeypatch.setattr("sfi_cuda.integrations.transformers.patch.check_once", lambda *_: None)
+    monkeypatch.setattr("sfi_cuda.integrations.transformers.support.check_once", lambda *_: None)
     model, prompts = build().to(backend.device), [prompt(130), prompt(50)]
     options = {"suppress_tokens": list(range(2, 128))}  # so that both runs read the same text
     options["suppress_tokens"].append(0)

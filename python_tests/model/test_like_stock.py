@@ -22,7 +22,7 @@ from transformers import DynamicCache, StaticCache
 import sfi_cuda
 from sfi_cuda._lock import LOCK
 from sfi_cuda._tools.memory import start_over
-from sfi_cuda.integrations.transformers import chunks as _chunks
+from sfi_cuda.integrations.transformers import chunks
 
 
 def like_stock(use, model=None, **settings):
@@ -63,7 +63,7 @@ class TestRepeatedRows:
     def test_equal_rows_of_any_batch_share_their_pages(self):
         patch(model := build())
         feed(model, cache := DynamicCache(), [text := prompt(300), prompt(300), text])
-        table = cache.layers[0].owner.layers.lease.table
+        table = cache.layers[0].kv.layers.lease.table
         assert list(table[0, :3] == table[2, :3]) == [True, True, False]
         assert not (table[0, :3] == table[1, :3]).any()
 
@@ -242,15 +242,44 @@ def test_an_edit_that_is_interrupted_anywhere_leaves_the_next_step_right_or_refu
     assert all("reset the cache" in x for x in refusals), set(refusals)
 
 
-def test_such_an_edit_is_refused_after_the_keys_were_read_too():
+def test_an_edit_of_one_layer_after_its_keys_were_read():
+    def use(model):
+        cache = filled(model, batch=2)
+        assert len(cache.layers[0].keys) == 2
+        cache.layers[0].reorder_cache(torch.tensor([1, 0]))
+        first = steps(model, cache, 1, 2)
+        cache.layers[1].reorder_cache(torch.tensor([1, 0]))
+        return first, steps(model, cache, 1, 2)
+
+    like_stock(use, build("gemma3_text", layer_types=["full_attention", "sliding_attention"]))
+
+
+def test_an_edit_that_a_window_refuses_leaves_the_cache_as_it_was():
     patch(model := build("gemma3_text", layer_types=["full_attention", "sliding_attention"]))
     cache = filled(model, batch=2)
-    assert len(cache.layers[0].keys) == 2
-    cache.layers[0].reorder_cache(torch.tensor([1, 0]))
-    with pytest.raises(ValueError, match="only some of them"):
-        steps(model, cache, 1, 2)
-    cache.layers[1].reorder_cache(torch.tensor([1, 0]))
-    assert steps(model, cache, 1, 2).isfinite().all()
+    expected = steps(model, copy.deepcopy(cache), 2, 2)
+    with pytest.raises((RuntimeError, ValueError), match="crop"):
+        cache.crop(-3)
+    with pytest.raises(IndexError):
+        cache.reorder_cache(torch.tensor([0, 2]))
+    assert torch.equal(steps(model, cache, 2, 2), expected)
+
+
+def test_a_subclass_of_the_cache_keeps_its_own_edits():
+    class Counting(DynamicCache):
+        crops = 0
+
+        def crop(self, tokens):
+            self.crops += 1
+            super().crop(tokens)
+
+    def use(model):
+        (cache := filled(model, cache=Counting())).crop(-5)
+        (other := copy.deepcopy(cache)).crop(-5)
+        assert (cache.crops, other.crops, isinstance(other, Counting)) == (1, 2, True)
+        return steps(model, cache), steps(model, other)
+
+    like_stock(use)
 
 
 @pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 3}], ids=str)
@@ -375,14 +404,14 @@ def test_the_tokens_of_an_image_see_each_other():
 
 
 def test_a_model_that_counts_positions_by_its_padding_reads_its_prompt_whole(monkeypatch):
-    monkeypatch.setattr(_chunks, "CPU_TOKENS", 96)
+    monkeypatch.setattr(chunks, "CPU_TOKENS", 96)
     model, inputs = build("roberta", is_decoder=True), left_padded([prompt(230), prompt(100)])
     like_stock(torch.no_grad()(lambda x: x(**inputs, use_cache=True).logits[:, -1]), model)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
 def test_a_long_prompt_is_read_in_chunks(family, monkeypatch):
-    monkeypatch.setattr(_chunks, "CPU_TOKENS", 96)
+    monkeypatch.setattr(chunks, "CPU_TOKENS", 96)
     model, lengths = build(family), []
     inputs = left_padded([prompt(230), prompt(100)])
     inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)

@@ -23,7 +23,7 @@ from transformers import DynamicCache, StaticCache
 
 import sfi_cuda
 from sfi_cuda._native import kernels
-from sfi_cuda.integrations.transformers import linear as _linear
+from sfi_cuda.integrations.transformers import linear
 
 EVERY = 2 * 7 + 1
 
@@ -56,7 +56,7 @@ def test_decode_steps_use_the_kernel(kernel, budget, tied):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_prompts_logits_are_as_close_to_fp32_as_stocks(kernel, dtype, monkeypatch):
-    monkeypatch.setitem(_linear._TORCH_IS_FASTER, dtype, False)
+    monkeypatch.setitem(linear._TORCH_IS_FASTER, dtype, False)
     model, ids = build().to(dtype), torch.tensor([prompt(300)])
     with torch.no_grad():
         exact, stock = copy.deepcopy(model).float()(ids).logits, model(ids).logits

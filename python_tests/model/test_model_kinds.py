@@ -63,7 +63,7 @@ def test_steps_follow_the_method(kind):
 
 @every_kind
 def test_on_cuda(cuda, kind, monkeypatch):
-    monkeypatch.setattr("sfi_cuda.integrations.transformers.patch.check_once", lambda *_: None)
+    monkeypatch.setattr("sfi_cuda.integrations.transformers.support.check_once", lambda *_: None)
     assert_follows_the_method(build(kind), [prompt(50)], 3, SCOUTING, cuda.device)
 
 
@@ -84,7 +84,7 @@ def test_layers_that_share_keys_share_their_pages():
     model = build("gemma4_text that shares keys")
     patch(model, SCOUTING)
     output = model(torch.tensor([prompt(100)]))  # with gradients
-    layers = output[cache_name()].layers[1].owner.layers.by_number.values()
+    layers = output[cache_name()].layers[1].kv.layers.by_number.values()
     assert len({layer.buffers.k_cache.data_ptr() for layer in layers}) == 1
     assert len({layer.buffers.selection.data_ptr() for layer in layers}) == 3
 

@@ -21,9 +21,7 @@ from transformers.models.llama import modeling_llama
 import sfi_cuda
 from sfi_cuda._local import layers
 from sfi_cuda._native import graphs, tape
-from sfi_cuda.integrations.transformers import patch as _patch
-from sfi_cuda.integrations.transformers import replay as _replay
-from sfi_cuda.integrations.transformers import shortcuts as _inspect
+from sfi_cuda.integrations.transformers import replay, shortcuts, support
 
 pytestmark = pytest.mark.filterwarnings("error:sfi_cuda")
 
@@ -33,7 +31,7 @@ PLAIN = ["llama", "qwen3", "phi3", "granitemoehybrid", "gpt2"]
 
 @pytest.fixture(autouse=True)
 def _without_the_first_use_check(monkeypatch):
-    monkeypatch.setattr(_patch, "check_once", lambda *arguments: None)
+    monkeypatch.setattr(support, "check_once", lambda *arguments: None)
 
 
 @pytest.fixture(
@@ -57,7 +55,7 @@ def device(request):
 @pytest.fixture
 def trusted(monkeypatch):
     """This file's modules then pass for a library's, and reach the later lines of defence."""
-    monkeypatch.setattr(_inspect, "_is_library", lambda code: True)
+    monkeypatch.setattr(shortcuts, "why_not_skip", lambda *_, **__: None)
 
 
 def quantize(model, group=None):
@@ -96,7 +94,7 @@ def both_ways(model, prompts, count, device, reason=None, change=None, **options
     assert stats.replayed_steps + sum(stats.eager_steps.values()) == len(logits) * (count - 1)
     assert reason is None or any(reason in x for x in stats.eager_steps), stats.eager_steps
     said = [str(x.message) for x in caught if "CUDA graph" in str(x.message)]
-    is_graph = _replay._device.is_async_device(torch.empty(0, device=device))
+    is_graph = replay._device.is_async_device(torch.empty(0, device=device))
     assert [reason in x for x in said] == [True] * bool(reason and is_graph)
     return stats.replayed_steps // len(logits)
 
@@ -113,19 +111,23 @@ def test_mla_replays(device):
     assert both_ways(model, [prompt(70), prompt(50)], 12, device) == 11 - EAGER
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int8], ids=str)
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str
+)
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma3_text", "qwen3_5_text", "gemma4_text that shares keys"]
+)
 def test_a_tape_gives_the_same_bits(family, dtype):
     model = build(family, **HYBRIDS.get(family, {}))
     model.to(torch.bfloat16 if dtype is torch.int8 else dtype)
     if dtype is torch.int8:
         quantize(model)
-    prompts = [prompt(70)]
+    prompts = [prompt(70) for _ in range(3)]
     with patch(model, SCOUTING, replay=False):
         expected = generate(model, prompts, 20)[1]
     with patch(model, SCOUTING):
         assert torch.equal(generate(model, prompts, 20)[1], expected)
-        assert sfi_cuda.stats(model).replayed_steps == 19 - EAGER
+        assert sfi_cuda.stats(model).replayed_steps == 3 * (19 - EAGER)
 
 
 @pytest.mark.parametrize("family", PLAIN[:4])
@@ -252,7 +254,7 @@ def test_so_is_one_inside_the_config():
 
 
 def test_a_tape_holds_no_widened_copy_of_the_weights(monkeypatch):
-    monkeypatch.setattr(_replay, "_TAPE_BYTES", 100_000)
+    monkeypatch.setattr(replay, "_TAPE_BYTES", 100_000)
     model = build()
     assert both_ways(model, [prompt(10)], 9, "cpu")
     quantize(model, group=32)
@@ -263,7 +265,7 @@ def test_a_tape_holds_no_widened_copy_of_the_weights(monkeypatch):
 def test_a_step_that_fails_neither_ends_replay_nor_skips_the_check(failing):
     patch(model := build())
     feed(model, cache := DynamicCache(), [prompt(20)])
-    with mock.patch.object(_replay, "_agree", wraps=_replay._agree) as check:
+    with mock.patch.object(replay, "_agree", wraps=replay._agree) as check:
         for number in range(9):
             if number == failing:
                 with pytest.raises(IndexError):
@@ -354,11 +356,11 @@ def test_autocast_keeps_no_cast_from_a_recording(device):
 
 def test_a_loop_of_the_users_replays_on_the_cpu():
     model, text, results = build("gemma3_text"), prompt(80), []
-    for replay in (False, True):
-        with patch(model, SCOUTING, replay=replay), torch.inference_mode():
+    for replays in (False, True):
+        with patch(model, SCOUTING, replay=replays), torch.inference_mode():
             feed(model, cache := DynamicCache(config=model.config), [text[:60]])
             results.append(torch.cat([feed(model, cache, [[token]]) for token in text[60:]]))
-            assert sfi_cuda.stats(model).replayed_steps == replay * (20 - EAGER)
+            assert sfi_cuda.stats(model).replayed_steps == replays * (20 - EAGER)
     assert_logits(*results)
 
 
@@ -425,8 +427,8 @@ def test_between_steps_no_address_shape_or_launch_changes():
 
     def record_anew(self, decode, step, inputs, found):
         keywords = inputs.kwargs | {"attention_mask": None}
-        made = _replay._Recording(model.model, decode, step, inputs.cache, keywords, found)
-        own = [made._position, *_replay._tensors(made._keywords), *made.step.plan._step_tensors()]
+        made = replay._Recording(model.model, decode, step, inputs.cache, keywords, found)
+        own = [made._position, *replay._tensors(made._keywords), *made.step.plan._step_tensors()]
         captures[-1].inputs -= {x.untyped_storage().data_ptr() for x in own}
         return decode(step, inputs.kwargs), "it is a test"
 
@@ -434,7 +436,7 @@ def test_between_steps_no_address_shape_or_launch_changes():
         emulating(),
         mock.patch.object(graphs, "record", keep),
         patch(model, SCOUTING),
-        mock.patch.object(_replay._Replay, "run", record_anew),
+        mock.patch.object(replay._Replay, "run", record_anew),
     ):
         generate(model, [prompt(125), prompt(60)], 10)
         stats = sfi_cuda.stats(model)

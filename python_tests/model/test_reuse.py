@@ -3,6 +3,7 @@
 import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -17,10 +18,17 @@ from transformers import DynamicCache, StaticCache
 
 import sfi_cuda
 from sfi_cuda._local import transcript
-from sfi_cuda._local.pool import _Pool
+from sfi_cuda._local.pool import Lease, _Pool
+from sfi_cuda.integrations.transformers.reuse import prefix_cache
 
 PLAIN = {"llama": {}, "deepseek_v2": {}}
 MODELS = PLAIN | HYBRIDS
+# A token's column changes its result in these, whatever its position_ids say.
+COUNTING_COLUMNS = {
+    "llama4_text": {"head_dim": 16, "intermediate_size_mlp": 64, "num_local_experts": 2}
+    | {"floor_scale": 8, "attn_scale": 0.5, "no_rope_layers": [0, 0]},
+    "blenderbot": {"decoder_layers": 2, "decoder_attention_heads": 6, "decoder_ffn_dim": 64},
+}
 
 
 def pair(family="llama", changes=None, **options):
@@ -212,14 +220,19 @@ class TestTheCallersCache:
 
     def test_prefill_reads_only_what_is_new(self):
         stock, ours = pair()
-        text, read = prompt(80), []
-        ours.get_input_embeddings().register_forward_hook(lambda *x: read.append(x[2].shape[1]))
-        cache = None
+        text, read, cache = prompt(80), [], None
         for ids in (text[:60], text, text, text[:70], edited(text, 40)):
             cache = sfi_cuda.prefill(ours, torch.tensor([ids]), cache)
             assert cache.get_seq_length() == len(ids)
-        assert read == [60, 20, 40]
+            read.append(len(ids) - sfi_cuda.stats(ours).reused_tokens)
+        assert read == [60, 20, 0, 0, 40]
         assert check(stock, ours, [[*edited(text, 40), 9]], cache)[1] == 80
+
+    def test_the_padding_token_may_be_part_of_a_prompt(self):
+        _, ours = pair()
+        cache = sfi_cuda.prefill(ours, torch.tensor([text := [*prompt(9), 0, *prompt(40)]]))
+        sfi_cuda.prefill(ours, torch.tensor([edited(text, 30)]), cache)
+        assert sfi_cuda.stats(ours).reused_tokens == 30
 
     def test_checkpoints_are_thinned_out(self, monkeypatch):
         monkeypatch.setattr(transcript, "_MOST_CHECKPOINTS", 3)
@@ -227,7 +240,7 @@ class TestTheCallersCache:
         cache = DynamicCache(config=ours.config)
         for length in (40, 5, 50, 3, 30):
             feed(ours, cache, [prompt(length)])
-        assert sorted(cache.layers[1].owner.transcript.checkpoints) == [40, 95, 128]
+        assert sorted(cache.layers[1].kv.transcript.checkpoints) == [40, 95, 128]
 
 
 class TestPrefixCache:
@@ -250,6 +263,46 @@ class TestPrefixCache:
         assert check(stock, ours, [short + long])[1] >= 201
         assert check(stock, ours, [long], num_beams=2)[1] == 2 * 230
 
+    @pytest.mark.parametrize("padding", [slice(0, 30), slice(50, 60), slice(70, 90)], ids=str)
+    @pytest.mark.parametrize("family", ["llama", "llama4_text", "blenderbot"])
+    def test_padding_that_changes_a_rows_keys_keeps_it_out(self, family, padding):
+        stock, ours = pair(family, COUNTING_COLUMNS.get(family), prefix_cache=5000)
+        ids = torch.tensor([prompt(90), prompt(90)])
+        (mask := torch.ones_like(ids))[0, padding] = 0
+        options = {"attention_mask": mask, "max_new_tokens": 4, "output_logits": True}
+        options |= {"return_dict_in_generate": True, "do_sample": False}
+        expected = stock.generate(ids, **options)
+        assert_logits(ours.generate(ids, **options).logits, expected.logits)
+        alone = ids[0, mask[0] > 0].tolist() + expected.sequences[0, 90:].tolist()
+        is_harmless = family == "llama" and not padding.start
+        assert (check(stock, ours, [alone])[1] > 0) == is_harmless
+        twice = [x[:1].repeat(2, 1) for x in (ids, mask)]
+        options["attention_mask"] = twice[1]
+        assert_logits(*(x.generate(twice[0], **options).logits for x in (ours, stock)))
+        assert (sfi_cuda.stats(ours).reused_tokens > 0) == is_harmless
+
+    def test_a_short_row_that_was_rotated_as_a_long_one(self):
+        rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0}
+        rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+        rope["original_max_position_embeddings"] = 64
+        stock, ours = pair(changes={"rope_parameters": rope}, prefix_cache=1000)
+        check(stock, ours, [short := prompt(30), prompt(100)])
+        assert check(stock, ours, [short])[1] == 0
+
+    def test_a_call_compares_its_prompt_with_few_of_many_entries(self):
+        stock, ours = pair(prefix_cache=32768)
+        start = prompt(130)
+        texts = [[*start, n, *prompt(9)] for n in range(1, 41)]
+        for text in texts:
+            generate(ours, [text], 1)
+        with (
+            mock.patch.object(prefix_cache, "_shared", wraps=prefix_cache._shared) as compared,
+            mock.patch.object(Lease, "_others", autospec=True, side_effect=Lease._others) as walks,
+        ):
+            assert check(stock, ours, [edited(texts[17], 135)], count=1)[1] == 135
+        assert compared.call_count < 8
+        assert walks.call_count < 20
+
     def test_the_least_recently_used_goes_first(self):
         stock, ours = pair(prefix_cache=512)
         a, b, c = ([n, *prompt(199)] for n in (1, 2, 3))
@@ -270,7 +323,7 @@ class TestPrefixCache:
         [
             lambda m: m.model.layers[0].self_attn.k_proj.weight.data[3].neg_(),
             lambda m: m.load_state_dict(build().state_dict()),
-            lambda m: m.model.layers[0].mlp.register_forward_hook(lambda *x: 2 * x[2]),
+            lambda m: setattr(m.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
             lambda m: setattr(m.model.layers[0].self_attn, "scaling", 1.0),
             lambda m: m.model.rotary_emb.inv_freq.mul_(2),
         ],
@@ -349,7 +402,9 @@ class TestPrefixCache:
             assert_logits(second, first)
 
     def test_on_cuda(self, cuda, monkeypatch):
-        monkeypatch.setattr("sfi_cuda.integrations.transformers.patch.check_once", lambda *_: None)
+        monkeypatch.setattr(
+            "sfi_cuda.integrations.transformers.support.check_once", lambda *_: None
+        )
         stock, text = build(), prompt(40)
         patch(ours := copy.deepcopy(stock).to(cuda.device), budget=None, prefix_cache=1000)
         assert [check(stock, ours, [x], count=2)[1] for x in (text, edited(text, 30))] == [0, 30]

@@ -24,9 +24,7 @@ from transformers import AutoModelForCausalLM, Cache, DynamicCache, StaticCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 import sfi_cuda
-from sfi_cuda.integrations.transformers.reuse import checkpoints as _checkpoints
-from sfi_cuda.integrations.transformers.reuse import file as _file
-from sfi_cuda.integrations.transformers.reuse import identity as _identity
+from sfi_cuda.integrations.transformers.reuse import checkpoints, file, identity
 
 HERE = Path(__file__).parent
 FAMILIES = ["llama", "gemma3_text", "deepseek_v2", "granitemoehybrid with mamba", "falcon_h1"]
@@ -67,7 +65,8 @@ def test_at_any_point_of_a_generation(reloaded, family, settings, tmp_path):
     for number, tokens in enumerate([prompt(3), [1], [2], [5], [3], prompt(120), [4]]):
         if number in (0, 1, 3, 6):
             loaded = reloaded(model, loaded, tmp_path)
-        assert_logits(feed(model, loaded, [tokens] * 2), feed(model, cache, [tokens] * 2))
+        # Any difference in rounding could change which tokens a later step selects.
+        assert torch.equal(feed(model, loaded, [tokens] * 2), feed(model, cache, [tokens] * 2))
 
 
 @both_forms
@@ -77,7 +76,7 @@ def test_shared_pages_stay_shared_and_rows_keep_their_selections(reloaded, tmp_p
     cache.batch_repeat_interleave(2)
     cache.reorder_cache(torch.tensor([3, 0, 0, 1]))
     loaded = reloaded(model, cache, tmp_path)
-    assert (loaded.layers[0].owner.layers.table.unique() >= 0).sum() == 2 * 2 + 4
+    assert (loaded.layers[0].kv.layers.table.unique() >= 0).sum() == 2 * 2 + 4
     rows = [[1], [2], [3], [4]]
     assert torch.equal(feed(model, loaded, rows), feed(model, cache, rows))
     assert sfi_cuda.stats(model).fast_steps == 4
@@ -92,7 +91,7 @@ def test_padded_rows_and_the_default_settings(reloaded, tmp_path):
         reloaded(model, cache, tmp_path),
         [a + b for a, b in zip(prompts, tokens, strict=True)],
     )
-    assert loaded.layers[0].owner.config == cache.layers[0].owner.config
+    assert loaded.layers[0].kv.config == cache.layers[0].kv.config
     assert torch.equal(
         generate(model, prompts, 3, loaded)[1], generate(model, prompts, 3, cache)[1]
     )
@@ -100,7 +99,7 @@ def test_padded_rows_and_the_default_settings(reloaded, tmp_path):
 
 @both_forms
 def test_from_the_cpu_to_cuda(reloaded, cuda, tmp_path, monkeypatch):
-    monkeypatch.setattr("sfi_cuda.integrations.transformers.patch.check_once", lambda *_: None)
+    monkeypatch.setattr("sfi_cuda.integrations.transformers.support.check_once", lambda *_: None)
     cpu, cache = started(length=60, scout=0)
     model = copy.deepcopy(cpu).to(cuda.device)
     with mock.patch("torch.load", partial(torch.load, map_location=cuda.device)):
@@ -119,12 +118,12 @@ def test_each_layer_is_loaded_onto_its_own_device(tmp_path):
     with SecondDevice() as device:
         device.place(model.model.layers[1])
         with (
-            mock.patch.object(_identity, "require_match"),
-            mock.patch.object(_identity, "origin_of"),
-            mock.patch.object(_checkpoints, "devices_of", return_value={"1": DEVICE}),
+            mock.patch.object(identity, "require_match"),
+            mock.patch.object(identity, "origin_of"),
+            mock.patch.object(checkpoints, "devices_of", return_value={"1": DEVICE}),
         ):
             loaded = sfi_cuda.load_cache(model, tmp_path / "cache")
-        assert loaded.layers[0].owner.layers.by_number[1].device == DEVICE
+        assert loaded.layers[0].kv.layers.by_number[1].device == DEVICE
         assert_logits(feed(model, loaded, [[1]] * 2), expected)
 
 
@@ -217,7 +216,7 @@ def test_the_sums_that_stand_for_a_weight_on_a_gpu(dtype, edit):
     for part in ((slice(None), slice(1, None, 2)), (slice(2, 4), slice(None))):
         other = weight.clone()
         other[part] = edit(weight[part])
-        assert not torch.equal(_identity._sums(other), _identity._sums(weight))
+        assert not torch.equal(identity._sums(other), identity._sums(weight))
 
 
 @pytest.mark.parametrize("is_edited", [False, True])
@@ -393,15 +392,15 @@ def test_a_failed_write_leaves_the_old_file(saved):
         draft.write_bytes(old[:100])
         raise KeyboardInterrupt
 
-    with mock.patch.object(_file, "save_file", half), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(file, "save_file", half), pytest.raises(KeyboardInterrupt):
         sfi_cuda.save_cache(model, cache, path)
     assert (path.read_bytes(), list(path.parent.iterdir())) == (old, [path])
 
 
-def format_1_model():
+def format_1_model(family="llama"):
     """Its weights come from a formula, since no generator of random numbers is fixed for good."""
     shape = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
-    model = build("llama", **shape)
+    model = build(family, **shape)
     for _, weight in sorted(model.named_parameters()):
         steps = torch.arange(weight.numel()) + weight.numel()
         weight.data = ((steps * steps * 7919 % 1009 - 504) / 2048 + (weight.dim() == 1)).view_as(
@@ -423,6 +422,43 @@ def test_the_files_of_each_format_still_open(name):
     expected, actual = feed(model, fresh, [[1]]), feed(model, cache, [[1]])
     assert sfi_cuda.stats(model).fast_steps == 1
     assert (actual - expected).norm() < LOGITS_FP8 / 10 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("_layer.Shared", "_layer.PagedLayer", "_hybrid.PagedHybridLayer"),
+        *(f"_host_layers.{x}Layer" for x in ("Plain", "Window", "Linear", "LinearWindow")),
+        *(f"_host_layers.Static{x}Layer" for x in ("Window", "LinearWindow")),
+        *("cache.paged.CacheState", "cache.paged.PagedLayer", "cache.edits.new_cache"),
+        "models.hybrid.PagedHybridLayer",
+    ],
+)
+def test_the_paths_that_pickles_name_still_import(path):
+    module, _, name = f"sfi_cuda.integrations.transformers.{path}".rpartition(".")
+    assert callable(pickle.loads(f"c{module}\n{name}\n.".encode()))
+
+
+def test_a_pickle_of_release_0_2_with_a_sliding_window():
+    model, text = format_1_model("gemma3_text")
+    cache = Cache(layers=torch.load(HERE / "cache_format_2.pt", weights_only=False))
+    feed(model, fresh := DynamicCache(config=model.config), text)
+    for own in (fresh, cache):
+        feed(model, own, [[1]])
+        own.batch_repeat_interleave(2)
+    expected, actual = (feed(model, own, [[2], [3]]) for own in (fresh, cache))
+    assert sfi_cuda.stats(model).fast_steps == 3
+    assert (actual - expected).norm() < LOGITS_FP8 / 10 * expected.norm()
+
+
+def test_a_plain_pass_hashes_no_weights(saved):
+    model, _, path = saved
+    with mock.patch.object(identity, "_mapped", wraps=identity._mapped) as hashed:
+        feed(model, cache := DynamicCache(), [prompt(520)])
+        generate(model, [prompt(520)], 1)
+        assert not hashed.called
+        sfi_cuda.save_cache(model, cache, path)
+        assert hashed.called
 
 
 def test_format_1_checks_the_samples_of_its_weights(tmp_path):

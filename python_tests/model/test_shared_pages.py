@@ -22,7 +22,7 @@ from sfi_cuda._local.table import assign, named_pages
 
 
 def lease(cache):
-    return cache.layers[0].owner.layers.lease
+    return cache.layers[0].kv.layers.lease
 
 
 def pages(*caches):
@@ -70,13 +70,13 @@ def test_a_reordering_copies_nothing():
     model, cache, prompts = build(), DynamicCache(), [prompt(200) for _ in range(3)]
     patch(model, SCOUTING)
     feed(model, cache, prompts)
-    layer = cache.layers[0].owner.layers.by_number[0]
+    layer = cache.layers[0].kv.layers.by_number[0]
     before = [x.clone() for x in (layer.buffers.k_cache[:6, :72], layer.buffers.k_packed)]
     with mock.patch.object(LayerPages, "copy", lambda _, sources, targets: copied.extend(sources)):
         copied = []
         cache.reorder_cache(torch.tensor([2, 0, 1]))
         logits = feed(model, cache, [[1]] * 3)
-    assert cache.layers[0].owner.layers.by_number[0] is layer
+    assert cache.layers[0].kv.layers.by_number[0] is layer
     assert not copied
     assert all(map(torch.equal, before, (layer.buffers.k_cache[:6, :72], layer.buffers.k_packed)))
     assert_logits(logits, torch.cat([alone(model, prompts[b], [1]) for b in (2, 0, 1)]))
@@ -101,7 +101,7 @@ def test_generate_stores_a_repeated_prompt_once(options, dtype, monkeypatch):
         torch.manual_seed(1)
         inputs = left_padded(prompts) | {"max_new_tokens": 6, "output_logits": True}
         output = model.generate(**inputs, **options, return_dict_in_generate=True)
-        table = output[cache_name()].layers[0].owner.layers.lease.table
+        table = output[cache_name()].layers[0].kv.layers.lease.table
         return torch.stack(output.logits), len(named_pages(table))
 
     shared, used = run()
@@ -123,7 +123,7 @@ def test_the_rows_of_a_cache_that_generate_is_given_may_differ():
 
 
 def test_beams_on_cuda(cuda, monkeypatch):
-    monkeypatch.setattr("sfi_cuda.integrations.transformers.patch.check_once", lambda *_: None)
+    monkeypatch.setattr("sfi_cuda.integrations.transformers.support.check_once", lambda *_: None)
     model, prompts = build(), [prompt(254)]
     expected = generate(model, prompts, 4, num_beams=2)[1]
     patch(model.to(cuda.device), budget=400)
@@ -168,7 +168,7 @@ def test_copies_on_several_threads():
 def test_benchmarks_can_have_real_copies():
     model, text, cache = started()
     cache.batch_repeat_interleave(3)
-    cache.layers[0].owner.unshare()
+    cache.layers[0].kv.unshare()
     assert pages(cache) == 15
     assert_logits(feed(model, cache, [[1]] * 3)[2:], alone(model, text, [1]))
 

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 import sfi_cuda
 from sfi_cuda._core import dense, sparse
 from sfi_cuda._core.layer import AttentionOptions
-from sfi_cuda.integrations.transformers import chunks as _chunks
+from sfi_cuda.integrations.transformers import chunks
 
 MODELS = {"llama": {}, "gpt_oss": {}, "deepseek_v2": {}, "mimo_v2_flash": {}} | HYBRIDS
 SIZES = {"SINK": 4, "WINDOW": 8, "CHUNK": 12, "DENSE_END": 10, "BLOCK": 4, "_SAMPLED": 3}
@@ -110,7 +110,7 @@ def test_only_the_end_of_the_whole_prompt_is_dense(monkeypatch, cut_by):
     patch(model, budget=None, prompt_budget=8)
     expected = generate(model, text, 2)[1]
     if cut_by == "the library":
-        monkeypatch.setattr(_chunks, "CPU_TOKENS", 48)
+        monkeypatch.setattr(chunks, "CPU_TOKENS", 48)
     size = 48 if cut_by == "generate" else None
     assert_logits(generate(model, text, 2, prefill_chunk_size=size)[1], expected)
 

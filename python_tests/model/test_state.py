@@ -58,24 +58,29 @@ def test_a_layer_that_is_replaced_and_layers_that_are_cropped_one_by_one():
 
 
 @pytest.mark.parametrize("number", [0, 1])
-def test_an_edit_of_one_layer_alone_is_refused(number):
-    model = build()
-    patch(model)
-    feed(model, cache := DynamicCache(), [prompt(70), prompt(70)])
-    cache.layers[number].reorder_cache(torch.tensor([1, 0]))
-    with pytest.raises(ValueError, match="only some of them"):
-        steps(model, cache, 2)
-    with pytest.raises(ValueError, match="differently"):
-        cache.layers[1 - number].reorder_cache(torch.tensor([0, 0]))
+def test_an_edit_of_one_layer_alone(number):
+    model, rows = build(), [prompt(70), prompt(70)]
+
+    def call():
+        feed(model, cache := DynamicCache(), rows)
+        cache.layers[number].reorder_cache(torch.tensor([1, 0]))
+        first = steps(model, cache, 2)
+        cache.reorder_cache(torch.tensor([0, 0]))
+        return first, steps(model, cache, 2)
+
+    assert_like_stock(model, call)
 
 
-def test_a_reset_of_one_static_layer_alone_is_refused():
+@pytest.mark.parametrize("number", [0, 1])
+def test_a_reset_of_one_static_layer_alone_is_refused(number):
     model, text = build(), [prompt(60)]
     cache = StaticCache(model.config, max_cache_len=70)
     patch(model)
     expected = feed(model, cache, text)
-    cache.layers[1].reset()
-    with pytest.raises(ValueError, match="only some of them"):
+    cache.layers[number].reset()
+    with pytest.raises(
+        ValueError, match=f"layer {number} of the cache is (empty|not 1 rows of 60)"
+    ):
         steps(model, cache)
     cache.reset()
     assert_logits(feed(model, cache, text), expected)
@@ -101,7 +106,7 @@ def test_logits_with_a_gradient_do_not_keep_the_cache():
     model, cache = build(), DynamicCache()
     patch(model)
     logits = model(torch.tensor([prompt(70)]), **{cache_name(): cache}).logits
-    owner = weakref.ref(cache.layers[0].owner)
+    owner = weakref.ref(cache.layers[0].kv)
     del cache
     assert logits.requires_grad
     assert owner() is None

@@ -29,7 +29,7 @@ from tolerances import assert_logits
 from transformers import DynamicCache
 
 import sfi_cuda
-from sfi_cuda.integrations.transformers.cache.convert import find_adopted
+from sfi_cuda.integrations.transformers.cache.paged import find_state
 
 WORDS = st.integers(0, 2**16)
 PATTERN = ["sliding_attention", "full_attention"] * 2
@@ -49,8 +49,8 @@ class Stock:
 class Unshared(Stock):
     def edit(self, name, *args):
         super().edit(name, *args)
-        if name == "reorder" and (found := find_adopted(self.cache)):
-            found.shared.owner.unshare()
+        if name == "reorder" and (found := find_state(self.cache)):
+            found.kv.unshare()
 
 
 class Row:
@@ -188,7 +188,7 @@ class Machine(RuleBasedStateMachine):
         if as_pickle:
             torch.save(self.cache, file := io.BytesIO())
             self.cache = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-        elif find_adopted(self.cache):
+        elif find_state(self.cache):
             with tempfile.TemporaryDirectory() as folder:
                 sfi_cuda.save_cache(self.model, self.cache, Path(folder, "cache"))
                 self.cache = sfi_cuda.load_cache(self.model, Path(folder, "cache"))
@@ -218,7 +218,7 @@ class Machine(RuleBasedStateMachine):
                 else self.interrupted(ids, mask, when)
             )
         self.seen["fast"] += len(picks)
-        self.seen["shared"] += find_adopted(self.cache).shared.owner.layers.lease.shares_pages()
+        self.seen["shared"] += find_state(self.cache).kv.layers.lease.shares_pages()
         expected, live = self.reference.feed(ids, mask, picks), mask[:, -1] > 0
         if logits is not None:
             assert_logits(logits[live, -1], expected[live])

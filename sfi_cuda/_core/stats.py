@@ -27,6 +27,8 @@ class Stats:
     """The others, by the reason why. Compiled steps are in neither count."""
     reused_tokens: int = field(default=0, compare=False)
     """The prompt's tokens that came from the caller's cache or from the prefix cache."""
+    whole_prefill: str | None = field(default=None, compare=False)
+    """Why the prompt had to be prefilled in one pass, if chunks or reuse were due."""
 
 
 def new_counters(like: Tensor) -> Tensor:
@@ -41,6 +43,7 @@ class Tally:
         self.layers, self.reused = layers, 0
         self.runs: Counter[str | None] = Counter()
         """Steps by the reason why they were eager. Replayed ones have none."""
+        self.whole_prefill: str | None = None
         with torch.inference_mode(False):
             self.sums = mark_static(new_counters(torch.empty(0, device=device)))
 
@@ -51,9 +54,10 @@ class Tally:
         self.add(other.sums)
         self.runs += other.runs
         self.reused += other.reused
+        self.whole_prefill = other.whole_prefill or self.whole_prefill
 
     def reset(self) -> None:
-        self.reused = 0
+        self.reused, self.whole_prefill = 0, None
         self.runs.clear()
         self.sums.zero_()
 
@@ -62,4 +66,6 @@ class Tally:
         slow, fast, dense = (count // self.layers for count in rows)  # each layer counts its rows
         eager = {reason: count for reason, count in self.runs.items() if reason is not None}
         share = bytes_read / dense_bytes if dense_bytes else 1.0
-        return Stats(slow, fast, dense, share, self.runs[None], eager, self.reused)
+        return Stats(
+            slow, fast, dense, share, self.runs[None], eager, self.reused, self.whole_prefill
+        )

@@ -19,7 +19,7 @@ from sfi_cuda._core.state import SlotState
 from sfi_cuda._core.stats import Tally
 from sfi_cuda._local import saved as _saved
 from sfi_cuda._local.layers import Layers
-from sfi_cuda._local.steps import Chain, Decode, Prefill, Sequences, Step, steps_of
+from sfi_cuda._local.steps import Decode, DraftSteps, Prefill, Sequences, Step, steps_of
 from sfi_cuda._local.table import Ints
 from sfi_cuda._local.transcript import PADDING, UNKNOWN, Transcript
 from sfi_cuda._lock import LOCK
@@ -61,7 +61,7 @@ class LocalCache:
     ) -> None:
         """`depth` is the number of layers."""
         self.capacity, self.is_whole = capacity, True
-        self.step: Step | Chain | None = None
+        self.step: Step | DraftSteps | None = None
         """The step that is running."""
         self._state = SlotState(config, batch, device, Tally(device, depth))
         self.layers = Layers(self._state, depth, capacity > 0)
@@ -163,7 +163,7 @@ class LocalCache:
         faults: Tensor | None = None,
         later: int = 0,
         selects: bool = True,
-    ) -> Step | Chain:
+    ) -> Step | DraftSteps:
         """New columns below `prompt_end` are a prefill. Each later one is a decode step."""
         config, end = self.config, mask.shape[1]
         before = self._prepare(mask, prompt_end > self.width)
@@ -176,7 +176,7 @@ class LocalCache:
             so_far = mask if column + 1 == end else mask[:, : column + 1]
             before = steps[-1].after if steps else before
             steps.append(Decode(config, self.layers, before, so_far, mask[:, column], ids))
-        return steps[0] if len(steps) == 1 else Chain(self.layers, steps)
+        return steps[0] if len(steps) == 1 else DraftSteps(self.layers, steps)
 
     def plan_static(self, mask: Tensor, tokens: DecodeTokens | None) -> Decode:
         """A decode step in tensor operations only. `mask` is [batch, capacity]."""
@@ -190,7 +190,7 @@ class LocalCache:
         before = Sequences(self._mask, seq_lens, self._fast_left(), self._window)
         return Decode(self.config, self.layers, before, mask, new[:, 0], tokens)
 
-    def begin(self, step: Step | Chain) -> None:
+    def begin(self, step: Step | DraftSteps) -> None:
         self.is_whole, self.step, self._undo = False, step, []
 
     def commit(self) -> None:
@@ -201,7 +201,7 @@ class LocalCache:
         for step in steps_of(running):
             if isinstance(step, Prefill):
                 self.tally.reset()
-            elif isinstance(running, Chain):
+            elif isinstance(running, DraftSteps):
                 # A static cache changes these in place.
                 window = QueryWindow(self._window.prompt_tokens.clone(), self._window.queries)
                 before = Sequences(
@@ -220,22 +220,24 @@ class LocalCache:
         self.layers.end_step(is_committed=True)
         self.is_whole = True
 
-    def abort(self, host_is_whole: bool) -> None:
-        """Ends a failed step. The cache stays refused unless the host has undone its own part."""
+    def abort(self, unpaged_are_intact: bool) -> None:
+        """Ends a failed step. If it has changed unpaged layers for good, the cache is refused."""
         running, self.step = self.step, None
         assert running is not None
         for step in steps_of(running):
             self._state.abort(step.plan)
         self.layers.end_step(is_committed=False)
-        self.is_whole = host_is_whole
+        self.is_whole = unpaged_are_intact
 
-    def crop(self, width: int, host: Callable[[], None] = lambda: None) -> None:
-        """`host` takes back the layers that are not paged, in the same transaction."""
+    def crop(self, width: int, edit_unpaged: Callable[[], None] = lambda: None) -> None:
+        """`edit_unpaged` does the same to the caller's own layers, first and in one transaction."""
         self.require_whole()
+        self.is_whole = False
+        edit_unpaged()
         if width >= self.width:
+            self.is_whole = True
             return
         undone = [undo for undo in self._undo if undo.sequences.mask.shape[1] >= width]
-        self.is_whole = False
         with LOCK:
             if undone and undone[0].sequences.mask.shape[1] == width:
                 self._take_back(undone)
@@ -243,20 +245,20 @@ class LocalCache:
                 self._shorten(width)
             self.transcript = self.transcript.up_to(width)
             self.layers.cropped()
-        host()
         self.is_whole = True
         self._settle_static()
 
-    def reset(self) -> None:
+    def reset(self, edit_unpaged: Callable[[], None] = lambda: None) -> None:
         """Empties a static cache in place, so that a compiled step goes on using its tensors."""
         self.is_whole, self.step = False, None
+        edit_unpaged()
         self.layers.history = None
         self._shorten(0)
         self.transcript = self.transcript.up_to(0)
         self.layers.cropped()
         self.is_whole = True
 
-    def take_rows(self, rows: Tensor) -> None:
+    def take_rows(self, rows: Tensor, edit_unpaged: Callable[[], None] = lambda: None) -> None:
         """Keeps these rows, in this order. They may repeat."""
         self.require_whole()
         taken = np.array(torch.arange(self.batch, device="cpu")[rows.cpu()].flatten().tolist())
@@ -264,6 +266,7 @@ class LocalCache:
             raise ValueError("the indices select no row of the cache")
         self._require_room_for(len(taken) - self.batch)
         self.is_whole = False
+        edit_unpaged()
         with LOCK:
             if len(taken) == self.batch:
                 self.layers.move_rows(taken)

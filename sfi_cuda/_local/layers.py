@@ -60,11 +60,11 @@ class Layers:
         self._selects: bool = like is not None and like._selects
         self._sized_for: tuple[int, bool] | None = None
         # Whether rows may share a page that they will write, or have less padding than is noted.
-        self._is_unsettled, self._is_reading = like is not None, False
+        self._is_unsettled, self._in_prefill = like is not None, False
 
     @property
     def is_ready(self) -> bool:
-        return self._sized_for is not None and not (self._is_unsettled or self._is_reading)
+        return self._sized_for is not None and not (self._is_unsettled or self._in_prefill)
 
     def invalidate(self) -> None:
         """Makes the next `reserve` look up every buffer again."""
@@ -91,8 +91,8 @@ class Layers:
             return
         with LOCK:
             is_new = self._sized_for is None or selects != self._selects or self.lease.may_move
-            settles = is_prompt or self._is_unsettled or self._is_reading
-            self._sized_for, self._is_unsettled, self._is_reading = None, settles, is_prompt
+            settles = is_prompt or self._is_unsettled or self._in_prefill
+            self._sized_for, self._is_unsettled, self._in_prefill = None, settles, is_prompt
             lengths = None
             if settles:
                 lengths = np.array(seq_lens.tolist()).clip(0)
@@ -113,7 +113,7 @@ class Layers:
     def end_step(self, is_committed: bool) -> None:
         """A prompt that is given up leaves its pages and its padding to be settled again."""
         if is_committed:
-            self._is_reading = False
+            self._in_prefill = False
         self.lease.is_stepping = False
 
     def share_equal_pages(self, before: Tensor, after: Tensor) -> None:
@@ -231,15 +231,16 @@ class Layers:
         new._bind()
         return new
 
-    def shrink(self, most: int) -> None:
-        """For a cache that takes no steps: leaves a pool that copies have made too large.
+    def shrink(self, most: int) -> bool:
+        """For a cache that takes no steps: leaves a pool that copies have made too large, if any.
 
         On CUDA a pool cannot give back single pages, so it leaves any of more than `most`.
         """
         with LOCK:
             is_large = _device.is_async_device(self.table) and self.lease.pool_pages > most
-            if is_large or self.lease.is_wasteful(self.lease.table):
+            if moves := is_large or self.lease.is_wasteful(self.lease.table):
                 self.lease.move_out()
+        return moves
 
     def _wants_fp8(self, number: int) -> bool:
         return self._state.config.cache_dtype == "fp8" and number not in self.too_wide

@@ -1,4 +1,4 @@
-"""A cache as plain values and tensors. transformers' `_file.py` describes this stored format.
+"""A cache as plain values and tensors. The adapter's `reuse/file.py` describes this stored format.
 
 It holds only what cannot be computed again. The sketch and the packed copy are rebuilt on loading,
 so their layouts are free to change.

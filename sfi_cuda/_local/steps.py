@@ -243,7 +243,7 @@ class Prefill(Step):
         return layer
 
 
-class Chain:
+class DraftSteps:
     """Steps that share one forward pass, such as a prompt and a draft to verify.
 
     Each draft token takes the step that it would take alone, and `crop` can take them back.
@@ -271,8 +271,8 @@ class Chain:
         return torch.cat(outs, 1)
 
 
-def steps_of(running: Step | Chain) -> list[Step]:
-    return running.steps if isinstance(running, Chain) else [running]
+def steps_of(running: Step | DraftSteps) -> list[Step]:
+    return running.steps if isinstance(running, DraftSteps) else [running]
 
 
 def _may_select(plan: StepPlan) -> bool:

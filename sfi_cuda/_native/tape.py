@@ -6,6 +6,7 @@ what gives torch's very bits, and the rest runs torch's own.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -22,10 +23,12 @@ _aten = torch.ops.aten
 _DTYPES = {getattr(torch, name): code for name, code in extension.DTYPES.items()}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _MOST_NUMBERS = 1 << 16  # in an op of the tape's own. Beyond that, torch's threads are faster.
+_GRAIN = 1 << 14  # Up to so many numbers, torch runs a pointwise op or a reduction on one thread.
 _BOXED = {"Tensor": Tensor, "bool": bool, "int": int, "float": float, "str": str, "List[int]": list}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # These read a tensor's memory without an op that a dispatch mode would see.
 _SILENT_READS = {Tensor.tolist, Tensor.numpy, Tensor.data_ptr, Tensor.__array__, Tensor.__dlpack__}
+_ONLY_COMPARES = "compressed_tensors.offload.utils"  # It asks whether `to` has made a copy.
 
 
 def capture(run: Callable[[], Any], room: int) -> tuple[Tape, Any]:
@@ -139,7 +142,8 @@ class Tape:
                 return False
             boxed.append((_described(x) if isinstance(x, Tensor) else x, is_optional))
         names = op._schema.name, op._schema.overload_name
-        self.native.add_dispatch(*names, boxed, list(map(_described, outputs)))
+        is_solo = _may_use_threads(op, [*_tensors([*args, *kwargs.values()]), *outputs])
+        self.native.add_dispatch(*names, boxed, list(map(_described, outputs)), is_solo)
         return True
 
 
@@ -171,7 +175,7 @@ class _Recorder(TorchDispatchMode):
 
 class _RefuseSilentReads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _SILENT_READS:
+        if func in _SILENT_READS and sys._getframe(1).f_globals.get("__name__") != _ONLY_COMPARES:
             raise CaptureError(f"it calls {func.__name__}, with which Python reads a tensor")
         return func(*args, **kwargs or {})
 
@@ -200,6 +204,18 @@ def _signature(op: Any) -> tuple[list[tuple[str, Any, bool, object]], int | None
         )
     returns = op._schema.returns
     return parameters, len(returns) if all(str(x.type) == "Tensor" for x in returns) else None
+
+
+def _may_use_threads(op: Any, tensors: list[Tensor]) -> bool:
+    """Such an op must get torch's threads, as in an eager step, and not run inside the tape's team.
+
+    Its rounding can depend on them. Attention, for one, aligns each thread's buffer differently,
+    and MKL's products then take another path.
+    """
+    if op.namespace == "sfi_cuda":
+        return False
+    is_simple = torch.Tag.pointwise in op.tags or op._opname in ("mean", "sum")
+    return not is_simple or any(x.numel() > _GRAIN for x in tensors)
 
 
 def _call(op: Any, args: Sequence[Any], kwargs: dict[str, Any], outputs: list[Tensor]) -> None:

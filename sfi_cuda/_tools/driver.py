@@ -16,6 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 import sfi_cuda
 from sfi_cuda._tools.stock import cache_keyword, fastest_stock, stock_cache
+from sfi_cuda.integrations.transformers import shortcuts
 
 _HUGE_KL = 1e3  # in place of NaN and infinity, which JSON lacks
 _SHOWN_TOKENS = 256  # A shorter reading needs no progress bar.
@@ -61,6 +62,13 @@ class Driver:
 
     def fork(self) -> Driver:
         return self.continuing(self)
+
+    def why_whole(self, start: int, longest: int) -> str | None:
+        """Why prompts of up to `longest` tokens cannot share the prefill of their first `start`."""
+        if not shortcuts.rotates_alike(self.model.config.get_text_config(), start, longest):
+            return "the rotary embedding depends on the length"
+        with torch.no_grad():
+            return shortcuts.why_not_skip(self.model, self.cache, is_decoder=False)
 
     def read(self, ids: list[int]) -> None:
         """Makes the cache hold these tokens. A stock model's must be empty."""

@@ -14,6 +14,7 @@ from sfi_cuda._core.free_memory import require_room
 from sfi_cuda._selftest.workload import noise
 from sfi_cuda._tools.driver import Driver, Models
 from sfi_cuda._tools.stock import stock_cache
+from sfi_cuda.integrations.transformers.cache.paged import states_of
 
 _REAL_TOKENS = 16  # at the end of a synthetic prompt: their queries make the first selection
 
@@ -76,4 +77,4 @@ class Prompt:
 
 def pages_of(driver: Driver) -> set[Any]:
     """The library's own part of the cache, for what only a benchmark would want of it."""
-    return {layer.owner for layer in driver.cache.layers if hasattr(layer, "owner")}
+    return {state.kv for state in states_of(driver.cache)}

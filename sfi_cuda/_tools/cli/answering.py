@@ -60,11 +60,20 @@ class Setup:
         self._sampling.setdefault("repetition_penalty", float(own))
         return models, Asker(self._template, self._sampling)
 
+    def shared(self, models: Models, start: list[int], prompts: list[list[int]]) -> list[int]:
+        """The part of `start` that may be prefilled once for all prompts: all of it, or nothing."""
+        longest = max(map(len, [start, *prompts]))
+        if not start or not (reason := models.driver(self.config).why_whole(len(start), longest)):
+            return start
+        unused = "" if self._file is None else ", without --prompt-cache"
+        note(f"Each prompt is prefilled whole{unused}, because {reason}.")
+        return []
+
     def read(self, driver: Driver, start: list[int], document: str) -> None:
         """Through `--prompt-cache`, if that is given."""
         from sfi_cuda._tools.ask.prompt_cache import read_through
 
-        if self._file is None:
+        if self._file is None or not start:
             driver.read(start)
         else:
             own = self._template.tokenizer.encode(document, add_special_tokens=False, verbose=False)

@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     setup, document = Setup(args), read_documents(args.documents)
     template = setup.template()
     start, (models, asker) = template.shared_start(document), setup.load()
-    setup.read(driver := models.driver(setup.config), start, document)
+    setup.read(driver := models.driver(setup.config), setup.shared(models, start, []), document)
     # Earlier turns give way to an answer, but keep half of what the document leaves.
     longest = template.context - min(args.max_new_tokens, (template.context - len(start)) // 2)
     note("Ask about the document. Ctrl-C stops an answer, and Ctrl-D ends the chat.")

@@ -52,7 +52,8 @@ def run(args: argparse.Namespace) -> int:
 
     (models, asker), results, stored = setup.load(), [], []
     for start, prompts in groups:
-        answers = compare(models, asker, setup.config, start, prompts, args.seed)
+        shared = setup.shared(models, start, [ids for _, ids in prompts])
+        answers = compare(models, asker, setup.config, shared, prompts, args.seed)
         for (prompt, ids), own in zip(prompts, answers, strict=True):
             print(f"\n{one_line(prompt.name)}: {len(ids)} tokens\n")
             print_table((*_HEADER, "Right"), (_row(own, mode) for mode in own.modes))

@@ -25,6 +25,7 @@ def run(args: argparse.Namespace) -> int:
     template = setup.template()
     prompts = [template.encode([template.question(x, document)]) for x in args.questions]
     start, (models, asker) = template.shared_start(document), setup.load()
+    start = setup.shared(models, start, prompts)
     from sfi_cuda._tools.ask.comparison import Reading, dense_reading
 
     def shown(heading: str, reading: Reading, prompt: Prompt, ids: list[int]) -> Answer:

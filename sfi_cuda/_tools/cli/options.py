@@ -15,7 +15,7 @@ from sfi_cuda import ops
 from sfi_cuda._selftest.workload import Heads
 from sfi_cuda._tools.bench.names import SHAPE_HELP, SHAPES
 from sfi_cuda._tools.cli.parser import DTYPES
-from sfi_cuda.config import Config
+from sfi_cuda.config import Config, with_settings
 
 _MOST = 2**31 - 1
 
@@ -54,7 +54,7 @@ def config(args: argparse.Namespace, **own: Any) -> Config:
         name: None if x == "none" else x for name, x in own.items() if x is not None
     }
     try:
-        return Config(**settings(args, *own) | given)
+        return with_settings(Config(), settings(args, *own) | given)
     except TypeError as error:
         raise ValueError(error) from error
 

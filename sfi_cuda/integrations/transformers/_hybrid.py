@@ -1,5 +1,5 @@
 """A class path in the pickled caches of releases 0.1 and 0.2."""
 
-from sfi_cuda.integrations.transformers.models.hybrid import PagedHybridLayer
+from sfi_cuda.integrations.transformers.models import hybrid
 
-__all__ = ["PagedHybridLayer"]
+PagedHybridLayer = hybrid.PagedHybridLayer

@@ -1,5 +1,5 @@
 """Class paths in the pickled caches of releases 0.1 and 0.2."""
 
-from sfi_cuda.integrations.transformers.cache.paged import PagedLayer, Shared
+from sfi_cuda.integrations.transformers.cache import paged
 
-__all__ = ["PagedLayer", "Shared"]
+PagedLayer, Shared = paged.PagedLayer, paged.CacheState

@@ -35,34 +35,38 @@ def _attention(
     k: Tensor,
     v: Tensor,
     attention_mask: LazyMask | Tensor | None = None,
-    sfi_pass: Pass | None = None,
     sfi_eager: bool = False,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     mla = module.__dict__.get("expand_kv")  # A module is slow to say that it lacks an attribute.
     if not (type(mla) is KeepLatent and mla.is_active):
         mla = None
-    if sfi_pass is None or (claimed := sfi_pass.claim(k, v)) is None:
+    label = getattr(k, "sfi_label", None)  # from `PagedLayer.update`
+    layer = None if label is None else label[0]()
+    running = None if layer is None or layer.state is None else layer.state.running
+    if label is None or layer is None or running is None:
         k, v = (k, v) if mla is None else mla.stock(k, v)
         return _stock(module, q, k, v, attention_mask, sfi_eager, kwargs), None
 
-    layer, number = claimed
-    _require_supported(module, sfi_pass, attention_mask, kwargs)
+    if label[1]() is not v:
+        raise ValueError("the model attends to something other than the values it caches")
+    number = running.attend_to(layer.number)
+    _require_supported(module, running, attention_mask, kwargs)
     # The kernels would refuse this too, but less clearly. `patch` runs a prefill, so it gets here.
-    if type(sfi_pass.step) is not Decode and k.shape[:3] != v.shape[:3]:
+    if type(running.step) is not Decode and k.shape[:3] != v.shape[:3]:
         raise _refusal(module, "has different numbers of keys and values")
     softcap, sinks = kwargs.get("softcap") or 0.0, kwargs.get("s_aux")
     scale = kwargs.get("scaling") or q.shape[3] ** -0.5
     options = AttentionOptions(scale, softcap, None if sinks is None else sinks.float())
     # A cache that grows is bookkeeping on the host, which the compiler should not trace.
-    run = _paged_uncompiled if not sfi_pass.is_static and is_compiling() else _paged
-    out = run(sfi_pass, layer, number, mla, q, k, v, options)
+    run = _paged_uncompiled if not running.is_static and is_compiling() else _paged
+    out = run(running, layer, number, mla, q, k, v, options)
 
     if type(attention_mask) is LazyMask and (exceptions := attention_mask.exceptions()):
         # Such as an image's tokens, which see each other. These queries are computed again.
-        if (earlier := layer.owner.read(layer.number)) is not None and layer.owner.width:
+        if (earlier := layer.kv.read(layer.number)) is not None and layer.kv.width:
             pairs = zip(earlier, (k, v), strict=True)
-            k, v = (torch.cat([old[:, :, : layer.owner.width], new], 2) for old, new in pairs)
+            k, v = (torch.cat([old[:, :, : layer.kv.width], new], 2) for old, new in pairs)
         k, v = (k, v) if mla is None else mla.stock(k, v)
         for queries, mask in exceptions:
             own = (q[:, :, queries], k, v, mask[..., : k.shape[2]])
@@ -97,8 +101,8 @@ def _paged(
     dtype = v.dtype
     if q.dtype is not dtype or k.dtype is not dtype:  # Under autocast, RoPE widens them.
         q, k = q.to(dtype), k.to(dtype)
-    if number < 0 and number not in layer.owner.layers.sources:
-        layer.owner.layers.add_reader(number, layer.number)
+    if number < 0 and number not in layer.kv.layers.sources:
+        layer.kv.layers.add_reader(number, layer.number)
     if mla is not None:
         return mla.attend(running.step, number, q, k, v, options).contiguous()
     # A reader stores the same tokens again. That costs little, and in a pass of several steps it

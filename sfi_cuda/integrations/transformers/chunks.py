@@ -1,75 +1,56 @@
-"""Reads a long prompt in chunks, which bounds its memory and keeps it in the processor's cache."""
+"""Splits a long prompt into chunks, which bounds its memory and keeps it in the CPU's cache."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from sfi_cuda._native import device as _device
-from sfi_cuda.integrations.transformers.cache.convert import Adopted
+from sfi_cuda.integrations.transformers import shortcuts
 from sfi_cuda.integrations.transformers.cache.unpaged import can_roll_back
-from sfi_cuda.integrations.transformers.planner import Inputs, Planner
-from sfi_cuda.integrations.transformers.shortcuts import users_code_in
+from sfi_cuda.integrations.transformers.passes import Inputs, Setup
 
 # Over all rows. Each row has at least a quarter of that in a chunk.
 CPU_TOKENS, CUDA_TOKENS = 1152, 16384
+_TOKEN_DIMS = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1}
+Chunk = tuple[Inputs, int]  # with the number of tokens after it
 
-_BY_TOKEN = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1}  # the tokens' dimension
-_SWITCHES = ("use_cache", "return_dict")
 
-
-def chunks_of(
-    decoder: Any, planner: Planner, inputs: Inputs, found: Adopted, mask: Tensor
-) -> Iterator[tuple[Inputs, int]]:
-    """Each comes with the column of `mask` at which it ends."""
-    (batch, count), end = inputs.tokens.shape, mask.shape[1]
-    tokens = CUDA_TOKENS if _device.is_async_device(mask) else CPU_TOKENS
-    size = tokens // min(batch, 4)
-    if count <= size * 3 // 2 or not _is_exact_in_chunks(decoder, planner, inputs, found):
-        yield inputs, end
-        return
-    for first in range(0, count - size // 2, size):
-        # The last chunk takes up a short rest.
-        length = size if first + size < count - size // 2 else count - first
-        kwargs, own_end = dict(inputs.kwargs), end - count + first + length
-        for name, dim in _BY_TOKEN.items():
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def chunks(decoder: Any, setup: Setup, inputs: Inputs) -> tuple[list[Chunk], str | None]:
+    """Also returns the reason if a long prompt stays whole."""
+    (batch, count), parts = inputs.tokens.shape, []
+    size = (CUDA_TOKENS if _device.is_async_device(inputs.tokens) else CPU_TOKENS) // min(batch, 4)
+    starts = range(0, count - size // 2, size)  # The last chunk takes up a short rest.
+    reason = _why_whole(decoder, setup, inputs) if len(starts) > 1 else None
+    if reason or len(starts) < 2:
+        return [(inputs, 0)], reason
+    for first, end in zip(starts, [*starts[1:], count], strict=True):
+        kwargs = dict(inputs.kwargs)
+        for name, dim in _TOKEN_DIMS.items():
             if kwargs.get(name) is not None:
-                kwargs[name] = kwargs[name].narrow(dim, first, length)
-        if kwargs.get("attention_mask") is not None:
-            kwargs["attention_mask"] = kwargs["attention_mask"][:, :own_end]
-        part = slice(first, first + length)
-        ids = None if inputs.ids is None else inputs.ids[:, part]
-        yield Inputs(inputs.cache, inputs.tokens[:, part], ids, kwargs), own_end
+                kwargs[name] = kwargs[name].narrow(dim, first, end - first)
+        if (mask := kwargs.get("attention_mask")) is not None:
+            kwargs["attention_mask"] = mask[:, : mask.shape[1] - count + end]
+        ids = None if inputs.ids is None else inputs.ids[:, first:end]
+        parts.append((Inputs(inputs.cache, inputs.tokens[:, first:end], ids, kwargs), count - end))
+    return parts, None
 
 
-def _is_exact_in_chunks(decoder: Any, planner: Planner, inputs: Inputs, found: Adopted) -> bool:
-    """Whether chunks change nothing but rounding, and cost no more arithmetic."""
-    config, kwargs, count = decoder.config, inputs.kwargs, inputs.tokens.shape[1]
-    for name, value in kwargs.items():
-        if name in _BY_TOKEN and isinstance(value, Tensor):
-            is_known = value.shape[_BY_TOKEN[name]] == count
-        else:
-            is_known = value is None or value is False or name in _SWITCHES
-            is_known |= name == "attention_mask" and isinstance(value, Tensor)
-        if not is_known:
-            return False
-    # These rotary embeddings depend on the last position of the pass.
-    rope = str(getattr(config, "rope_parameters", None))
-    # RoBERTa and its like count positions by the tokens that are no padding.
-    pad = getattr(config, "pad_token_id", None) if kwargs.get("position_ids") is None else None
-    return not (
-        torch.is_grad_enabled()
-        or planner.is_latent
-        or planner.config.cache_dtype is not None  # Later chunks would read rounded keys.
-        or any(word in rope for word in ("dynamic", "longrope", "long_mscale"))
-        or (pad is not None and inputs.ids is not None and pad in inputs.ids)
-        or kwargs.get("return_dict", config.return_dict) is False
-        or any(x is True for name, x in vars(config).items() if name.startswith("output_"))
-        or not getattr(config, "is_causal", True)
-        or getattr(config, "use_bidirectional_attention", None) in (True, "all")
-        or not can_roll_back(found.host_layers)
-        or users_code_in(decoder, inputs.cache)
-    )
+def _why_whole(decoder: Any, setup: Setup, inputs: Inputs) -> str | None:
+    if setup.is_latent or setup.config.cache_dtype is not None:
+        return "MLA is slower in chunks" if setup.is_latent else "chunks would read fp8 keys"
+    if not can_roll_back(inputs.cache.layers):
+        return "its linear layers or static windows could not undo a chunk"
+    if not shortcuts.rotates_alike(decoder.config, 1, sys.maxsize):
+        return "the rotary embedding depends on the length"
+    if inputs.kwargs.get("return_dict", decoder.config.return_dict) is False:
+        return "the call has return_dict=False"
+    shapes = {name: x.shape for name, x in inputs.kwargs.items() if torch.is_tensor(x)}
+    lengths = {name: shapes[name][dim] for name, dim in _TOKEN_DIMS.items() if name in shapes}
+    known = [name for name, length in lengths.items() if length == inputs.tokens.shape[1]]
+    known += shapes.keys() & {"attention_mask"}
+    reason = shortcuts.why_not_split(decoder, inputs.kwargs, known)
+    return reason or shortcuts.why_not_skip(decoder, inputs.cache, is_decoder=True)

@@ -1,8 +1,8 @@
-"""Wraps `generate`, and the methods through which it tells what it is doing."""
+"""Wraps the model's `generate` and `forward`, and tells the decoder what they are doing."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,30 +14,29 @@ from sfi_cuda import ops
 from sfi_cuda._core.stats import Tally
 from sfi_cuda._lock import LOCK
 from sfi_cuda._native.graphs import may_sample
-from sfi_cuda.integrations.transformers.cache.paged import shared_of
-from sfi_cuda.integrations.transformers.forward import Forward
+from sfi_cuda.integrations.transformers.cache.paged import states_of
+from sfi_cuda.integrations.transformers.forward import DecoderForward
 from sfi_cuda.integrations.transformers.generation import Generation, current, running
+from sfi_cuda.integrations.transformers.linear import faster_linears
 from sfi_cuda.integrations.transformers.override import Override
 from sfi_cuda.integrations.transformers.reuse.media import Media
-from sfi_cuda.integrations.transformers.reuse.prefill import ReadPrompt
+from sfi_cuda.integrations.transformers.reuse.prefill import PromptPrefill
 
 
 class Generate(Override):
     def __init__(
-        self, model: nn.Module, forward: Forward, reading: ReadPrompt, media: Media
+        self, model: nn.Module, forward: DecoderForward, prompts: PromptPrefill, media: Media
     ) -> None:
         super().__init__(model, "generate")
         self._decoder, self._forward = forward.owner, forward
-        self._reading, self._media = reading, media
+        self._prompts, self._media = prompts, media
         self.total: Tally | None = None
         """Of all calls so far."""
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         # Training leaves this in a checkpoint, where it only asks to compute every token again.
-        if False in (
-            self.owner.generation_config.use_cache,
-            getattr(self._decoder.config, "use_cache", None),
-        ):
+        configs = self.owner.generation_config, self._decoder.config
+        if any(getattr(x, "use_cache", None) is False for x in configs):
             kwargs.setdefault("use_cache", True)
         names = ("inputs", "input_ids", "inputs_embeds", "attention_mask")
         inputs = [*args[:1], *(kwargs.get(name) for name in names)]
@@ -45,55 +44,50 @@ class Generate(Override):
         width = max((x.shape[1] for x in given), default=1)
         cache = kwargs.get("cache")
         cache = kwargs.get("past_key_values") if cache is None else cache
-        for shared in shared_of(cache):
+        for state in states_of(cache):
             # `generate` works out the positions first, and the cache may lose its images later.
             is_whole = bool(given) and given[0].shape[1:] == (width,)
             is_text = is_whole and not self._media.places(given[0]).any()
-            if shared.owner.transcript.media is not None and (is_text or self._media.among(kwargs)):
+            if state.kv.transcript.media is not None and (is_text or self._media.among(kwargs)):
                 self._media.start_afresh()
             else:
-                self._media.resume(shared.owner)
-        is_given = cache is not None
-        own = Generation(
-            self._decoder, width, arguments=kwargs, is_given=is_given, hands_out=is_given
-        )
-        with self._running(own, cache):
+                self._media.resume(state.kv)
+        call = Generation(self._decoder, width, arguments=kwargs)
+        call.is_cache_given = call.is_cache_returned = cache is not None
+        with self._running(call, cache):
             return self.stock(*args, **kwargs)
 
     @torch.no_grad()
     def prefill(self, ids: Tensor, cache: Any) -> Any:
-        own = Generation(self._decoder, ids.shape[1], is_given=cache is not None, hands_out=True)
-        cache = own.cache = DynamicCache(config=self._decoder.config) if cache is None else cache
-        with self._running(own, cache):
-            for shared in shared_of(cache):  # There may be no pass to do this.
-                shared.owner.tally.reset()
-            self._reading.prefill(own, ids, cache)
+        call = Generation(self._decoder, ids.shape[1])
+        call.is_cache_given, call.is_cache_returned = cache is not None, True
+        cache = call.cache = DynamicCache(config=self._decoder.config) if cache is None else cache
+        with self._running(call, cache):
+            for state in states_of(cache):  # There may be no pass to do this.
+                state.kv.tally.reset()
+            self._prompts.prefill(call, ids, cache)
         return cache
 
     @contextmanager
-    def _running(self, generation: Generation, given: Any) -> Iterator[None]:
-        for shared in shared_of(given):
-            shared.is_reading = True
+    def _running(self, call: Generation, given: Any) -> Iterator[None]:
+        for state in states_of(given):
+            state.in_prompt = True
         try:
-            with running(generation), may_sample():
+            with running(call), may_sample():
                 yield
-            ops.check_faults()  # here it delays no step
+            ops.check_faults()  # Here it delays no step.
         finally:
-            cache = generation.cache
-            for shared in shared_of(given, cache):
-                shared.is_reading = False
-                self._forward.replayer.forget(shared)
-            for shared in shared_of(cache):
-                self._forward.tally = tally = shared.owner.tally
-                tally.reused = generation.reused
-                self._count(tally)
-                if shared.is_settled(cache.layers):
-                    self._reading.finish(generation, shared.owner, cache.layers)
-
-    def _count(self, tally: Tally) -> None:
-        with LOCK:
-            self.total = self.total or Tally(tally.sums.device, tally.layers)
-            self.total.merge(tally)
+            for state in states_of(given, call.cache):
+                state.in_prompt = False
+                self._forward.replayer.forget(state)
+            for state in states_of(call.cache):
+                self._forward.tally = tally = state.kv.tally
+                tally.reused = call.reused
+                tally.whole_prefill = call.whole_prefill or tally.whole_prefill
+                with LOCK:
+                    self.total = self.total or Tally(tally.sums.device, tally.layers)
+                    self.total.merge(tally)
+                self._prompts.finish(call, state.kv, call.cache.layers)
 
 
 class NoteDrafts(Override):
@@ -103,23 +97,34 @@ class NoteDrafts(Override):
         super().__init__(model, "_get_candidate_generator")
 
     def call(self, *args: Any, input_ids: Tensor, **kwargs: Any) -> Any:
-        if (generation := current()) is not None:
-            generation.drafts = True
-            generation.prompt_width = input_ids.shape[1] or generation.prompt_width
+        if (call := current()) is not None:
+            call.has_drafts, call.prompt_width = True, input_ids.shape[1] or call.prompt_width
         return self.stock(*args, input_ids=input_ids, **kwargs)
 
 
-class CompileOnlyDecoding(Override):
-    """With a static cache, `generate` would compile the chunks of a prompt too."""
+class ModelForward(Override):
+    """Runs around the decoder: the head, and in a multimodal model the embeddings."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(model, "get_compiled_call")
+    def __init__(self, model: nn.Module, decoder: nn.Module, media: Media, linear: bool) -> None:
+        super().__init__(model, "forward")
+        self._media, self._linear = media, linear
+        self._is_multimodal = decoder.config is not model.config
 
-    def call(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        compiled, generation = self.stock(*args, **kwargs), current()
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        ids = args[0] if args else kwargs.get("input_ids")
+        if self._is_multimodal:  # Its decoder gets only embeddings, which show no sentence ends.
+            kwargs["sfi_ids"] = ids
+        with faster_linears(kwargs.get("inputs_embeds") if ids is None else ids, self._linear):
+            if torch.compiler.is_compiling() or current():
+                return self.stock(*args, **kwargs)
+            return self._with_media(args, kwargs)
 
-        def choose(*inputs: Any, **keywords: Any) -> Any:
-            is_reading = generation is not None and generation.reading
-            return (self.owner if is_reading else compiled)(*inputs, **keywords)
-
-        return choose
+    def _with_media(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A pass of the user's own. `generate` does the same once for its whole prompt."""
+        for state in states_of(kwargs.get("cache"), kwargs.get("past_key_values")):
+            self._media.resume(state.kv)
+        output = self.stock(*args, **kwargs)
+        if self._media.among(given := self._media.by_name(args, kwargs)):
+            for state in states_of(*(output.values() if hasattr(output, "values") else output)):
+                self._media.note(state.kv, self._media.digest(given))
+        return output

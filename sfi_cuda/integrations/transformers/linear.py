@@ -32,8 +32,10 @@ class LinearMode(TorchFunctionMode):
         return _linear(*args) if func is _LINEAR else func(*args)
 
 
-def faster_linears(tokens: Tensor) -> AbstractContextManager[object]:
+def faster_linears(tokens: object, is_wanted: bool) -> AbstractContextManager[object]:
     """A `LinearMode`, unless one is active already, or a mode of the user's must see each call."""
+    if not (is_wanted and isinstance(tokens, Tensor)):
+        return nullcontext()
     if torch.compiler.is_compiling() or _device.is_async_device(tokens) or has_users_mode():
         return nullcontext()
     is_active = any(type(mode) is LinearMode for mode in _get_current_function_mode_stack())

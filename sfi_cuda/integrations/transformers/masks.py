@@ -99,10 +99,12 @@ def _hides_nothing(mask: Tensor | None) -> bool:
     return bool(mask.all())
 
 
-def make_mask(**arguments: Any) -> LazyMask | Tensor:
+def make_mask(**arguments: Any) -> LazyMask | Tensor | None:
     if arguments["q_length"] == 1 and not arguments.get("allow_is_causal_skip", True):
         mask: Tensor = sdpa_mask(**arguments)  # a static step, which may take only tensors
-        return mask
+        # A full window then takes the same kernel, and so the same rounding, as in a dynamic cache.
+        is_window = arguments["kv_length"] == arguments.get("local_size")
+        return None if is_window and _hides_nothing(mask) else mask
     return LazyMask(arguments)
 
 
@@ -168,10 +170,9 @@ def of_fixed_size(
     return keywords | {"attention_mask": masks}
 
 
-def static_padding(mask: Any, position: Tensor, batch: int, capacity: int) -> Tensor:
-    """The padding of a step of one token, as [batch, capacity] and without reading the device."""
-    so_far = (torch.arange(capacity, device=position.device) <= position).expand(batch, -1)
-    mask = _of_full_layers(mask)
+def static_padding(mask: Any, so_far: Tensor) -> Tensor:
+    """Clears the padding in `so_far`, [batch, capacity], without reading the device."""
+    (batch, capacity), mask = so_far.shape, _of_full_layers(mask)
     if mask is None:
         return so_far
     if mask.dim() == 4 and mask.shape[1:3] == (1, 1):

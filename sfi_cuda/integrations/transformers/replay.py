@@ -5,14 +5,16 @@ Each step is still planned and committed eagerly. Only its tensors reach the rec
 
 from __future__ import annotations
 
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules import module as global_hooks
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from transformers.cache_utils import Cache, StaticSlidingWindowLayer
 
@@ -20,14 +22,11 @@ from sfi_cuda._local.steps import Decode
 from sfi_cuda._native import device as _device
 from sfi_cuda._native import graphs, tape
 from sfi_cuda._native.graphs import CaptureError
-from sfi_cuda.integrations.transformers import masks as _masks
-from sfi_cuda.integrations.transformers.cache import unpaged as _host_layers
-from sfi_cuda.integrations.transformers.cache.convert import Adopted
-from sfi_cuda.integrations.transformers.cache.paged import Shared
-from sfi_cuda.integrations.transformers.cache.unpaged import State
-from sfi_cuda.integrations.transformers.generation import generation_of
-from sfi_cuda.integrations.transformers.planner import Inputs
-from sfi_cuda.integrations.transformers.shortcuts import Watch, has_users_mode, users_code_in
+from sfi_cuda.integrations.transformers import generation, masks, shortcuts
+from sfi_cuda.integrations.transformers.cache import unpaged
+from sfi_cuda.integrations.transformers.cache.paged import CacheState, unpaged_layers
+from sfi_cuda.integrations.transformers.cache.unpaged import Attributes
+from sfi_cuda.integrations.transformers.passes import Inputs
 
 Keywords = dict[str, Any]
 Decoder = Callable[[Decode, Keywords], Any]
@@ -40,6 +39,8 @@ _WORTH_IT = 16  # replays. After a recording that served fewer, the next waits t
 _NOT_YET = "it was not yet recorded and checked, or its shapes still changed"
 # A tape keeps every intermediate tensor. It may take this much, plus an eighth of the weights.
 _TAPE_BYTES = 128 << 20
+# Attributes of a module that a forward pass never reads.
+_IDLE = re.compile("_(backward|(load_)?state_dict|non_persistent|forward(_pre)?_hooks_)")
 
 
 class Replayer:
@@ -47,25 +48,23 @@ class Replayer:
 
     def __init__(self, decoder: Any, on_cpu: bool, on_cuda: bool) -> None:
         self._decoder, self._on_cpu, self._on_cuda = decoder, on_cpu, on_cuda
-        self._replays: WeakKeyDictionary[Shared, _Replay] = WeakKeyDictionary()
+        self._replays: WeakKeyDictionary[CacheState, _Replay] = WeakKeyDictionary()
         self._has_warned = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model has other addresses."""
         return Replayer, (self._decoder, self._on_cpu, self._on_cuda)
 
-    def forget(self, shared: Shared) -> None:
-        self._replays.pop(shared, None)
+    def forget(self, state: CacheState) -> None:
+        self._replays.pop(state, None)
 
-    def run(self, decode: Decoder, step: Decode, inputs: Inputs, found: Adopted) -> Any:
+    def run(self, decode: Decoder, step: Decode, inputs: Inputs, state: CacheState) -> Any:
         """The decoder's output for a step that has begun."""
-        step.eager_reason = self._obstacle(inputs, found)
+        step.eager_reason = self._obstacle(inputs, state)
         if step.eager_reason is not None:
             return decode(step, inputs.kwargs)
-        if found.shared not in self._replays:
-            self._replays[found.shared] = _Replay(self._decoder)
-        replay = self._replays[found.shared]
-        output, step.eager_reason = replay.run(decode, step, inputs, found)
+        replay = self._replays.get(state) or self._replays.setdefault(state, _Replay(self._decoder))
+        output, step.eager_reason = replay.run(decode, step, inputs, state)
         if replay.refusal and _device.is_async_device(inputs.tokens) and not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -75,20 +74,14 @@ class Replayer:
             )
         return output
 
-    def _obstacle(self, inputs: Inputs, found: Adopted) -> str | None:
+    def _obstacle(self, inputs: Inputs, state: CacheState) -> str | None:
         is_cuda = _device.is_async_device(inputs.tokens)
         if not (self._on_cuda if is_cuda else self._on_cpu and inputs.tokens.is_cpu):
             return "replay is turned off"
-        if torch.is_grad_enabled():
-            return "gradients are enabled"
-        if has_users_mode():
-            return "a torch mode is active"
         # The host cannot see there whether a row has been given padding.
-        if is_cuda and (
-            found.shared.owner.capacity or not generation_of(self._decoder, inputs.cache)
-        ):
+        if is_cuda and (state.kv.capacity or not generation.of(self._decoder, inputs.cache)):
             return "on CUDA, only generate with a growing cache replays"
-        return None
+        return shortcuts.active_mode()
 
 
 class _Replay:
@@ -103,18 +96,19 @@ class _Replay:
         """Why no step of this cache can be replayed."""
 
     def run(
-        self, decode: Decoder, step: Decode, inputs: Inputs, found: Adopted
+        self, decode: Decoder, step: Decode, inputs: Inputs, state: CacheState
     ) -> tuple[Any, str | None]:
         """The output, and unless it was replayed the reason why not."""
         if self.refusal is not None:
             return decode(step, inputs.kwargs), self.refusal
         keywords = inputs.kwargs
-        if not found.shared.owner.capacity:  # The mask grows, so a recording cannot take it.
-            keywords = _masks.of_fixed_size(
+        if not state.kv.capacity:  # The mask grows, so a recording cannot take it.
+            keywords = masks.of_fixed_size(
                 self._decoder.config, inputs.cache, keywords, inputs.tokens
             )
-        state = _host_layers.state_of(found.host_layers)
-        signature, recording = self._signature_of(step, keywords, state), self._recording
+        layers = unpaged_layers(inputs.cache)
+        held = unpaged.attributes_of(layers)
+        signature, recording = self._signature_of(step, keywords, held), self._recording
         if signature != self._signature or (recording and recording.watch.has_changed()):
             if recording is not None:
                 self._patience = (
@@ -126,20 +120,20 @@ class _Replay:
         self._repeats += 1
         if recording is None:
             is_due = self._repeats > self._patience
-            refusal = self._record(decode, step, inputs.cache, keywords, found) if is_due else None
+            refusal = self._record(decode, step, inputs.cache, keywords, state) if is_due else None
             # The first replay is the next step's, where a number that was frozen is out of date.
             output = decode(step, inputs.kwargs)
             self.refusal = refusal  # Only now is it clear that the input was not at fault.
             return output, refusal or _NOT_YET
-        leaves, after = recording.replay(step, keywords, state)
+        leaves, after = recording.replay(step, keywords, held)
         if recording.is_checked:
-            _host_layers.assign(found.host_layers, after)
+            unpaged.assign(layers, after)
             step.plan.count_as(recording.step.plan)
             leaves = [inputs.cache if x is Cache else x for x in leaves]
             return tree_unflatten(leaves, recording.layout), None
         # A step can be repeated until it commits. The eager one comes last, so its writes stay.
         output = decode(step, inputs.kwargs)
-        expected = [*_flattened(output)[0], *_host_layers.state_of(found.host_layers).values()]
+        expected = [*_flattened(output)[0], *unpaged.attributes_of(layers).values()]
         actual = [*leaves, *after.values()]
         recording.is_checked = len(actual) == len(expected) and all(map(_agree, actual, expected))
         if not recording.is_checked:
@@ -147,20 +141,20 @@ class _Replay:
         return output, self.refusal or _NOT_YET
 
     def _record(
-        self, decode: Decoder, step: Decode, cache: Any, keywords: Keywords, found: Adopted
+        self, decode: Decoder, step: Decode, cache: Any, keywords: Keywords, state: CacheState
     ) -> str | None:
         """Returns why it cannot."""
-        if any(isinstance(x, StaticSlidingWindowLayer) for x in found.host_layers):
+        if any(isinstance(x, StaticSlidingWindowLayer) for x in unpaged_layers(cache)):
             return "its static sliding windows count on the host"
-        if refusal := users_code_in(self._decoder, cache):
+        if refusal := shortcuts.why_not_skip(self._decoder, cache, is_decoder=True):
             return refusal
         try:
-            self._recording = _Recording(self._decoder, decode, step, cache, keywords, found)
+            self._recording = _Recording(self._decoder, decode, step, cache, keywords, state)
         except CaptureError as error:
             return str(error)
         return None
 
-    def _signature_of(self, step: Decode, keywords: Keywords, state: State) -> object:
+    def _signature_of(self, step: Decode, keywords: Keywords, held: Attributes) -> object:
         """All that a recording freezes, beside the model."""
         mask, plan = step.after.mask, step.plan
         is_wide = mask.shape[1] > (getattr(self._decoder.config, "sliding_window", None) or 0)
@@ -170,13 +164,13 @@ class _Replay:
         device = mask.device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         modes = autocast, torch.is_inference_mode_enabled()
-        held = {place: None if type(x) is int else x for place, x in state.items()}
-        tensors = _described(keywords), _described(held)
+        fixed = {place: None if type(x) is int else x for place, x in held.items()}
+        tensors = _described(keywords), _described(fixed)
         return step.layers.version, plan.schedule is None, is_wide, padding, modes, tensors
 
 
 class _Recording:
-    """One step, on inputs and on a state of the host's layers that are its own."""
+    """One step, on its own copies of the inputs and of the unpaged layers' tensors."""
 
     def __init__(
         self,
@@ -185,20 +179,20 @@ class _Recording:
         step: Decode,
         cache: Any,
         keywords: Keywords,
-        found: Adopted,
+        state: CacheState,
     ) -> None:
         self.watch, self.step = Watch(decoder), step.frozen()
         self.replays, self.is_checked = 0, False
-        device, host = step.after.mask.device, found.host_layers
-        self._position = torch.full((), found.shared.owner.width, device=device)
+        device, layers = step.after.mask.device, unpaged_layers(cache)
+        self._position = torch.full((), state.kv.width, device=device)
         self._keywords = tree_map_only(Tensor, torch.clone, keywords)
-        state = _host_layers.state_of(host)
-        self._before: State = tree_map_only(Tensor, torch.clone, state)
+        held = unpaged.attributes_of(layers)
+        self._before: Attributes = tree_map_only(Tensor, torch.clone, held)
         is_cuda = _device.is_async_device(self._position)
         # A model that asks for its position gets a tensor, so that no number is frozen.
-        asked = [] if found.shared.owner.capacity else cache.layers
+        asked = [] if state.kv.capacity else cache.layers
         try:
-            _host_layers.assign(host, self._before)
+            unpaged.assign(layers, self._before)
             for layer in asked:
                 layer.get_seq_length = self._position.clone
             run = partial(decode, self.step, self._keywords)
@@ -206,34 +200,71 @@ class _Recording:
             self._replay, output = (
                 graphs.capture(run, device) if is_cuda else tape.capture(run, room)
             )
-            self._after = _host_layers.state_of(host)
+            self._after = unpaged.attributes_of(layers)
         finally:
             for layer in asked:
                 vars(layer).pop("get_seq_length", None)
-            _host_layers.assign(host, state)
+            unpaged.assign(layers, held)
         self._leaves, self.layout = _flattened(output)
-        if self._after.keys() != state.keys():
+        if self._after.keys() != held.keys():
             raise CaptureError("its cache's layers change their form")
         if self.watch.has_changed():
             raise CaptureError("the model changes its own attributes in a step")
 
-    def replay(self, step: Decode, keywords: Keywords, state: State) -> tuple[list[Any], State]:
-        """The leaves of the output, and the state that the host's layers are to take."""
+    def replay(
+        self, step: Decode, keywords: Keywords, held: Attributes
+    ) -> tuple[list[Any], Attributes]:
+        """The leaves of the output, and the attributes that the unpaged layers are to take."""
         self.replays += 1
         self._position.fill_(step.after.mask.shape[1] - 1)
         self.step.plan.copy_from(step.plan)
         own = (*_tensors(self._keywords), *_tensors(self._before))
-        for target, x in zip(own, (*_tensors(keywords), *_tensors(state)), strict=True):
+        for target, x in zip(own, (*_tensors(keywords), *_tensors(held)), strict=True):
             if target is not x:
                 target.copy_(x)
         self._replay()
         after = dict(self._after)
         for place, x in after.items():
             if type(x) is int:
-                after[place] = state[place] + x - self._before[place]
+                after[place] = held[place] + x - self._before[place]
             elif isinstance(x, Tensor) and x is not self._before[place]:
                 after[place] = x.clone()
         return [x.clone() if isinstance(x, Tensor) else x for x in self._leaves], after
+
+
+class Watch:
+    """Notices any change to what a decoder's Python reads, except to the values of its tensors."""
+
+    def __init__(self, decoder: Any) -> None:
+        modules = list(decoder.modules())
+        self._live: list[Any] = [*map(vars, shortcuts.definitions(modules))]
+        self._live += [global_hooks._global_forward_hooks, global_hooks._global_forward_pre_hooks]
+        for attributes in map(vars, (decoder.config, *modules)):
+            self._live.append(attributes)
+            read = (x for name, x in attributes.items() if not _IDLE.match(name))
+            # compressed-tensors keeps the weights in a mapping of its own.
+            read = (
+                getattr(x, "offloaded_values", x) if isinstance(x, Mapping) else x for x in read
+            )
+            self._live += [x for x in read if isinstance(x, dict | list | set)]
+        self._seen = [x.copy() for x in self._live]
+        weights = (*decoder.parameters(), *decoder.buffers())
+        self._quantized = [x for x in weights if type(x) not in (Tensor, nn.Parameter)]
+        self._their_parts = [vars(x).copy() for x in self._quantized]
+        self._tensors = [x for weight in weights for x in shortcuts.plain_tensors(weight)]
+        self._memory = [x.detach() for x in self._tensors]
+        self.weight_bytes = sum(x.nbytes for x in self._tensors)
+
+    def has_changed(self) -> bool:
+        with torch._C.DisableTorchFunction():
+            try:  # Objects are compared by identity first, so only a new array is looked at.
+                return (
+                    self._live != self._seen
+                    or list(map(vars, self._quantized)) != self._their_parts
+                    or not all(map(Tensor.is_set_to, self._tensors, self._memory))
+                )
+            except (RuntimeError, ValueError):
+                return True
 
 
 def _flattened(output: Any) -> tuple[list[Any], Any]:
@@ -253,7 +284,7 @@ def _described(x: Any) -> object:
         return [(name, _described(value)) for name, value in x.items()]
     if isinstance(x, list | tuple):
         return list(map(_described, x))
-    return x.is_causal if type(x) is _masks.LazyMask else x
+    return x.is_causal if type(x) is masks.LazyMask else x
 
 
 def _agree(ours: Any, theirs: Any) -> bool:

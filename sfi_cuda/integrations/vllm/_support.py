@@ -9,7 +9,7 @@ from vllm.platforms import current_platform
 
 from sfi_cuda._core.layout import PAGE_SIZE
 from sfi_cuda._native import extension
-from sfi_cuda.config import Config
+from sfi_cuda.config import Config, with_settings
 from sfi_cuda.integrations.vllm import OPTION
 from sfi_cuda.integrations.vllm._connectors import refused_uses
 from sfi_cuda.integrations.vllm._hooks import Hooks
@@ -34,7 +34,7 @@ def config_of(vllm_config: Any) -> Config:
     settings = {name: x for name, x in _settings(vllm_config).items() if name != "slots"}
     try:
         # Packed copies would take several times the memory of the rest of a slot.
-        return Config(**dict[str, Any](pack=False) | settings)
+        return with_settings(Config(pack=False), settings)
     except TypeError as error:
         raise ValueError(f"additional_config[{OPTION!r}]: {error}") from error
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from sfi_cuda._local.steps import Prefill
-from sfi_cuda.integrations.transformers.cache.convert import find_adopted
+from sfi_cuda.integrations.transformers.cache.paged import find_state
 from sfi_cuda.integrations.transformers.masks import LazyMask
 from sfi_cuda.integrations.transformers.override import Override
 
@@ -30,8 +30,8 @@ class KeepLastQueries(Override):
         cache: Any,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        found = find_adopted(cache) if hidden.shape[1] > 1 else None
-        running = found.shared.running if found else None
+        state = find_state(cache) if hidden.shape[1] > 1 else None
+        running = state.running if state else None
         step = running.step if running else None
         is_lazy = all(type(mask) is LazyMask for mask in masks.values())
         if not (type(step) is Prefill and type(wanted) is int and wanted and is_lazy):

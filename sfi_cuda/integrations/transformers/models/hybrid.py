@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import LinearAttentionLayer
 
-from sfi_cuda.integrations.transformers.cache.paged import PagedLayer, Shared
+from sfi_cuda.integrations.transformers.cache.paged import CacheState, PagedLayer
 
 DYNAMIC = cache_utils.LinearAttentionAndFullAttentionLayer
 STATIC = cache_utils.LinearAttentionAndStaticFullAttentionLayer
@@ -25,13 +25,10 @@ def _linear_state(layer: Any) -> dict[str, Any]:
 
 
 class PagedHybridLayer(PagedLayer, LinearAttentionLayer):
-    """Pickles hold this class's path, so it must stay importable from here.
+    """Pickles hold this class's path, so it must stay importable from here."""
 
-    The attention counts an edit last, so one that is interrupted in the linear part is noticed.
-    """
-
-    def __init__(self, shared: Shared, number: int, stock: Any) -> None:
-        super().__init__(shared, number)
+    def __init__(self, state: CacheState, number: int, stock: Any) -> None:
+        super().__init__(state, number)
         self.__dict__.update(_linear_state(stock))
 
     @property

@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as global_hooks
 
 from sfi_cuda._core.gradients import without_gradient
 from sfi_cuda._core.latent import Projection
 from sfi_cuda._core.layer import AttentionOptions
-from sfi_cuda._local.steps import Chain, Prefill, Step
+from sfi_cuda._local.steps import DraftSteps, Prefill, Step
+from sfi_cuda.integrations.transformers import shortcuts
 from sfi_cuda.integrations.transformers.override import Override
-from sfi_cuda.integrations.transformers.shortcuts import has_users_code, hooks_of, runs_stock_linear
 
 _PROBES = 4
+_LINEAR_FORWARD = nn.Linear.forward if shortcuts.is_library_function(nn.Linear.forward) else None
 
 
 class KeepLatent(Override):
@@ -30,7 +32,7 @@ class KeepLatent(Override):
 
     def attend(
         self,
-        step: Step | Chain,
+        step: Step | DraftSteps,
         number: int,
         q: Tensor,
         latent: Tensor,
@@ -54,7 +56,7 @@ class KeepLatent(Override):
         module: Any = self.owner.kv_b_proj
         if getattr(module, "bias", None) is not None:
             raise ValueError("kv_b_proj has a bias, which cannot be absorbed")
-        if runs_stock_linear(module):
+        if _is_stock_linear(module):
             weight: Tensor = module.weight
             return weight
         return without_gradient(self._matrix_by_running(module, like), *module.parameters())
@@ -65,9 +67,10 @@ class KeepLatent(Override):
 
         Each pass asks it for the same few products, and so notices any change.
         """
-        if any("adapter_names" in getattr(x, "keywords", ()) for x in hooks_of(module)):
+        if any("adapter_names" in getattr(x, "keywords", ()) for x in shortcuts.hooks_of(module)):
             raise ValueError("kv_b_proj cannot be absorbed with adapter_names, one for each row")
-        if has_users_code(module):  # It might treat each row or position differently.
+        # The probes cannot show code that treats each row or position differently.
+        if shortcuts.unknown_part(module, modules=(*shortcuts.MODULES, "peft.", "bitsandbytes.")):
             raise ValueError("kv_b_proj cannot be absorbed while it has a hook or code of its own")
         if self._computed is not None:
             probes, results, matrix = self._computed
@@ -87,3 +90,18 @@ class KeepLatent(Override):
             raise ValueError("kv_b_proj cannot be absorbed, because it is no linear function")
         self._computed = probes, results, matrix
         return matrix.to(like.dtype)
+
+
+def _is_stock_linear(module: Any) -> bool:
+    """Whether its weight is all that it does. torchao, for one, replaces the weight alone."""
+    return (
+        type(module) is nn.Linear
+        and type(module.weight) in (Tensor, nn.Parameter)
+        and not (
+            module.weight.is_meta or shortcuts.hooks_of(module) or "forward" in module.__dict__
+        )
+        and not (global_hooks._global_forward_hooks or global_hooks._global_forward_pre_hooks)
+        and nn.Linear.forward is _LINEAR_FORWARD
+        and nn.functional.linear is torch._C._nn.linear
+        and not shortcuts.has_users_mode()
+    )

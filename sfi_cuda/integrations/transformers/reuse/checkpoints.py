@@ -17,7 +17,7 @@ from sfi_cuda._local.cache import LocalCache
 from sfi_cuda._local.transcript import Checkpoint
 from sfi_cuda.integrations.transformers.cache.paged import PagedLayer
 
-HostTensors = dict[str, Tensor]
+UnpagedTensors = dict[str, Tensor]
 
 
 def keeps_keys(layer: Any) -> bool:
@@ -25,9 +25,9 @@ def keeps_keys(layer: Any) -> bool:
     return isinstance(layer, CacheLayerMixin) and not isinstance(layer, PagedLayer)
 
 
-def host_tensors(layers: list[Any], width: int) -> HostTensors:
+def unpaged_tensors(layers: list[Any], width: int) -> UnpagedTensors:
     """The state of a cache's layers that is not in the pages. It is not copied."""
-    tensors: HostTensors = {}
+    tensors: UnpagedTensors = {}
     for n, layer in enumerate(layers):
         if keeps_keys(layer) and layer.keys is not None:
             tensors[f"{n}.keys"] = layer.keys[:, :, :width]
@@ -41,18 +41,18 @@ def host_tensors(layers: list[Any], width: int) -> HostTensors:
     return {name: x.detach() for name, x in tensors.items()}
 
 
-def checkpoint_of(tensors: HostTensors, rows: slice = slice(None)) -> Checkpoint:
+def checkpoint_of(tensors: UnpagedTensors, rows: slice = slice(None)) -> Checkpoint:
     copies = {name: x[rows].to("cpu", copy=True) for name, x in tensors.items()}
     return Checkpoint(copies, list(range(len(next(iter(copies.values()))))))
 
 
-def take_checkpoint(owner: LocalCache, layers: list[Any]) -> None:
-    if not (tensors := host_tensors(layers, owner.width)):
+def take_checkpoint(kv: LocalCache, layers: list[Any]) -> None:
+    if not (tensors := unpaged_tensors(layers, kv.width)):
         return
-    transcript = owner.transcript
-    if all(_holds_all(name, x, owner.width) for name, x in tensors.items()):
+    transcript = kv.transcript
+    if all(_holds_all(name, x, kv.width) for name, x in tensors.items()):
         transcript = transcript._replace(checkpoints={})  # It gives every earlier state too.
-    owner.transcript = transcript.with_checkpoint(owner.width, checkpoint_of(tensors))
+    kv.transcript = transcript.with_checkpoint(kv.width, checkpoint_of(tensors))
 
 
 def can_continue(run: Callable[[Any], Any], cache: Any) -> bool:
@@ -61,12 +61,12 @@ def can_continue(run: Callable[[Any], Any], cache: Any) -> bool:
         return True
     results = []
     for shift in (0, 1):
-        for name, x in host_tensors((own := copy.deepcopy(cache)).layers, 1).items():
+        for name, x in unpaged_tensors((own := copy.deepcopy(cache)).layers, 1).items():
             if "recurrent" in name:
                 x += shift
         run(own)
         results.append(
-            [x for name, x in host_tensors(own.layers, 1).items() if "recurrent" in name]
+            [x for name, x in unpaged_tensors(own.layers, 1).items() if "recurrent" in name]
         )
     return not any(map(torch.equal, *(x[:1] for x in results)))
 
@@ -84,7 +84,7 @@ def nearest(checkpoints: dict[int, Checkpoint], wanted: int) -> tuple[int, Check
     return best
 
 
-def restore(model: Any, layers: list[Any], tensors: HostTensors, width: int) -> None:
+def restore(model: Any, layers: list[Any], tensors: UnpagedTensors, width: int) -> None:
     """Gives the layers this state, which must not be their own. Static ones keep their memory."""
     devices = devices_of(model)
     for n, layer in enumerate(layers):
@@ -118,7 +118,7 @@ def devices_of(model: Any) -> dict[str, torch.device]:
     }
 
 
-def _restore_window(layer: Any, own: HostTensors, width: int) -> None:
+def _restore_window(layer: Any, own: UnpagedTensors, width: int) -> None:
     if isinstance(layer, StaticLayer):
         StaticLayer.reset(layer)
         length = "cumulative_length_int"

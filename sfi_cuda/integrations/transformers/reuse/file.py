@@ -50,34 +50,38 @@ from sfi_cuda._files import replacing
 from sfi_cuda._local import saved
 from sfi_cuda._local.cache import LocalCache
 from sfi_cuda.config import Config
-from sfi_cuda.integrations.transformers.cache.convert import dress, find_adopted, layers_of
-from sfi_cuda.integrations.transformers.reuse import checkpoints as _checkpoints
-from sfi_cuda.integrations.transformers.reuse import identity as _identity
+from sfi_cuda.integrations.transformers.cache.convert import layers_of, wrap_layers
+from sfi_cuda.integrations.transformers.cache.edits import install, stock_class
+from sfi_cuda.integrations.transformers.cache.paged import find_state
+from sfi_cuda.integrations.transformers.reuse import checkpoints, identity
 
 _KEY = "sfi_cuda"
 
 
 def save(model: Any, cache: Any, path: Path) -> None:
-    if type(cache) not in (DynamicCache, StaticCache):
+    if stock_class(cache) not in (DynamicCache, StaticCache):
         raise TypeError(
             f"cache is a {type(cache).__name__}, but must be a DynamicCache or a StaticCache"
         )
-    if (found := find_adopted(cache)) is None or not found.shared.owner.width:
+    if (state := find_state(cache)) is None or not state.kv.width:
         raise ValueError(
             "the cache is empty, or was edited or used by a stock model since its last patched pass"
         )
-    owner = found.shared.owner
-    if owner.transcript.origin not in (None, _identity.origin_of(model, owner.config)):
-        raise ValueError("the cache was filled with other weights, settings or adapters")
-    stored = owner.__getstate__()
+    kv = state.kv
+    if kv.transcript.origin not in (None, identity.origin_of(model, kv.config)):
+        raise ValueError(
+            "the cache was filled with other weights, settings or adapters: fill it again with "
+            "sfi_cuda.prefill"
+        )
+    stored = kv.__getstate__()
     header, tensors = stored["header"] | {"capacity": 0, "origin": None}, stored["tensors"]
-    for name, x in _checkpoints.host_tensors(cache.layers, owner.width).items():
+    for name, x in checkpoints.unpaged_tensors(cache.layers, kv.width).items():
         tensors[name] = x.clone(memory_format=torch.contiguous_format)
-    header |= _identity.header_of(model) | {"tensors": sorted(tensors)}
+    header |= identity.header_of(model) | {"tensors": sorted(tensors)}
     header["windows"] = {
         str(number): layer.get_max_length() if layer.is_sliding else None
         for number, layer in enumerate(cache.layers)
-        if _checkpoints.keeps_keys(layer) and not hasattr(layer, "conv_states")
+        if checkpoints.keeps_keys(layer) and not hasattr(layer, "conv_states")
         if not layer.is_compileable
     }
     header["checksum"] = _checksum(header, tensors)
@@ -103,11 +107,11 @@ def load(model: Any, config: Config, path: Path) -> DynamicCache:
                         f"it was saved with other settings: {name} was {stored!r}, and is now "
                         f"{getattr(config, name)!r}"
                     )
-            _identity.require_match(model, header)
+            identity.require_match(model, header)
             tensors = {name: file.get_tensor(name) for name in header["tensors"]}
         if "checksum" in header and header.pop("checksum") != _checksum(header, tensors):
             raise ValueError("it is damaged: its checksum is wrong")
-        devices = _checkpoints.devices_of(model)
+        devices = checkpoints.devices_of(model)
         for name, x in tensors.items():
             if not name.startswith(saved.CHECKPOINT):
                 tensors[name] = x.to(devices.get(name.partition(".")[0], model.device))
@@ -128,16 +132,16 @@ def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> int:
 
 
 def _build(model: Any, stored: saved.Stored) -> DynamicCache:
-    owner, model_config = object.__new__(LocalCache), model.config.get_text_config()
-    owner.__setstate__(stored)
-    owner.transcript = owner.transcript._replace(origin=_identity.origin_of(model, owner.config))
+    kv, model_config = object.__new__(LocalCache), model.config.get_text_config()
+    kv.__setstate__(stored)
+    kv.transcript = kv.transcript._replace(origin=identity.origin_of(model, kv.config))
     cache = DynamicCache(config=model_config)
     layers = layers_of(cache, model_config)[0]
     for number, window in stored["header"].get("windows", {}).items():
         layers[int(number)] = DynamicSlidingWindowLayer(window) if window else DynamicLayer()
-    dress(layers, list(owner.layers.lease.layers), owner)
-    _checkpoints.restore(model, layers, stored["tensors"], owner.width)
-    if owner.width not in owner.transcript.checkpoints:
-        _checkpoints.take_checkpoint(owner, layers)
-    cache.layers[:] = layers
+    wrap_layers(layers, list(kv.layers.lease.layers), kv)
+    checkpoints.restore(model, layers, stored["tensors"], kv.width)
+    if kv.width not in kv.transcript.checkpoints:
+        checkpoints.take_checkpoint(kv, layers)
+    install(cache, layers)
     return cache

@@ -1,4 +1,4 @@
-"""Tells the model that filled a cache from any other."""
+"""Identifies the model that filled a cache, by its weights, settings and adapters."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
+from uuid import uuid4
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,28 +19,37 @@ from torch import Tensor, nn
 from xxhash import xxh3_64
 
 from sfi_cuda.config import Config
-from sfi_cuda.integrations.transformers.shortcuts import plain_tensors
+from sfi_cuda.integrations.transformers.shortcuts import hooks_of, plain_tensors
 
 # These say how a model is loaded or sampled from, and not what it computes.
 _INCIDENTAL = {"transformers_version", "architectures", "dtype", "torch_dtype", "use_cache"}
 _INCIDENTAL |= {"bos_token_id", "eos_token_id", "pad_token_id", "return_dict", "initializer_range"}
 _INCIDENTAL |= {"output_attentions", "output_hidden_states", "id2label", "label2id", "auto_map"}
 _WRAPPERS = re.compile(r"\b(base_layer|_orig_mod)\.")  # PEFT's and torch.compile's
-LONG_PROMPT = 512  # tokens. Beside so many, one more read of the weights costs little.
+_PLAIN = (bool, int, float, str)
 _SMALL = 1024  # numbers
 _PIECE = 1 << 24  # numbers that are widened at a time
 _SAMPLED = "the digest of the weights "  # in format 1, before a weight's name
 _SAMPLES = 16  # of each weight
 
-_recalled: WeakKeyDictionary[nn.Module, tuple[object, str]] = WeakKeyDictionary()
+_recalled: WeakKeyDictionary[nn.Module, tuple[object, list[str]]] = WeakKeyDictionary()
 
 
-def describe(model: Any) -> dict[str, Any]:
+class Adapters(NamedTuple):
+    scales: dict[str, float]
+    """For each active adapter, the sum over its layers. Older files have only this."""
+    settings: dict[str, object]
+    """Those of the active adapters, layer by layer."""
+    idle: set[str]
+    """The paths of the weights that are turned off."""
+
+
+def describe(model: Any, adapters: Adapters) -> dict[str, Any]:
     """All but the weights."""
-    adapters = adapters_of(model)
     own = {"model_type": model.config.model_type, "dtype": str(model.dtype).removeprefix("torch.")}
     own |= settings_of(model.config)
-    return own | {"active adapters": sorted(adapters), "the adapters' scaling": adapters}
+    own |= {"active adapters": sorted(adapters.scales), "the adapters' scaling": adapters.scales}
+    return own | adapters.settings
 
 
 def settings_of(config: Any, prefix: str = "") -> dict[str, Any]:
@@ -53,16 +64,41 @@ def settings_of(config: Any, prefix: str = "") -> dict[str, Any]:
     return settings
 
 
-def adapters_of(model: Any) -> dict[str, float]:
-    """Each active PEFT adapter, with the sum of its scales over the layers."""
-    adapters: dict[str, float] = {}
+def adapters_of(model: Any) -> Adapters:
+    """PEFT's adapters as they act on this call, which may name its own in `adapter_names`."""
+    found = Adapters({}, {}, set())
+    for path, layer in model.named_modules():
+        if not (type(layer).__module__.startswith("peft.") and hasattr(layer, "active_adapters")):
+            continue
+        hooks = (getattr(x, "keywords", {}) for x in hooks_of(layer))
+        rows = next((x["adapter_names"] for x in hooks if "adapter_names" in x), None)
+        active = layer.active_adapters if rows is None else sorted(set(rows) - {"__base__"})
+        active = [] if layer.disable_adapters else active
+        # PEFT keeps each setting and each weight of a layer in a dict by the adapter's name.
+        tables = {n: x for n, x in vars(layer).items() if type(x) is dict and n[0] != "_"}
+        parts = {n: [*x.keys()] for n, x in layer.named_children() if hasattr(x, "keys")}
+        found.idle.update(f"{path}.{n}.{x}" for n in parts for x in parts[n] if x not in active)
+        place = _WRAPPERS.sub("", path)
+        for name in active:
+            own = {n: x[name] for n, x in tables.items() if type(x.get(name)) in _PLAIN}
+            found.settings.update({f"{n} of {name} in {place}": x for n, x in own.items()})
+            found.scales[name] = found.scales.get(name, 0) + float(own.get("scaling", 0))
+        if merged := getattr(layer, "merged_adapters", None):
+            found.settings[f"the merged adapters in {place}"] = list(merged)
+        if rows is not None and len(set(rows)) > 1:  # Rows can move, so this equals nothing.
+            found.settings["adapter_names"] = uuid4().hex
+    return found
+
+
+def attributes_of(model: nn.Module) -> object:
+    """Equal to an earlier one while no class or plain attribute of a module has changed."""
+    device = next(model.parameters()).device.type
+    seen: list[object] = []
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        seen.append(torch.get_autocast_dtype(device))
     for module in model.modules():
-        if "base_layer" in module._modules and not getattr(module, "disable_adapters", True):
-            scales = getattr(module, "scaling", None)
-            for name in module.active_adapters:
-                scale = scales.get(name, 0) if isinstance(scales, dict) else 0
-                adapters[name] = adapters.get(name, 0) + float(scale)
-    return adapters
+        seen += [type(module).forward, *(x for x in vars(module).values() if type(x) in _PLAIN)]
+    return seen
 
 
 def digest_of(tensors: Iterable[Tensor]) -> str:
@@ -76,12 +112,13 @@ def digest_of(tensors: Iterable[Tensor]) -> str:
 
 def header_of(model: Any) -> dict[str, Any]:
     """What a saved cache records of its model."""
-    return {"model": describe(model), "weights": _digests(model), "buffers": _buffers(model)}
+    described = describe(model, adapters_of(model))
+    return {"model": described, "weights": _digests(model), "buffers": _buffers(model)}
 
 
 def require_match(model: Any, header: dict[str, Any]) -> None:
     """A setting or a buffer that one side lacks is passed over: it is new in transformers."""
-    for name, value in describe(model).items():
+    for name, value in describe(model, adapters_of(model)).items():
         if (stored := header["model"].get(name, value)) != value:
             raise _another_model(f"{name} was {stored!r}, and is now {value!r}")
     if header["format"] == 1:
@@ -104,21 +141,21 @@ def origin_of(model: Any, config: Config, may_recall: bool = False) -> str:
     If it `may_recall`, it reads them all only when torch's counts or some samples have changed.
     """
     with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
-        idle, named = _idle_adapters(model), (*model.named_parameters(), *_stable_buffers(model))
-        weights = [x for name, x in named if not idle.intersection(name.split("."))]
+        adapters, named = adapters_of(model), (*model.named_parameters(), *_stable_buffers(model))
+        weights = [x for name, x in named if not _is_idle(name, adapters.idle)]
         parts = [x.detach() for weight in weights for x in plain_tensors(weight)]
         parts = [x for x in parts if x.numel() and not x.is_meta]
-        described = describe(model) | {"prompt_budget": config.prompt_budget}
+        described = describe(model, adapters) | {"prompt_budget": config.prompt_budget}
         settings = json.dumps(described, sort_keys=True)
         counts = [(x.data_ptr(), None if x.is_inference() else x._version) for x in parts]
         samples = (_bytes(x.reshape(-1)[:: x.numel() // _SAMPLES | 1]) for x in parts)
-        signs = settings, counts, digest_of(_joined(samples))
-        if may_recall and (known := _recalled.get(model)) and known[0] == signs:
-            return known[1]
-        hashed = [x for x in parts if x.is_cpu] + _joined(_sums(x) for x in parts if not x.is_cpu)
-    origin = xxh3_64(" ".join([settings, *_mapped(digest_of, zip(hashed))]).encode()).hexdigest()
-    _recalled[model] = signs, origin
-    return origin
+        signs = counts, digest_of(_joined(samples))
+        known, digests = _recalled.get(model, (None, []))
+        if not (may_recall and known == signs):
+            on_gpu = _joined(_sums(x) for x in parts if not x.is_cpu)
+            digests = _mapped(digest_of, zip([x for x in parts if x.is_cpu] + on_gpu))
+            _recalled[model] = signs, digests
+    return xxh3_64(" ".join([settings, *digests]).encode()).hexdigest()
 
 
 def _sums(x: Tensor) -> Tensor:
@@ -156,19 +193,19 @@ def _another_model(cause: str) -> ValueError:
     return ValueError(f"it was saved with another model: {cause}")
 
 
-def _idle_adapters(model: Any) -> set[str]:
-    return set(getattr(model, "peft_config", ())) - adapters_of(model).keys()
+def _is_idle(name: str, idle: set[str]) -> bool:
+    return bool(idle) and not idle.isdisjoint(accumulate(name.split("."), "{}.{}".format))
 
 
 def _digests(model: Any, digest: Callable[[list[Tensor]], str] = digest_of) -> dict[str, str]:
     """By the weights' names. Those of adapters that are turned off do not count."""
-    idle, state = _idle_adapters(model), model.state_dict()
+    idle, state = adapters_of(model).idle, model.state_dict()
 
     def of(name: str) -> str:
         weight = state[name]
         return digest(plain_tensors(_offloaded(model, name) if weight.is_meta else weight))
 
-    names = [n for n, x in state.items() if isinstance(x, Tensor) and not idle & {*n.split(".")}]
+    names = [n for n, x in state.items() if isinstance(x, Tensor) and not _is_idle(n, idle)]
     return {_WRAPPERS.sub("", n): x for n, x in zip(names, _mapped(of, names), strict=True)}
 
 

@@ -38,6 +38,11 @@ class Media:
         given = [kwargs[name] for name in sorted(self._names & kwargs.keys())]
         return [x for x in tree_leaves(given) if isinstance(x, Tensor)]
 
+    def names_in(self, kwargs: dict[str, Any]) -> list[str]:
+        """The arguments that `digest` covers whole."""
+        leaves = {name: tree_leaves(kwargs[name]) for name in self._names & kwargs.keys()}
+        return [n for n in leaves if all(isinstance(x, Tensor | None) for x in leaves[n])]
+
     def digest(self, kwargs: dict[str, Any]) -> str:
         """Empty for text alone."""
         return digest_of(given) if (given := self.among(kwargs)) else ""
@@ -48,25 +53,25 @@ class Media:
             return torch.ones_like(ids, dtype=torch.bool)
         return torch.isin(ids, ids.new_tensor(self._placeholders))
 
-    def note(self, owner: LocalCache, digest: str) -> None:
+    def note(self, kv: LocalCache, digest: str) -> None:
         """After a pass that has read these media."""
-        if not digest or (earlier := owner.transcript.media) is None:
+        if not digest or (earlier := kv.transcript.media) is None:
             return
         shifts = getattr(self._shifted, "rope_deltas", None)
         if shifts is not None:
-            shifts = shifts.repeat_interleave(owner.batch // len(shifts), 0).view(-1, 1)
+            shifts = shifts.repeat_interleave(kv.batch // len(shifts), 0).view(-1, 1)
         media = _SEVERAL if earlier else digest
-        owner.transcript = owner.transcript._replace(media=media, shifts=shifts)
+        kv.transcript = kv.transcript._replace(media=media, shifts=shifts)
 
-    def resume(self, owner: LocalCache) -> None:
+    def resume(self, kv: LocalCache) -> None:
         """Qwen keeps the shift of the positions on the model, for whichever cache it saw last."""
-        transcript = owner.transcript
+        transcript = kv.transcript
         if self._shifted is None or transcript.media is None:
             return
         if transcript.media:
             self._shifted.rope_deltas = transcript.shifts
         elif (stale := self._shifted.rope_deltas) is not None:
-            self._shifted.rope_deltas = stale.new_zeros(owner.batch, 1)
+            self._shifted.rope_deltas = stale.new_zeros(kv.batch, 1)
 
     def start_afresh(self) -> None:
         """Makes the model work out the positions of a whole prompt."""

@@ -1,4 +1,4 @@
-"""Compares a whole prompt with what a cache holds, and takes the cache back to where they part."""
+"""Compares a whole prompt with what a cache holds, and crops the cache to their common prefix."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sfi_cuda._local.cache import LocalCache
 from sfi_cuda._local.transcript import PADDING, UNKNOWN, Checkpoint
-from sfi_cuda.integrations.transformers.reuse import checkpoints as _checkpoints
+from sfi_cuda.integrations.transformers.reuse import checkpoints
 from sfi_cuda.integrations.transformers.reuse.media import Media
 
 
@@ -20,6 +20,10 @@ class Prompt(NamedTuple):
     media: str
     """A digest. It is empty for text alone."""
 
+    def held_ids(self) -> Tensor:
+        """The ids as a cache holds them."""
+        return self.ids.masked_fill(~self.mask, PADDING)
+
 
 def shared_width(held: Tensor, ids: Tensor) -> int:
     """The columns before the first in which some row's known token differs."""
@@ -28,42 +32,26 @@ def shared_width(held: Tensor, ids: Tensor) -> int:
     return int(differs.int().argmax()) if differs.any() else width
 
 
-def rotates_alike(config: Any, one: int, other: int) -> bool:
-    """Whether passes that end at these lengths give a token the same rotary embedding."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    for own in (rope, *(x for x in rope.values() if isinstance(x, dict))):
-        if "dynamic" in str(own.get("rope_type")):
-            if max(one, other) > config.max_position_embeddings:
-                return False
-        elif own.get("rope_type") == "longrope" or "long_mscale" in own:
-            limit = own["original_max_position_embeddings"]
-            if (one > limit) != (other > limit):
-                return False
-    return True
-
-
 def rewind(
-    model: Any, media: Media, owner: LocalCache, layers: list[Any], prompt: Prompt, most: int
+    model: Any, media: Media, kv: LocalCache, layers: list[Any], prompt: Prompt, most: int
 ) -> int:
     """Leaves the cache with a prefix of the prompt, of at most `most` columns.
 
     Returns the width that they had in common, which is more than it keeps if it went back to a
     checkpoint. Tokens that it does not know stay, since nothing could read them again.
     """
-    held, width, transcript = owner.ids, owner.width, owner.transcript
-    ids = prompt.ids.masked_fill(~prompt.mask, PADDING)
+    held, width, transcript = kv.ids, kv.width, kv.transcript
+    ids = prompt.held_ids()
     common = shared_width(held, ids)
     is_edited = common < min(width, ids.shape[1])
     if is_edited and _are_placeholders(ids, width):
-        owner.forget_ids()
+        kv.forget_ids()
         return width
     common = min(common, most)
-    if not rotates_alike(model.config.get_text_config(), width, ids.shape[1]) and common < width:
-        common = 0
 
-    host = _checkpoints.host_tensors(layers, width)
-    now = {width: Checkpoint(host, list(range(owner.batch)))}
-    kept, state = _checkpoints.nearest(transcript.checkpoints | now, common)
+    unpaged = checkpoints.unpaged_tensors(layers, width)
+    now = {width: Checkpoint(unpaged, list(range(kv.batch)))}
+    kept, state = checkpoints.nearest(transcript.checkpoints | now, common)
     if prompt.media and transcript.media is not None:
         reads_media = bool(media.places(ids)[:, kept:].any())
         # Without an edit, media may be those of the new tokens alone, as stock takes them.
@@ -89,11 +77,11 @@ def rewind(
     if (((new < 0) | (new >= size)) & ~(media.places(new) & bool(prompt.media))).any():
         raise ValueError(f"input_ids has a token outside the vocabulary of {size}")
 
-    owner.require_capacity(ids.shape[1])
+    kv.require_capacity(ids.shape[1])
 
-    owner.crop(kept, partial(_checkpoints.restore, model, layers, state.by_row(), kept))
+    kv.crop(kept, partial(checkpoints.restore, model, layers, state.by_row(), kept))
     if loses_media:
-        owner.transcript = owner.transcript._replace(media="", shifts=None)
+        kv.transcript = kv.transcript._replace(media="", shifts=None)
     return common
 
 
