@@ -53,7 +53,6 @@ DEPTHS = (
 )
 # What the defaults of these leave unset, or cannot shrink to.
 HYBRID = {"layer_types": ["mamba", "attention"] * 3}
-MINIMAX_M3 = ["full_attention"] * 3 + ["indexed_attention"] * 3
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 256, "budget": 16, "compress_ratio": 4}
 EXTRA: dict[str, dict[str, Any]] = {
@@ -64,6 +63,8 @@ EXTRA: dict[str, dict[str, Any]] = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "gemma3n_text": {"num_hidden_layers": 10, "num_kv_shared_layers": 5},
     **{name: {"head_dim": 128} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    # The released config selects blocks in all but its first three layers.
+    "minimax_m3_vl_text": {"layer_types": ["full_attention"] * 3 + ["indexed_attention"] * 3},
     "minicpm3": {"v_head_dim": 64},
     "nemotron": {"num_key_value_heads": 2},
     "zamba": {"num_hidden_layers": 12},
@@ -84,7 +85,6 @@ EXTRA: dict[str, dict[str, Any]] = {
 # Where released checkpoints differ from the default config in what matters here.
 VARIANTS: dict[str, dict[str, Any]] = {
     "gemma4_text with shared keys": {"num_hidden_layers": 12, "num_kv_shared_layers": 6},
-    "minimax_m3_vl_text": {"num_hidden_layers": 6, "layer_types": MINIMAX_M3},
     "mistral without a window": {"sliding_window": None},
 }
 # The first pattern that a refusal matches gives its reason.

@@ -242,16 +242,19 @@ def test_an_edit_that_is_interrupted_anywhere_leaves_the_next_step_right_or_refu
     assert all("reset the cache" in x for x in refusals), set(refusals)
 
 
-def test_an_edit_of_one_layer_after_its_keys_were_read():
-    def use(model):
-        cache = filled(model, batch=2)
-        assert len(cache.layers[0].keys) == 2
-        cache.layers[0].reorder_cache(torch.tensor([1, 0]))
-        first = steps(model, cache, 1, 2)
-        cache.layers[1].reorder_cache(torch.tensor([1, 0]))
-        return first, steps(model, cache, 1, 2)
-
-    like_stock(use, build("gemma3_text", layer_types=["full_attention", "sliding_attention"]))
+@pytest.mark.parametrize(
+    ("edit", "argument"), [("reorder_cache", torch.tensor([1, 0])), ("crop", -2)]
+)
+def test_an_edit_that_leaves_a_window_behind_is_refused(edit, argument):
+    patch(model := build("gemma3_text", layer_types=["full_attention", "sliding_attention"]))
+    whole = copy.deepcopy(cache := filled(model, 20, batch=2))
+    assert len(cache.layers[0].keys) == 2
+    getattr(cache.layers[0], edit)(argument)
+    with pytest.raises(ValueError, match="only some of them"):
+        steps(model, cache, 1, 2)
+    for own in (cache.layers[1], whole):
+        getattr(own, edit)(argument)
+    assert torch.equal(steps(model, cache, 1, 2), steps(model, whole, 1, 2))
 
 
 def test_an_edit_that_a_window_refuses_leaves_the_cache_as_it_was():
@@ -269,12 +272,16 @@ def test_a_subclass_of_the_cache_keeps_its_own_edits():
     class Counting(DynamicCache):
         crops = 0
 
+        def __getstate__(self):
+            return vars(self) | {"lock": None}
+
         def crop(self, tokens):
             self.crops += 1
             super().crop(tokens)
 
     def use(model):
         (cache := filled(model, cache=Counting())).crop(-5)
+        cache.lock = threading.Lock()
         (other := copy.deepcopy(cache)).crop(-5)
         assert (cache.crops, other.crops, isinstance(other, Counting)) == (1, 2, True)
         return steps(model, cache), steps(model, other)

@@ -427,7 +427,7 @@ def test_between_steps_no_address_shape_or_launch_changes():
 
     def record_anew(self, decode, step, inputs, found):
         keywords = inputs.kwargs | {"attention_mask": None}
-        made = replay._Recording(model.model, decode, step, inputs.cache, keywords, found)
+        made = replay._Recording(model.model, decode, step, inputs._replace(kwargs=keywords), found)
         own = [made._position, *replay._tensors(made._keywords), *made.step.plan._step_tensors()]
         captures[-1].inputs -= {x.untyped_storage().data_ptr() for x in own}
         return decode(step, inputs.kwargs), "it is a test"

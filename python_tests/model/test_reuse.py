@@ -28,6 +28,8 @@ COUNTING_COLUMNS = {
     "llama4_text": {"head_dim": 16, "intermediate_size_mlp": 64, "num_local_experts": 2}
     | {"floor_scale": 8, "attn_scale": 0.5, "no_rope_layers": [0, 0]},
     "blenderbot": {"decoder_layers": 2, "decoder_attention_heads": 6, "decoder_ffn_dim": 64},
+    "whisper": {"decoder_layers": 2, "decoder_attention_heads": 6, "decoder_ffn_dim": 64}
+    | {"decoder_start_token_id": 1, "suppress_tokens": None, "begin_suppress_tokens": None},
 }
 
 
@@ -132,6 +134,22 @@ class TestTheCallersCache:
         feed(ours, cache, [[7], [8]])
         cache.reorder_cache(torch.tensor([1, 1, 0]))
         assert check(stock, ours, [[*b, 9, 9]] * 2 + [[*a, 9, 9]], cache)[1] == 3 * 60
+
+    def test_they_follow_edits_of_each_layer_too(self):
+        stock, ours = pair()
+        a, b = prompt(60), prompt(60)
+        feed(ours, cache := DynamicCache(), [a, b])
+        for layer in cache.layers:
+            layer.crop(-5)
+            layer.batch_select_indices(torch.tensor([1]))
+        assert check(stock, ours, [edited(b, 20)], cache)[1] == 20
+
+    def test_prefill_sees_the_smallest_edit_of_the_weights(self, tmp_path):
+        _, ours = pair()
+        ours.model.layers[0].mlp.up_proj.weight.data[5, 3] += 1
+        cache = sfi_cuda.prefill(ours, torch.tensor([prompt(30)]))
+        sfi_cuda.save_cache(ours, cache, tmp_path / "cache")
+        assert sfi_cuda.load_cache(ours, tmp_path / "cache").get_seq_length() == 30
 
     def test_placeholders_stand_for_the_cache_in_later_turns_too(self):
         stock, ours = pair()
@@ -264,7 +282,7 @@ class TestPrefixCache:
         assert check(stock, ours, [long], num_beams=2)[1] == 2 * 230
 
     @pytest.mark.parametrize("padding", [slice(0, 30), slice(50, 60), slice(70, 90)], ids=str)
-    @pytest.mark.parametrize("family", ["llama", "llama4_text", "blenderbot"])
+    @pytest.mark.parametrize("family", ["llama", "llama4_text", "blenderbot", "whisper"])
     def test_padding_that_changes_a_rows_keys_keeps_it_out(self, family, padding):
         stock, ours = pair(family, COUNTING_COLUMNS.get(family), prefix_cache=5000)
         ids = torch.tensor([prompt(90), prompt(90)])
@@ -336,6 +354,19 @@ class TestPrefixCache:
             torch.manual_seed(1)
             change(model)
         assert [check(stock, ours, [text])[1] for _ in "ab"] == [0, 49]
+
+    def test_it_keeps_nothing_of_a_call_in_which_a_hook_appears(self):
+        stock, ours = pair(prefix_cache=1000)
+        mlp, hooks = ours.model.layers[0].mlp, []
+
+        def add_hook(ids, scores):
+            hooks.append(mlp.register_forward_hook(lambda *x: 2 * x[2]))
+            return scores
+
+        (answer,), _ = generate(ours, [text := prompt(50)], 4, logits_processor=[add_hook])
+        for hook in hooks:
+            hook.remove()
+        assert check(stock, ours, [text + answer])[1] == 0
 
     def test_it_forgets_when_the_adapters_change(self):
         config = LoraConfig(target_modules=["k_proj"], init_lora_weights=False)

@@ -5,6 +5,7 @@ import functools
 import json
 import types
 
+import numpy as np
 import peft
 import pytest
 import safetensors.torch
@@ -234,6 +235,9 @@ UNLISTED = {
     "a wrapper beside checkpoints": changed(
         lambda x: setattr(x, "mlp", Centred(x.mlp)), "gemma3_text"
     ),
+    "another module's forward": changed(
+        lambda x: setattr(x.mlp, "forward", copy.deepcopy(x.mlp).forward)
+    ),
     "a decorated forward": changed(
         lambda x: setattr(x.mlp, "forward", types.MethodType(torch.no_grad()(centred), x.mlp))
     ),
@@ -262,6 +266,13 @@ def test_a_hook_around_the_decoder_stops_only_reuse():
         return model
 
     assert shortcuts_of(make) == {"chunks", "replay"}
+
+
+def test_new_tokens_alone_draw_the_warning_beside_a_hook_too():
+    patch(model := with_hook("no_grad"))
+    feed(model, cache := DynamicCache(), [[1, *prompt(30)]])
+    with pytest.warns(UserWarning, match="pass the whole prompt"):
+        generate(model, [[2, 3]], 1, cache)
 
 
 def test_stats_name_the_cause():
@@ -354,6 +365,8 @@ ADAPTER_CHANGES = {
     "one layer is off": lambda model: layers_of(model)[0].enable_adapters(False),
     "one layer has another": lambda model: layers_of(model)[0].set_adapter("other"),
     "one number": one_number,
+    "a numpy scale": lambda model: layers_of(model)[0].scaling.update(default=np.float32(3)),
+    "a tensor scale": lambda model: layers_of(model)[0].scaling.update(default=torch.tensor(3.0)),
 }
 
 

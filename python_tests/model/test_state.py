@@ -58,17 +58,27 @@ def test_a_layer_that_is_replaced_and_layers_that_are_cropped_one_by_one():
 
 
 @pytest.mark.parametrize("number", [0, 1])
-def test_an_edit_of_one_layer_alone(number):
-    model, rows = build(), [prompt(70), prompt(70)]
+def test_an_edit_of_one_layer_alone_is_refused(number):
+    model = build()
+    patch(model)
+    feed(model, cache := DynamicCache(), [prompt(70), prompt(70)])
+    cache.layers[number].reorder_cache(torch.tensor([1, 0]))
+    with pytest.raises(ValueError, match="only some of them"):
+        steps(model, cache, 2)
+    cache.layers[1 - number].reorder_cache(torch.tensor([0, 0]))
+    with pytest.raises(ValueError, match="differently"):
+        steps(model, cache, 2)
 
-    def call():
-        feed(model, cache := DynamicCache(), rows)
-        cache.layers[number].reorder_cache(torch.tensor([1, 0]))
-        first = steps(model, cache, 2)
-        cache.reorder_cache(torch.tensor([0, 0]))
-        return first, steps(model, cache, 2)
 
-    assert_like_stock(model, call)
+def test_an_empty_crop_leaves_a_refused_cache_refused():
+    model, cache = build("granitemoehybrid with mamba"), DynamicCache()
+    patch(model)
+    feed(model, cache, [prompt(60)])
+    with model.model.norm.register_forward_hook(lambda *_: [][0]), pytest.raises(IndexError):
+        feed(model, cache, [[1]])
+    for use in (lambda: cache.crop(0), lambda: feed(model, cache, [[1]])):
+        with pytest.raises(ValueError, match="reset the cache"):
+            use()
 
 
 @pytest.mark.parametrize("number", [0, 1])

@@ -133,7 +133,7 @@ def compare(
     The second of those has another seed, and so shows what sampling alone changes.
     """
     read, limit = partial(Driver.read, ids=start), asker.sampling["max_new_tokens"]
-    stock = Reading(models.stock_driver(len(start), limit), read, is_judged=True)
+    stock = Reading(models.stock_driver(len(start or prompts[0][1]), limit), read, is_judged=True)
     first = [stock.answer(asker, *prompt, seed) for prompt in prompts]
     del stock
     sfi = Reading(models.driver(config), read, is_judged=True)

@@ -22,7 +22,8 @@ def run(args: argparse.Namespace) -> int:
     setup, document = Setup(args), read_documents(args.documents)
     template = setup.template()
     start, (models, asker) = template.shared_start(document), setup.load()
-    setup.read(driver := models.driver(setup.config), setup.shared(models, start, []), document)
+    shared = setup.shared(models, start, [])
+    setup.read(driver := models.driver(setup.config), shared, document)
     # Earlier turns give way to an answer, but keep half of what the document leaves.
     longest = template.context - min(args.max_new_tokens, (template.context - len(start)) // 2)
     note("Ask about the document. Ctrl-C stops an answer, and Ctrl-D ends the chat.")
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
             continue
         print(flush=True)
         note(summary(answer))
-        driver = driver if answer.finish_reason == "interrupted" else own
+        driver = driver if answer.finish_reason == "interrupted" or shared != start else own
         if answer.text.strip():
             turns, seed = [*kept, (line, answer.text.replace("\0", ""))], seed + 2
     return 0

@@ -40,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
     sfi = Reading(models.driver(setup.config), partial(setup.read, start=start, document=document))
     if args.compare:
         dense = dense_reading(models, sfi, start)
-        empty = models.stock_driver(_QUESTION_TOKENS, args.max_new_tokens, cached=len(start))
+        own = _QUESTION_TOKENS if start else len(prompts[0])
+        empty = models.stock_driver(own, args.max_new_tokens, cached=len(start))
         stock = Reading(empty.continuing(dense.driver), lambda _: None)
         dtype = name_of(stock.driver.model.dtype)
 
@@ -58,9 +59,8 @@ def run(args: argparse.Namespace) -> int:
         results.append({"question": question, "prompt_tokens": len(ids)} | ours.as_json())
         if args.compare:
             exact = dense.answer(asker, prompt, ids, args.seed).answer
-            heading = (
-                f"\nStock transformers, in {dtype} (its fastest dtype here), from the same prefill:"
-            )
+            heading = f"\nStock transformers, in {dtype} (its fastest dtype here)"
+            heading += ", from the same prefill:" if start else ":"
             theirs = shown(heading, stock, prompt, ids)
             note(f"\n{_agreement(ours, theirs)}{_gain(ours, exact, theirs)}")
             results[-1] |= {"dense": exact.as_json(), "stock": theirs.as_json()}

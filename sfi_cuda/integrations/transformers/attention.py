@@ -21,6 +21,7 @@ from sfi_cuda.integrations.transformers.passes import Pass
 
 # The names of the implementation. With the second, the stock layers keep eager attention.
 NAMES = ("sfi", "sfi_eager")
+Qkv = tuple[Tensor, Tensor, Tensor]
 
 # Keywords that the kernels apply, that the mask covers, or that cannot change the result.
 _UNDERSTOOD = {"softcap", "s_aux", "sliding_window", "is_causal", "use_cache", "position_ids"}
@@ -46,11 +47,10 @@ def _attention(
     running = None if layer is None or layer.state is None else layer.state.running
     if label is None or layer is None or running is None:
         k, v = (k, v) if mla is None else mla.stock(k, v)
-        return _stock(module, q, k, v, attention_mask, sfi_eager, kwargs), None
+        return _stock(module, (q, k, v), attention_mask, sfi_eager, kwargs), None
 
     if label[1]() is not v:
         raise ValueError("the model attends to something other than the values it caches")
-    number = running.attend_to(layer.number)
     _require_supported(module, running, attention_mask, kwargs)
     # The kernels would refuse this too, but less clearly. `patch` runs a prefill, so it gets here.
     if type(running.step) is not Decode and k.shape[:3] != v.shape[:3]:
@@ -60,7 +60,7 @@ def _attention(
     options = AttentionOptions(scale, softcap, None if sinks is None else sinks.float())
     # A cache that grows is bookkeeping on the host, which the compiler should not trace.
     run = _paged_uncompiled if not running.is_static and is_compiling() else _paged
-    out = run(running, layer, number, mla, q, k, v, options)
+    out = run(running, layer, mla, (q, k, v), options)
 
     if type(attention_mask) is LazyMask and (exceptions := attention_mask.exceptions()):
         # Such as an image's tokens, which see each other. These queries are computed again.
@@ -69,7 +69,7 @@ def _attention(
             k, v = (torch.cat([old[:, :, : layer.kv.width], new], 2) for old, new in pairs)
         k, v = (k, v) if mla is None else mla.stock(k, v)
         for queries, mask in exceptions:
-            own = (q[:, :, queries], k, v, mask[..., : k.shape[2]])
+            own = (q[:, :, queries], k, v), mask[..., : k.shape[2]]
             out = out.index_copy(1, queries, _stock(module, *own, sfi_eager, kwargs).to(out.dtype))
     return out, None
 
@@ -89,15 +89,9 @@ def _require_supported(module: nn.Module, running: Pass, mask: Any, kwargs: dict
 
 
 def _paged(
-    running: Pass,
-    layer: PagedLayer,
-    number: int,
-    mla: KeepLatent | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    options: AttentionOptions,
+    running: Pass, layer: PagedLayer, mla: KeepLatent | None, qkv: Qkv, options: AttentionOptions
 ) -> Tensor:
+    (q, k, v), number = qkv, running.attend_to(layer.number)
     dtype = v.dtype
     if q.dtype is not dtype or k.dtype is not dtype:  # Under autocast, RoPE widens them.
         q, k = q.to(dtype), k.to(dtype)
@@ -117,16 +111,9 @@ def _refusal(module: nn.Module, cause: str) -> ValueError:
     return ValueError(f"{type(module).__name__} {cause}")
 
 
-def _stock(
-    module: nn.Module,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Any,
-    eager: bool,
-    options: dict[str, Any],
-) -> Any:
+def _stock(module: nn.Module, qkv: Qkv, mask: Any, eager: bool, options: dict[str, Any]) -> Any:
     """Sliding-window layers, and passes without a paged cache."""
+    q, k, v = qkv
     eager = eager or options.get("softcap") is not None or options.get("s_aux") is not None
     if isinstance(mask, LazyMask):
         if mask.is_sliding and k.shape[2] > mask.keys:

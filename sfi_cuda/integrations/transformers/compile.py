@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sfi_cuda._core.plan import DecodeTokens
 from sfi_cuda._local.cache import LocalCache
@@ -37,9 +37,6 @@ def plan_static(inputs: Inputs, kv: LocalCache, tokens: DecodeTokens | None) -> 
 
 class CompileOnlyDecoding(Override):
     """With a static cache, `generate` would compile the chunks of a prompt too."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(model, "get_compiled_call")
 
     def call(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         compiled = self.stock(*args, **kwargs)

@@ -22,9 +22,8 @@ from sfi_cuda._native.device import is_async_device, is_capturing
 from sfi_cuda._native.faults import CHANGED_MASK, STEP_CAUSES
 from sfi_cuda.integrations.transformers import generation, masks
 from sfi_cuda.integrations.transformers.attention import NAMES
-from sfi_cuda.integrations.transformers.cache import convert
-from sfi_cuda.integrations.transformers.cache.edits import install
-from sfi_cuda.integrations.transformers.cache.paged import CacheState, find_state
+from sfi_cuda.integrations.transformers.cache import convert, edits, paged
+from sfi_cuda.integrations.transformers.cache.paged import CacheState
 from sfi_cuda.integrations.transformers.cache.unpaged import Snapshot, can_roll_back
 from sfi_cuda.integrations.transformers.chunks import chunks
 from sfi_cuda.integrations.transformers.compile import is_static_step, plan_static
@@ -58,7 +57,7 @@ class DecoderForward(Override):
         if (inputs := self._inputs(kwargs, sfi_ids)) is None:
             return self.stock(**kwargs)
         with faster_linears(inputs.tokens, self._linear):
-            state = find_state(inputs.cache)
+            state = paged.find_state(inputs.cache)
             if state is None or not is_static_step(inputs, state, self._setup.config):
                 return self._planned_on_host(inputs, state)
             if not is_compiling():
@@ -111,9 +110,10 @@ class DecoderForward(Override):
         cache, count = inputs.cache, inputs.tokens.shape[1]
         state, layers, mask, prompt_end = self._prepare(inputs, state)
         kv, end, former_layers = state.kv, mask.shape[1], list(cache.layers)
-        before = end - count, former_layers, Snapshot([x for x in layers if can_roll_back([x])])
+        windows = [x for x in layers if type(x) is not paged.PagedLayer and can_roll_back([x])]
+        before = end - count, former_layers, Snapshot(windows)
         try:
-            install(cache, layers)
+            edits.install(cache, layers)
             if count == 1 and prompt_end < end:
                 output = self._decode_step(inputs, state, mask)
             else:
@@ -239,6 +239,7 @@ class DecoderForward(Override):
     ) -> None:
         kv, count = state.kv, inputs.tokens.shape[1]
         convert.keep_identities(inputs.cache, former_layers)
+        state.note_unpaged(paged.unpaged_layers(inputs.cache))
         if not kv.capacity:  # A stock cache that grows has new tensors now.
             state.stale_copies = []
         if generation.current() is None:  # `generate` does this itself, if its cache outlives it.

@@ -93,9 +93,6 @@ class Generate(Override):
 class NoteDrafts(Override):
     """`generate` asks for a source of drafts once it has the whole prompt."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(model, "_get_candidate_generator")
-
     def call(self, *args: Any, input_ids: Tensor, **kwargs: Any) -> Any:
         if (call := current()) is not None:
             call.has_drafts, call.prompt_width = True, input_ids.shape[1] or call.prompt_width

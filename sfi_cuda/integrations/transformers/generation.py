@@ -26,8 +26,7 @@ class Generation:
     is_cache_given: bool = False
     is_cache_returned: bool = False
     """Whether the caller has the cache afterwards."""
-    prefix_key: object = None
-    """What the prefix cache knows the model by, if this call uses the prefix cache."""
+    uses_prefixes: bool = False
     origin: str | None = None
     """The model's digest, once the call has needed it."""
     reused: int = 0

@@ -61,8 +61,9 @@ class _Patch:
         self.forward = DecoderForward(model, decoder, self.setup, replayer, linear)
         self.generate = Generate(model, self.forward, prompts, media)
         self._overrides = [self.forward, self.generate, prompts, _ContinuousBatching(self)]
-        self._overrides += [ModelForward(model, decoder, media, linear), NoteDrafts(model)]
-        self._overrides += [CompileOnlyDecoding(model)]
+        self._overrides += [ModelForward(model, decoder, media, linear)]
+        self._overrides += [NoteDrafts(model, "_get_candidate_generator")]
+        self._overrides += [CompileOnlyDecoding(model, "get_compiled_call")]
         self._overrides += [KeepLatent(x) for x in decoder.modules() if hasattr(x, "expand_kv")]
         if hasattr(decoder, gemma4.SLICES):
             self._overrides.append(gemma4.KeepLastQueries(decoder, gemma4.SLICES))

@@ -120,7 +120,8 @@ class _Replay:
         self._repeats += 1
         if recording is None:
             is_due = self._repeats > self._patience
-            refusal = self._record(decode, step, inputs.cache, keywords, state) if is_due else None
+            fixed = inputs._replace(kwargs=keywords)
+            refusal = self._start(decode, step, fixed, state) if is_due else None
             # The first replay is the next step's, where a number that was frozen is out of date.
             output = decode(step, inputs.kwargs)
             self.refusal = refusal  # Only now is it clear that the input was not at fault.
@@ -140,16 +141,14 @@ class _Replay:
             self._recording, self.refusal = None, "its first replay differed from an eager step"
         return output, self.refusal or _NOT_YET
 
-    def _record(
-        self, decode: Decoder, step: Decode, cache: Any, keywords: Keywords, state: CacheState
-    ) -> str | None:
-        """Returns why it cannot."""
-        if any(isinstance(x, StaticSlidingWindowLayer) for x in unpaged_layers(cache)):
+    def _start(self, run: Decoder, step: Decode, inputs: Inputs, state: CacheState) -> str | None:
+        """Records the step, or returns why it cannot."""
+        if any(isinstance(x, StaticSlidingWindowLayer) for x in inputs.cache.layers):
             return "its static sliding windows count on the host"
-        if refusal := shortcuts.why_not_skip(self._decoder, cache, is_decoder=True):
+        if refusal := shortcuts.why_not_skip(self._decoder, inputs.cache, is_decoder=True):
             return refusal
         try:
-            self._recording = _Recording(self._decoder, decode, step, cache, keywords, state)
+            self._recording = _Recording(self._decoder, run, step, inputs, state)
         except CaptureError as error:
             return str(error)
         return None
@@ -173,14 +172,9 @@ class _Recording:
     """One step, on its own copies of the inputs and of the unpaged layers' tensors."""
 
     def __init__(
-        self,
-        decoder: Any,
-        decode: Decoder,
-        step: Decode,
-        cache: Any,
-        keywords: Keywords,
-        state: CacheState,
+        self, decoder: Any, decode: Decoder, step: Decode, inputs: Inputs, state: CacheState
     ) -> None:
+        cache, keywords = inputs.cache, inputs.kwargs
         self.watch, self.step = Watch(decoder), step.frozen()
         self.replays, self.is_checked = 0, False
         device, layers = step.after.mask.device, unpaged_layers(cache)

@@ -189,7 +189,7 @@ def _wrappers(module: nn.Module) -> Iterator[Any]:
     if (hook := vars(module).get("_hf_hook")) is not None:  # accelerate's wrapper calls it.
         yield from getattr(hook, "hooks", [hook])
     forward = vars(module).get("forward", type(module).forward)
-    while getattr(forward, "__func__", forward) is not type(module).forward:
+    while forward not in (type(module).forward, MethodType(type(module).forward, module)):
         yield forward
         if forward is None:  # The last one does not say what it calls, so it counts as unknown.
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import re
 from collections.abc import Callable
 from functools import partial
@@ -103,7 +104,9 @@ def probe(model: Any, setup: Setup, has_prefix_cache: bool) -> Layers:
             run(1, cache)
             setup.can_continue = can_continue(partial(run, 2), cache)
             step = partial(run, 1, position_ids=ids.new_full((1, 1), count + 1))
-            setup.allows_padding = has_prefix_cache and _ignores_columns(step, cache, context - 2)
+            # `generate` passes positions only to a model that names them.
+            if has_prefix_cache and "position_ids" in inspect.signature(model.forward).parameters:
+                setup.allows_padding = _ignores_columns(step, cache, context - 2)
     except Exception as error:
         raise ValueError(f"model cannot be patched: {error}") from error
     finally:

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, StaticLayer
 
 from sfi_cuda._local.cache import LocalCache
+from sfi_cuda.integrations.transformers.cache.unpaged import attributes_of
 from sfi_cuda.integrations.transformers.passes import Pass
 
 
@@ -27,9 +28,31 @@ class CacheState:
         """Whether `generate` has more of its prompt to feed, if only a single token."""
         self.stale_copies: list[tuple[ref[Tensor], int]] = []
         """Tensors that a stock cache would still be using, each with its version."""
+        self._unpaged: list[ref[Tensor]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CacheState, (self.kv,)
+
+    def note_unpaged(self, layers: list[Any]) -> None:
+        """Reordering replaces a layer's tensors, so one that still has these was left behind."""
+        held = attributes_of(layers).values()
+        self._unpaged = [ref(x) for x in held if isinstance(x, Tensor) and x.dim() > 1]
+
+    def follow_edits(self, paged: list[PagedLayer], unpaged: list[Any]) -> None:
+        """Makes in the pages the edits that the layers were given one by one."""
+        edits, held = paged[0].edits, set(map(id, attributes_of(unpaged).values()))
+        lengths = {int(x.get_seq_length()) for x in paged + unpaged if hasattr(x, "is_sliding")}
+        is_behind = any(x() is not None and id(x()) in held for x in self._unpaged)
+        is_behind &= any(isinstance(x, list) for x in edits)
+        if is_behind or len(lengths) > 1 or any(x.edits != edits for x in paged):
+            raise ValueError(
+                "the cache's layers were cropped or reordered differently, or only some of them "
+                "were: change them all alike, through the cache's own methods, or reset the cache"
+            )
+        for layer in paged:
+            layer.edits = ()
+        for edit in edits:
+            self.kv.crop(edit) if isinstance(edit, int) else self.kv.take_rows(torch.tensor(edit))
 
     def watch(self, tensors: Iterable[Tensor]) -> None:
         """The pages now hold a copy of these, so an edit to them would be lost."""
@@ -51,8 +74,19 @@ def find_state(cache: Any) -> CacheState | None:
     state = paged[0].state if paged else None
     if state is None or len(paged) != state.kv.layers.depth:
         return None
-    is_held = all(x.state is state and (x.unpaged is None or x.return_to_pages()) for x in paged)
-    return state if is_held else None
+    if any(x.state is not state for x in paged):
+        return None
+    if any(x.edits for x in paged):
+        state.follow_edits(paged, unpaged_layers(cache))
+    return state if all(x.unpaged is None or x.return_to_pages() for x in paged) else None
+
+
+def rows_of(method: str, argument: Any, batch: int) -> Tensor:
+    """The rows that one of the cache's three methods for rows keeps."""
+    rows = torch.arange(batch, device="cpu")
+    if method == "batch_repeat_interleave":
+        return rows.repeat_interleave(argument)
+    return rows[torch.as_tensor(argument).cpu()].flatten()
 
 
 def states_of(*caches: Any) -> set[CacheState]:
@@ -66,11 +100,16 @@ def unpaged_layers(cache: Any) -> list[Any]:
     return [layer for layer in cache.layers if type(layer) is not PagedLayer]
 
 
+def forwarding(method: str) -> Any:
+    """A method of one argument, which hands its name and that argument to `edit`."""
+    return lambda self, *args, **kwargs: self.edit(method, *args, *kwargs.values())
+
+
 class PagedLayer(CacheLayerMixin):
     """Lengths count padding, as transformers expects.
 
-    A layer that is edited alone, or used by a stock model, leaves the pages: it hands everything
-    to a stock layer with the same tokens. The next patched pass converts the cache again.
+    A layer that is assigned to, or used by a stock model, leaves the pages: it hands everything to
+    a stock layer with the same tokens. The next patched pass converts the cache again.
     """
 
     is_sliding = False
@@ -78,10 +117,11 @@ class PagedLayer(CacheLayerMixin):
     supports_early_init = False
     state: CacheState | None = None
     """None once the layer has left the pages."""
+    edits: tuple[int | list[int], ...] = ()
+    """Those that only its copy has so far: each is a width or a list of rows."""
 
     def __init__(self, state: CacheState, number: int) -> None:
         self.state, self.number = state, number
-        self.is_compileable = state.kv.capacity > 0
         self.max_cache_len = state.kv.capacity or -1
         self.unpaged: Any = None
         """That stock layer. Reading `keys` or `values` makes it too."""
@@ -95,6 +135,10 @@ class PagedLayer(CacheLayerMixin):
     def kv(self) -> LocalCache:
         assert self.state is not None
         return self.state.kv
+
+    @property
+    def is_compileable(self) -> bool:
+        return self.max_cache_len > 0
 
     @property
     def is_initialized(self) -> bool:
@@ -158,18 +202,20 @@ class PagedLayer(CacheLayerMixin):
     def reset(self) -> None:
         self.unpaged, self.state = self._empty_stock(), None
 
-    def crop(self, tokens: int) -> None:
-        if tokens:
-            self._leave_pages().crop(tokens)
+    def edit(self, method: str, argument: Any) -> None:
+        """Edits a copy of this one layer. The pages follow once all layers have the same edit."""
+        if method == "crop" and not argument:
+            return
+        batch = len(self.keys) if self.get_seq_length() else 0
+        getattr(self._unpage(), method)(argument)
+        if method == "crop":
+            self.edits += (int(self.get_seq_length()),)
+        elif batch:
+            self.edits += (rows_of(method, argument, batch).tolist(),)
 
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self._leave_pages().reorder_cache(beam_idx)
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self._leave_pages().batch_select_indices(indices)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self._leave_pages().batch_repeat_interleave(repeats)
+    crop, reorder_cache = forwarding("crop"), forwarding("reorder_cache")
+    batch_select_indices = forwarding("batch_select_indices")
+    batch_repeat_interleave = forwarding("batch_repeat_interleave")
 
     def __copy__(self) -> Any:
         """A stock layer with the same tokens, since two caches cannot share one `LocalCache`."""

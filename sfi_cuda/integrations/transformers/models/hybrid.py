@@ -5,12 +5,10 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-import torch
-from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import LinearAttentionLayer
 
-from sfi_cuda.integrations.transformers.cache.paged import CacheState, PagedLayer
+from sfi_cuda.integrations.transformers.cache.paged import CacheState, PagedLayer, rows_of
 
 DYNAMIC = cache_utils.LinearAttentionAndFullAttentionLayer
 STATIC = cache_utils.LinearAttentionAndStaticFullAttentionLayer
@@ -32,14 +30,6 @@ class PagedHybridLayer(PagedLayer, LinearAttentionLayer):
         self.__dict__.update(_linear_state(stock))
 
     @property
-    def is_compileable(self) -> bool:
-        return self.max_cache_len > 0
-
-    @is_compileable.setter
-    def is_compileable(self, _: bool) -> None:
-        """The linear layer's own is a property that cannot be set."""
-
-    @property
     def is_croppable(self) -> bool:  # type: ignore[override]
         own: Any = LinearAttentionLayer.is_croppable
         return bool(own.__get__(self) if isinstance(own, property) else own)
@@ -52,23 +42,12 @@ class PagedHybridLayer(PagedLayer, LinearAttentionLayer):
         LinearAttentionLayer.reset(self)
         super().reset()
 
-    def crop(self, tokens: int) -> None:
-        LinearAttentionLayer.crop(self, tokens)
-        super().crop(tokens)
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        LinearAttentionLayer.reorder_cache(self, beam_idx)
-        super().reorder_cache(beam_idx)
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self.reorder_cache(self._rows()[torch.as_tensor(indices).cpu()].flatten())
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self.reorder_cache(self._rows().repeat_interleave(repeats))
-
-    def _rows(self) -> Tensor:
-        states = (*self.conv_states.values(), *self.recurrent_states.values())
-        return torch.arange(next(len(x) for x in states if x is not None), device="cpu")
+    def edit(self, method: str, argument: Any) -> None:
+        if method == "crop":
+            LinearAttentionLayer.crop(self, argument)
+        elif self.get_seq_length():
+            LinearAttentionLayer.reorder_cache(self, rows_of(method, argument, len(self.keys)))
+        super().edit(method, argument)
 
     def __copy__(self) -> Any:
         stock = STATIC(max_cache_len=self.max_cache_len) if self.is_compileable else DYNAMIC()

@@ -17,17 +17,15 @@ from sfi_cuda._local.cache import LocalCache
 from sfi_cuda._local.transcript import Checkpoint
 from sfi_cuda.integrations.transformers.cache.paged import PagedLayer
 
-UnpagedTensors = dict[str, Tensor]
-
 
 def keeps_keys(layer: Any) -> bool:
     """Whether transformers holds this layer's keys itself."""
     return isinstance(layer, CacheLayerMixin) and not isinstance(layer, PagedLayer)
 
 
-def unpaged_tensors(layers: list[Any], width: int) -> UnpagedTensors:
+def unpaged_tensors(layers: list[Any], width: int) -> dict[str, Tensor]:
     """The state of a cache's layers that is not in the pages. It is not copied."""
-    tensors: UnpagedTensors = {}
+    tensors: dict[str, Tensor] = {}
     for n, layer in enumerate(layers):
         if keeps_keys(layer) and layer.keys is not None:
             tensors[f"{n}.keys"] = layer.keys[:, :, :width]
@@ -41,7 +39,7 @@ def unpaged_tensors(layers: list[Any], width: int) -> UnpagedTensors:
     return {name: x.detach() for name, x in tensors.items()}
 
 
-def checkpoint_of(tensors: UnpagedTensors, rows: slice = slice(None)) -> Checkpoint:
+def checkpoint_of(tensors: dict[str, Tensor], rows: slice = slice(None)) -> Checkpoint:
     copies = {name: x[rows].to("cpu", copy=True) for name, x in tensors.items()}
     return Checkpoint(copies, list(range(len(next(iter(copies.values()))))))
 
@@ -84,7 +82,7 @@ def nearest(checkpoints: dict[int, Checkpoint], wanted: int) -> tuple[int, Check
     return best
 
 
-def restore(model: Any, layers: list[Any], tensors: UnpagedTensors, width: int) -> None:
+def restore(model: Any, layers: list[Any], tensors: dict[str, Tensor], width: int) -> None:
     """Gives the layers this state, which must not be their own. Static ones keep their memory."""
     devices = devices_of(model)
     for n, layer in enumerate(layers):
@@ -118,7 +116,7 @@ def devices_of(model: Any) -> dict[str, torch.device]:
     }
 
 
-def _restore_window(layer: Any, own: UnpagedTensors, width: int) -> None:
+def _restore_window(layer: Any, own: dict[str, Tensor], width: int) -> None:
     if isinstance(layer, StaticLayer):
         StaticLayer.reset(layer)
         length = "cumulative_length_int"

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
+from math import prod
 from typing import Any, NamedTuple
 from uuid import uuid4
 from weakref import WeakKeyDictionary
@@ -26,7 +27,6 @@ _INCIDENTAL = {"transformers_version", "architectures", "dtype", "torch_dtype", 
 _INCIDENTAL |= {"bos_token_id", "eos_token_id", "pad_token_id", "return_dict", "initializer_range"}
 _INCIDENTAL |= {"output_attentions", "output_hidden_states", "id2label", "label2id", "auto_map"}
 _WRAPPERS = re.compile(r"\b(base_layer|_orig_mod)\.")  # PEFT's and torch.compile's
-_PLAIN = (bool, int, float, str)
 _SMALL = 1024  # numbers
 _PIECE = 1 << 24  # numbers that are widened at a time
 _SAMPLED = "the digest of the weights "  # in format 1, before a weight's name
@@ -80,7 +80,7 @@ def adapters_of(model: Any) -> Adapters:
         found.idle.update(f"{path}.{n}.{x}" for n in parts for x in parts[n] if x not in active)
         place = _WRAPPERS.sub("", path)
         for name in active:
-            own = {n: x[name] for n, x in tables.items() if type(x.get(name)) in _PLAIN}
+            own = {n: y for n, x in tables.items() if (y := _plain(x.get(name))) is not None}
             found.settings.update({f"{n} of {name} in {place}": x for n, x in own.items()})
             found.scales[name] = found.scales.get(name, 0) + float(own.get("scaling", 0))
         if merged := getattr(layer, "merged_adapters", None):
@@ -91,13 +91,14 @@ def adapters_of(model: Any) -> Adapters:
 
 
 def attributes_of(model: nn.Module) -> object:
-    """Equal to an earlier one while no class or plain attribute of a module has changed."""
+    """Equal to an earlier one while no class, hook or plain attribute of a module has changed."""
     device = next(model.parameters()).device.type
     seen: list[object] = []
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         seen.append(torch.get_autocast_dtype(device))
     for module in model.modules():
-        seen += [type(module).forward, *(x for x in vars(module).values() if type(x) in _PLAIN)]
+        values = (_plain(x) for x in vars(module).values() if not isinstance(x, Tensor))
+        seen += [type(module).forward, len(hooks_of(module)), *(x for x in values if x is not None)]
     return seen
 
 
@@ -156,6 +157,12 @@ def origin_of(model: Any, config: Config, may_recall: bool = False) -> str:
             digests = _mapped(digest_of, zip([x for x in parts if x.is_cpu] + on_gpu))
             _recalled[model] = signs, digests
     return xxh3_64(" ".join([settings, *digests]).encode()).hexdigest()
+
+
+def _plain(x: Any) -> Any:
+    """A string or a number, whatever type holds it. None for anything else."""
+    x = x.item() if isinstance(x, np.generic | Tensor) and prod(x.shape) == 1 else x
+    return x if isinstance(x, bool | int | float | str) else None
 
 
 def _sums(x: Tensor) -> Tensor:

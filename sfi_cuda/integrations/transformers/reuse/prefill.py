@@ -65,7 +65,8 @@ class PromptPrefill(Override):
             part["attention_mask"] = mask[:, :end]
             return self.stock(ids[:, :end], config, kwargs | part, **own)
 
-        if length != ids.shape[-1] or kwargs.get("inputs_embeds") is not None:
+        is_whole = length == ids.shape[-1] and kwargs.get("inputs_embeds") is None
+        if not (is_whole and (call.is_cache_given or self._prefixes)):
             return self._feed(call, cache, prompt.media, feed, [], takes=True)
         known = {self._keyword, "attention_mask", *_PER_TOKEN, *self._media.names_in(kwargs)}
         known -= {"position_ids"} if call.arguments.get("position_ids") is not None else set()
@@ -85,6 +86,7 @@ class PromptPrefill(Override):
         self._media.start_afresh()
         call.whole_prefill = self._why_whole(cache, {}, set())
         prompt = Prompt(ids, torch.ones_like(ids, dtype=torch.bool), "")
+        call.origin = origin_of(self.owner, self._setup.config)
         self._reuse(call, cache, prompt, ids.shape[1], feed)
 
     def finish(self, call: Generation, kv: LocalCache, layers: list[Any]) -> None:
@@ -96,8 +98,9 @@ class PromptPrefill(Override):
             origin = call.origin or origin_of(self.owner, self._setup.config, may_recall=True)
             kv.transcript = kv.transcript.filled_by(origin)
         is_alike = shortcuts.rotates_alike(self._decoder.config, call.prompt_width, kv.width)
-        if self._prefixes and call.prefix_key and is_alike:
-            self._prefixes.keep(call.prefix_key, kv, layers)
+        if self._prefixes and call.uses_prefixes and is_alike:
+            # If the model has changed during the call, its key differs, and nothing is kept.
+            self._prefixes.keep((call.origin, attributes_of(self.owner)), kv, layers)
 
     def _why_whole(self, cache: Any, arguments: dict[str, Any], known: set[str]) -> str | None:
         if not self._setup.can_continue:
@@ -124,7 +127,7 @@ class PromptPrefill(Override):
                 self._media.resume(kv)
 
         stops: list[int] = []
-        is_kept = call.is_cache_given or call.prefix_key or most == width
+        is_kept = call.is_cache_given or call.uses_prefixes or most == width
         if is_kept and not call.whole_prefill and self._needs_stops(cache, prompt):
             stops = [x for x in sorted({common, width - _TAIL}) if kept + _TAIL < x < width]
         try:
@@ -142,9 +145,9 @@ class PromptPrefill(Override):
         self, call: Generation, kv: LocalCache, cache: Any, prompt: Prompt, most: int
     ) -> int:
         width, length = kv.width, prompt.ids.shape[1]
-        call.origin = origin_of(self.owner, self._setup.config)
+        call.origin = call.origin or origin_of(self.owner, self._setup.config)
         # Without shortcuts, a cache is continued as stock transformers would, or not used at all.
-        is_continued = width <= most and shared_width(kv.ids, prompt.held_ids()) == width
+        is_continued = (shared := shared_width(kv.ids, prompt.held_ids())) == width <= most
         is_continued &= self._setup.can_continue or length <= width + 1
         if (
             kv.transcript.origin not in (None, call.origin)
@@ -153,7 +156,7 @@ class PromptPrefill(Override):
         ):
             most = 0
         common = rewind(self.owner, self._media, kv, cache.layers, prompt, most)
-        if length < width and most and not (common or prompt.media):
+        if length < width and not (shared or kv.width or prompt.media):
             warnings.warn(
                 f"the prompt has nothing in common with the {width} cached tokens, which are "
                 "dropped: to go on from a cache, pass the whole prompt",
@@ -167,7 +170,7 @@ class PromptPrefill(Override):
         """Makes a checkpoint at each stop and at the end. If it `takes` media, it feeds them."""
         for end in (*stops, None):
             output = feed(end, takes)
-            if (call.is_cache_returned or call.prefix_key) and (state := find_state(cache)):
+            if (call.is_cache_returned or call.uses_prefixes) and (state := find_state(cache)):
                 checkpoints.take_checkpoint(state.kv, cache.layers)
                 self._media.note(state.kv, media if takes else "")
         return output
@@ -177,9 +180,9 @@ class PromptPrefill(Override):
         is_default = edits.stock_class(cache) is DynamicCache and not cache.offloading
         if not is_default or (prompt.media and len(prompt.ids) > 1):
             return 0  # A digest covers the media of all rows, and so cannot identify one row's.
-        call.origin = origin_of(self.owner, self._setup.config)
-        call.prefix_key = call.origin, attributes_of(self.owner)
-        if (match := self._prefixes.find(call.prefix_key, prompt, most)) is None:
+        call.origin = call.origin or origin_of(self.owner, self._setup.config)
+        call.uses_prefixes, key = True, (call.origin, attributes_of(self.owner))
+        if (match := self._prefixes.find(key, prompt, most)) is None:
             return 0
         if match.kv.width:
             layers, numbers = convert.layers_of(cache, self._decoder.config)
