@@ -121,7 +121,7 @@ class PagedLayer(CacheLayerMixin):
     """Those that only its copy has so far: each is a width or a list of rows."""
 
     def __init__(self, state: CacheState, number: int) -> None:
-        self.state, self.number = state, number
+        self.state, self.number, self.edits = state, number, ()
         self.max_cache_len = state.kv.capacity or -1
         self.unpaged: Any = None
         """That stock layer. Reading `keys` or `values` makes it too."""
