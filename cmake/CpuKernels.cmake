@@ -21,4 +21,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   sfi_add_isa(avx2 8 ${avx2})
   sfi_add_isa(avx512 16 ${avx512})
   sfi_add_isa(avx512_bf16 16 ${avx512} -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64) # The portable kernels use plain NEON there.
+  sfi_add_isa(neon_bf16 4 -march=armv8.2-a+bf16)
 endif()

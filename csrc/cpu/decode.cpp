@@ -46,7 +46,8 @@ class Decode {
     chunk_heads_ =
         side_by_side ? std::clamp<int64_t>(kRunBytes / std::max<int64_t>(head_stride, 1), 1, heads_)
                      : 1;
-    scratch_floats_ = chunk_heads_ * shape_.quads * kQuad * shape_.padded_head_dim;
+    scratch_floats_ = apart(chunk_heads_ * shape_.quads *
+                            (kQuad * shape_.padded_head_dim + shape_.quad_bytes / sizeof(float)));
     // An odd number of cache lines keeps the queries' rows out of each other's cache sets.
     logits_stride_ = present(p_.scores) ? round_up(tokens + kSlack, 32) + 16 : 0;
     wave_ = wave_rows(context, batch_);

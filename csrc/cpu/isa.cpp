@@ -7,9 +7,17 @@
 
 #include "common/error.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
 namespace sfi::cpu {
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_bf16_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_bf16_kernels,
+    neon_bf16_kernels;
 
 namespace {
 
@@ -20,14 +28,18 @@ struct Available {
   Available() {
 #if defined(__x86_64__)
     // These also check that the operating system saves the wide registers.
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                      __builtin_cpu_supports("f16c");
+    unsigned other, features = 0;  // Older clang cannot ask for F16C by name.
+    __get_cpuid(1, &other, &other, &features, &other);
+    const bool avx2 =
+        __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && features & bit_F16C;
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512vl");
     if (avx512 && __builtin_cpu_supports("avx512bf16")) list[count++] = &avx512_bf16_kernels;
     if (avx512) list[count++] = &avx512_kernels;
     if (avx2) list[count++] = &avx2_kernels;
+#elif defined(__aarch64__) && defined(__linux__)
+    if (getauxval(AT_HWCAP2) & HWCAP2_BF16) list[count++] = &neon_bf16_kernels;
 #endif
     list[count++] = &portable_kernels;
   }

@@ -180,7 +180,7 @@ struct Elementwise {
 // Arrays in the Selector's steps start at the first position of J and have `n` entries.
 struct Kernels {
   const char* name;
-  // `scratch` holds heads * quads * kQuad * padded_head_dim floats.
+  // For each head and quad, `scratch` holds kQuad * padded_head_dim floats, and quad_bytes.
   void (*attend)(const DecodeShape&, const Chunk&, float* scratch);
   void (*merge)(const DecodeShape&, const Merge&);
   // Step 1. Overwrites the logits.

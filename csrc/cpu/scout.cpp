@@ -28,7 +28,7 @@ class Scout {
         // Before the scan, its scratch holds the anchors' keys of an fp8 cache.
         scan_floats_(std::max<int64_t>(2 * round_up(queries_, kQuad), is_fp8(p_.cache) * kAnchors) *
                      round_up(dim_, 64)),
-        own_floats_(scan_floats_ + round_up(queries_ * (dim_ + 1) + kQuad, 16) + stride_),
+        own_floats_(apart(scan_floats_ + queries_ * (dim_ + 1) + kQuad + stride_)),
         unfinished_(arena.take<std::atomic<int64_t>>(lists_)),
         scores_(arena.take<float>((pieces_ == 1 ? threads_ : lists_) * stride_)),
         scratch_(arena.take<float>(threads_ * own_floats_)) {}

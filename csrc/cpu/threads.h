@@ -13,11 +13,15 @@ inline int32_t thread_count(const sfi_context& context) {
   return context.parallel_for ? std::max(context.threads, 1) : 1;
 }
 
+// The distance between the scratch floats of two threads. A processor fetches ahead of a walk, and
+// would take lines from a neighbour that writes them, so a memory page lies between.
+inline int64_t apart(int64_t floats) { return (floats + 15) / 16 * 16 + 1024; }
+
 // Aligned floats for each of some threads. Only the ops outside the C API allocate.
 class Scratch {
  public:
   explicit Scratch(int64_t floats, int64_t threads = 1)
-      : each_(floats / 16 + 1), lines_(new Line[each_ * threads]) {}
+      : each_(apart(floats) / 16), lines_(new Line[each_ * threads]) {}
   float* of(int64_t thread = 0) const { return lines_[thread * each_].floats; }
 
  private:

@@ -56,7 +56,7 @@ def test_decode_steps_use_the_kernel(kernel, budget, tied):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_prompts_logits_are_as_close_to_fp32_as_stocks(kernel, dtype, monkeypatch):
-    monkeypatch.setitem(linear._TORCH_IS_FASTER, dtype, False)
+    monkeypatch.setattr(linear, "_torch_is_faster", lambda _: False)
     model, ids = build().to(dtype), torch.tensor([prompt(300)])
     with torch.no_grad():
         exact, stock = copy.deepcopy(model).float()(ids).logits, model(ids).logits

@@ -1,7 +1,10 @@
 """Dense attention over a chunk of a prompt."""
 
+from unittest import mock
+
 import pytest
 import torch
+from backends import Cpu
 from tiny import build, generate, patch, prompt
 from tolerances import assert_as_accurate, assert_logits
 from torch._subclasses import FakeTensorMode
@@ -11,6 +14,7 @@ from transformers import CompileConfig, StaticCache
 
 from sfi_cuda._core import dense, layer
 from sfi_cuda._core.layer import AttentionOptions
+from sfi_cuda._native import kernels
 
 DEVICES = ["cpu", *([pytest.param("cuda", marks=pytest.mark.gpu)] * torch.cuda.is_available())]
 
@@ -133,6 +137,19 @@ def test_an_empty_static_cache_gives_its_memory_up_before_ours_is_taken():
     model.model.layers[0].register_forward_pre_hook(lambda *_: held.extend(x.keys for x in stock))
     generate(model, [prompt(20)], 1, cache)
     assert held == [None, None]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_the_portable_kernels_leave_a_prompt_to_torch(dtype):
+    patch(model := build().to(dtype), budget=None)
+    with (
+        Cpu("portable").active(),
+        mock.patch.object(kernels, "_prefill_attention") as attention,
+        mock.patch.object(kernels, "_linear", wraps=kernels._linear) as linear,
+    ):
+        generate(model, [prompt(70)], 2)
+    assert not attention.called
+    assert {call.args[0].shape[1] for call in linear.call_args_list} == {1}
 
 
 @torch.no_grad()

@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from sfi_cuda._core.layer import AttentionOptions, CachedTokens
-from sfi_cuda._native import extension, kernels
+from sfi_cuda._native import device as _device
+from sfi_cuda._native import kernels
 
 # Where no fused kernel serves, logits are made for this many queries and keys at a time.
 TILE_QUERIES, TILE_KEYS = 512, 2048
@@ -74,10 +75,10 @@ def causal_attention(
 
 
 def _suits_the_cpu_kernel(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> bool:
-    """With AMX, torch's flash kernel has matrix instructions for bf16, which ours does not use."""
+    """torch has no fused kernel for a softcap."""
     sinks = () if options.sink_logits is None else (options.sink_logits,)
     is_differentiated = _is_tracked(q, k, v, *sinks) or forward_ad._current_level >= 0
-    torch_is_faster = q.dtype is torch.bfloat16 and extension.HAS_AMX and not options.softcap
+    torch_is_faster = _device.torch_multiplies_faster(q.dtype) and not options.softcap
     return q.is_cpu and not (is_differentiated or torch_is_faster)
 
 

@@ -61,6 +61,9 @@ class Tally:
         self.runs.clear()
         self.sums.zero_()
 
+    def bytes_read(self) -> int:
+        return int(self.sums[3])
+
     def stats(self) -> Stats:
         *rows, bytes_read, dense_bytes = self.sums.tolist()
         slow, fast, dense = (count // self.layers for count in rows)  # each layer counts its rows

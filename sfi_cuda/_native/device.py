@@ -64,3 +64,11 @@ def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"the CPU's {extension.get_isa()} kernels"
+
+
+def torch_multiplies_faster(dtype: torch.dtype) -> bool:
+    """Whether large products on the CPU are torch's. Ours are tuned only for x86's vectors, and use
+    neither AMX nor Arm's matrix instructions."""
+    return not extension.get_isa().startswith("avx") or (
+        dtype is torch.bfloat16 and extension.HAS_AMX
+    )

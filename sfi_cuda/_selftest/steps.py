@@ -43,7 +43,11 @@ def layer_steps(w: Workload, config: Config) -> dict[str, Call]:
         run = partial(step, *token, layer, w.table, w.lens, plan, settings)
         counters.zero_()
         run()
-        calls[f"layer_step:{kind}"] = Call(run, int(counters[_BYTES_READ]))
+        flops = w.attention_flops(sum(w.lengths))
+        if plan is fast:
+            in_view = config.sink + (config.budget or 0) + config.recent
+            flops = w.attention_flops(batch * in_view) + w.scan_flops() * bool(config.scouted)
+        calls[f"layer_step:{kind}"] = Call(run, int(counters[_BYTES_READ]), flops)
     return calls
 
 

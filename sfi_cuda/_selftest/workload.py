@@ -18,6 +18,10 @@ from sfi_cuda.config import Config
 
 _PERIOD = 4_194_301  # a prime, so that repeated numbers never make repeated tokens
 
+# In flops: an exponential or a logarithm, and the table look-up and addition that serve four
+# channels of a token in the scan, on lanes of one byte.
+_FUNCTION, _LOOK_UP = 24, 1
+
 
 class Heads(NamedTuple):
     q: int
@@ -32,7 +36,7 @@ class Call(NamedTuple):
     bytes: int
     """The bytes that the op must read."""
     flops: int = 0
-    """The operations of its matrix products."""
+    """The operations of its matrix products, or as many as its other arithmetic is worth."""
 
 
 def noise(shape: tuple[int, ...], dtype: torch.dtype, random: torch.Generator) -> Tensor:
@@ -107,6 +111,13 @@ class Workload:
         new.packed = ops.Packed(move(k), None if v is None else move(v), move(lens))
         return new
 
+    def attention_flops(self, tokens: int) -> int:
+        heads = self.heads
+        return tokens * heads.q * (2 * (heads.dim + (heads.v_dim or heads.dim)) + _FUNCTION)
+
+    def scan_flops(self) -> int:
+        return sum(self.lengths) * self.heads.q * self.heads.dim // 4 * _LOOK_UP
+
     def calls(self, impl: ModuleType) -> dict[str, Call]:
         """Each op of `impl`, which is `ops` or `reference`."""
         c, q, kv, heads, start = self.config, self.q, self.cache, self.heads, self.start
@@ -117,8 +128,7 @@ class Workload:
         fresh = ops.Sketch(torch.zeros_like(self.records), self.groups)
 
         def attention(run: Callable[[], Any], tokens: int) -> Call:
-            channels = heads.dim + (heads.v_dim or heads.dim)
-            return Call(run, tokens * token, 2 * tokens * heads.q * channels)
+            return Call(run, tokens * token, self.attention_flops(tokens))
 
         def mixed() -> tuple[Tensor, ...]:
             lists = (self.indices, start, self.slow, scores)
@@ -162,7 +172,9 @@ class Workload:
             ),
             "mixed_decode": attention(mixed, self.lengths[0] + (len(q) - 1) * fast),
             "select_tokens": Call(
-                lambda: impl.select_tokens(self.scores, self.norms, *rows, c), 2 * scores.nbytes
+                lambda: impl.select_tokens(self.scores, self.norms, *rows, c),
+                2 * scores.nbytes,
+                5 * _FUNCTION * scores.numel(),
             ),
             "topk_blocks": Call(
                 lambda: impl.topk_blocks(self.scores, self.lens, c.budget), scores.nbytes
@@ -170,10 +182,11 @@ class Workload:
             "pack_tokens": Call(
                 lambda: impl.pack_tokens(*kv, self.indices, **packed), len(q) * c.selected * token
             ),
-            "sketch_tokens": Call(build, total * key),
+            "sketch_tokens": Call(build, total * key, 16 * total * heads.kv * heads.dim),
             "scout_tokens": Call(
                 lambda: impl.scout_tokens(q, self.k, *rows, sketch, start, c.selected),
                 self.records.nbytes,
+                self.scan_flops(),
             ),
             "append_tokens": Call(append, 2 * self.new.nbytes),
             "layer_step": attention(step, self.lengths[0] + (len(q) - 1) * fast),

@@ -139,9 +139,9 @@ SFI_INLINE void tile_correct(const DecodeShape& shape, const Chunk& chunk, const
 
 template <class Format, int Queries>
 [[gnu::noinline]] void attend_quad(const DecodeShape& shape, const Chunk& chunk, const Tile& tile,
-                                   int head, int quad, const void* q, const TileRows (&rows)[2],
-                                   const char* scales, Prefetcher& next_keys,
-                                   Prefetcher& next_values) {
+                                   int head, int quad, const void* q, QuadState* state,
+                                   const TileRows (&rows)[2], const char* scales,
+                                   Prefetcher& next_keys, Prefetcher& next_values) {
   Vec logits[kTileVecs];
   const int vecs = (tile.count + kQuad - 1) / kQuad * (kQuad / kTokensPerVec);
   tile_logits<Format, Queries>(static_cast<const typename Dot<Format>::Operand*>(q), rows[0],
@@ -170,8 +170,6 @@ template <class Format, int Queries>
     }
   }
 
-  auto* state = reinterpret_cast<QuadState*>(chunk.states + head * chunk.states_head_stride +
-                                             quad * shape.quad_bytes);
   // In memory, or the compiler would hold its four broadcasts in registers and spill the sums.
   float shrink[kLanes];
   store(shrink, tile_softmax(logits, vecs, *state));
@@ -230,6 +228,12 @@ void attend_as(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
     return reinterpret_cast<Operand*>(scratch + number * kQuad * shape.padded_head_dim);
   };
 
+  // The sums stay in this thread's scratch until the end: another thread has the next chunk's.
+  char* const sums = reinterpret_cast<char*>(quad_queries(chunk.heads, 0));
+  const auto quad_state = [&](int head, int quad) {
+    return reinterpret_cast<QuadState*>(sums + (head * shape.quads + quad) * shape.quad_bytes);
+  };
+
   // Decode the queries and reset the sums.
   for (int head = 0; head < chunk.heads; ++head) {
     for (int r = 0; r < queries; ++r) {
@@ -237,10 +241,9 @@ void attend_as(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
                         (head * shape.group + r / shape.q_len) * chunk.q_head_stride;
       decode_query<Format>(shape, row, quad_queries(head, r / kQuad) + r % kQuad);
     }
-    char* states = chunk.states + head * chunk.states_head_stride;
-    __builtin_memset(states, 0, shape.quads * shape.quad_bytes);
+    __builtin_memset(quad_state(head, 0), 0, shape.quads * shape.quad_bytes);
     for (int quad = 0; quad < shape.quads; ++quad) {
-      store(reinterpret_cast<QuadState*>(states + quad * shape.quad_bytes)->max, splat(kLowest));
+      store(quad_state(head, quad)->max, splat(kLowest));
     }
   }
 
@@ -251,48 +254,56 @@ void attend_as(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
   const int64_t key_bytes = (chunk.heads - 1) * chunk.k.head_stride + shape.head_dim * kItem;
   const int64_t value_bytes = (chunk.heads - 1) * chunk.v.head_stride + shape.v_dim * kItem;
   [[maybe_unused]] WidenedTile widened[2];
-  // Three bands are under way: one being read, one being prefetched, one being located.
-  Tile bands[3][kBand];
+  // Three tiles are under way: one being read, one being prefetched, one being located.
+  Tile tiles[3];
   const int count = (chunk.tokens.end - chunk.tokens.begin + kTile - 1) / kTile;
   const auto locate = [&](int i) {
-    // The last band is filled up with repeats of the last tile, for the prefetchers alone.
-    if (i / kBand * kBand >= count) return;
-    Tile& tile = bands[i / kBand % 3][i % kBand];
-    const int32_t begin = chunk.tokens.begin + min(i, count - 1) * kTile;
-    tile.fill(chunk, begin);
-    if constexpr (kIsScaled<Format>) tile.fill_scales(chunk, begin);
+    if (i >= count) return;
+    const int32_t begin = chunk.tokens.begin + i * kTile;
+    tiles[i % 3].fill(chunk, begin);
+    if constexpr (kIsScaled<Format>) tiles[i % 3].fill_scales(chunk, begin);
   };
-  for (int i = 0; i < 2 * kBand; ++i) locate(i);
-  Prefetcher keys(bands[0]->k, key_bytes), values(bands[0]->v, value_bytes);
-  for (int64_t n = 0; n < kBand * kTile * key_bytes; n += 2 * kLine)
+  locate(0), locate(1);
+  Prefetcher keys(tiles[0].k, key_bytes), values(tiles[0].v, value_bytes);
+  for (int64_t n = 0; n < kTile * key_bytes; n += 2 * kLine)
     keys.advance<2 * kLine>(), values.advance<2 * kLine>();
-  for (int first = 0; first < count; first += kBand) {
-    const Tile* next = bands[min(first + kBand, count - 1) / kBand % 3];
-    // The loops ask for a line where they have read half of one, or a line that was half of one.
-    const int passes =
-        shape.quads * (kIsWidened<Format> || (kIsScaled<Format> && kLanes == 8) ? 2 : 1);
-    Prefetcher next_keys(next->k, key_bytes, passes * (chunk.is_mla ? 2 : 1));
-    Prefetcher own(next->v, value_bytes, passes), &next_values = chunk.is_mla ? next_keys : own;
+  // The loops ask for a line where they have read half of one, or a line that was half of one.
+  const int passes =
+      shape.quads * (kIsWidened<Format> || (kIsScaled<Format> && kLanes == 8) ? 2 : 1);
+  const bool may_alternate = chunk.heads == 1 && !chunk.is_mla && key_bytes == value_bytes;
 
-    for (int i = first; i < min(first + kBand, count); ++i) {
-      locate(i + 2 * kBand);
-      const Tile& tile = bands[i / kBand % 3][i % kBand];
-      for (int head = 0; head < chunk.heads; ++head) {
-        TileRows rows[2] = {{tile.k, head * chunk.k.head_stride},
-                            {tile.v, head * chunk.v.head_stride}};
-        float gathered[2 * kTile];
-        const char* scales = kIsScaled<Format> ? tile.scale_pairs(chunk, head, gathered) : nullptr;
-        if constexpr (kIsWidened<Format>) {
-          rows[0] = widened[0].of(rows[0], shape.head_dim);
-          rows[1] = chunk.is_mla ? rows[0] : widened[1].of(rows[1], shape.v_dim);
-        }
-        for (int quad = 0; quad < shape.quads; ++quad) {
-          kBySize[min(queries - quad * kQuad, kQuad) - 1](shape, chunk, tile, head, quad,
-                                                          quad_queries(head, quad), rows, scales,
-                                                          next_keys, next_values);
-        }
+  for (int i = 0; i < count; ++i) {
+    locate(i + 2);
+    const Tile &tile = tiles[i % 3], &next = tiles[min(i + 1, count - 1) % 3];
+    // Memory delivers more from two streams than from one, so runs of K and V are fetched in turn.
+    // Scattered rows come faster one tile after the other.
+    const char* in_turn[2 * kTile];
+    const bool alternates = may_alternate && next.is_run;
+    for (int t = 0; alternates && t < kTile; ++t)
+      in_turn[2 * t] = next.k[t], in_turn[2 * t + 1] = next.v[t];
+    Prefetcher next_keys(alternates ? in_turn : next.k, key_bytes, passes * (chunk.is_mla ? 2 : 1));
+    Prefetcher own(alternates ? in_turn + kTile : next.v, value_bytes, passes);
+    Prefetcher& next_values = chunk.is_mla ? next_keys : own;
+
+    for (int head = 0; head < chunk.heads; ++head) {
+      TileRows rows[2] = {{tile.k, head * chunk.k.head_stride},
+                          {tile.v, head * chunk.v.head_stride}};
+      float gathered[2 * kTile];
+      const char* scales = kIsScaled<Format> ? tile.scale_pairs(chunk, head, gathered) : nullptr;
+      if constexpr (kIsWidened<Format>) {
+        rows[0] = widened[0].of(rows[0], shape.head_dim);
+        rows[1] = chunk.is_mla ? rows[0] : widened[1].of(rows[1], shape.v_dim);
+      }
+      for (int quad = 0; quad < shape.quads; ++quad) {
+        kBySize[min(queries - quad * kQuad, kQuad) - 1](
+            shape, chunk, tile, head, quad, quad_queries(head, quad), quad_state(head, quad), rows,
+            scales, next_keys, next_values);
       }
     }
+  }
+  for (int head = 0; head < chunk.heads; ++head) {
+    __builtin_memcpy(chunk.states + head * chunk.states_head_stride, quad_state(head, 0),
+                     shape.quads * shape.quad_bytes);
   }
 }
 

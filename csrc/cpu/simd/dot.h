@@ -20,7 +20,7 @@ struct Dot {
   SFI_INLINE static Vec add(Vec sum, Vec q, Vec k) { return q * k + sum; }
 };
 
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 template <>
 struct Dot<BFloat16> {
   struct Operand {
@@ -31,7 +31,12 @@ struct Dot<BFloat16> {
     return {{load_bits<IsHalf::value>(row + 2 * channel)}};
   }
   SFI_INLINE static Vec add(Vec sum, Bits q, Bits k) {
+#if defined(__AVX512BF16__)
     return _mm512_dpbf16_ps(sum, (__m512bh)q, (__m512bh)k);
+#else
+    return (Vec)vbfdotq_f32((float32x4_t)sum, vreinterpretq_bf16_u32((uint32x4_t)q),
+                            vreinterpretq_bf16_u32((uint32x4_t)k));
+#endif
   }
 };
 

@@ -50,6 +50,8 @@ struct BFloat16 {
     return (Vec)((Bits)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from)) << 16);
 #elif defined(__AVX2__)
     return (Vec)((Bits)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16);
+#elif defined(__ARM_NEON)
+    return (Vec)vshll_n_u16(load<uint16x4_t>(from), 16);
 #else
     return (Vec)(__builtin_convertvector(load<Halves>(from), Bits) << 16);
 #endif
@@ -80,6 +82,8 @@ struct Float16 {
     return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
 #elif defined(__F16C__)
     return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(__ARM_NEON)
+    return (Vec)vcvt_f32_f16(load<float16x4_t>(from));
 #else
     const Bits h = __builtin_convertvector(load<Halves>(from), Bits), rest = h & 0x7fff;
     const Bits normal = (rest << 13) + (112u << 23);
@@ -108,6 +112,8 @@ struct Float16 {
     return (Halves)_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(__F16C__)
     return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__ARM_NEON)
+    return (Halves)vcvt_f16_f32((float32x4_t)x);
 #else
     Halves halves;
     for (int lane = 0; lane < kLanes; ++lane) halves[lane] = round(x[lane]);
@@ -116,19 +122,25 @@ struct Float16 {
   }
 };
 
+// One vector of signed bytes.
+SFI_INLINE Ints sign_extended(const char* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
+#elif defined(__ARM_NEON)
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from)))));
+#else
+  using Signed = int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Signed>(from), Ints);
+#endif
+}
+
 // Quantized weights.
 struct Int8 {
   using Scalar = int8_t;
   SFI_INLINE static Vec widen(const char* from) {
-#if defined(__AVX512F__)
-    const Ints wide = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
-#elif defined(__AVX2__)
-    const Ints wide = (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
-#else
-    using Bytes = int8_t __attribute__((vector_size(kLanes)));
-    const Ints wide = __builtin_convertvector(load<Bytes>(from), Ints);
-#endif
-    return __builtin_convertvector(wide, Vec);
+    return __builtin_convertvector(sign_extended(from), Vec);
   }
   template <bool Half>
   SFI_INLINE static Step read(const char* from) {
@@ -143,14 +155,7 @@ struct Float8 {
   static constexpr uint32_t kFields = 0x87f00000;  // of a sign-extended code, 20 bits up
 
   SFI_INLINE static Vec widen(const char* from) {
-#if defined(__AVX512F__)
-    const auto codes = (Bits)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
-#elif defined(__AVX2__)
-    const auto codes = (Bits)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
-#else
-    const auto codes = (Bits) __builtin_convertvector(load<Codes>(from), Ints);
-#endif
-    return (Vec)(codes << 20 & kFields) * kFp8Shortfall;
+    return (Vec)((Bits)sign_extended(from) << 20 & kFields) * kFp8Shortfall;
   }
   // A step's codes, each sign-extended to 16 bits.
   template <bool Half>
@@ -160,6 +165,8 @@ struct Float8 {
         ~0u, Half ? _mm256_zextsi128_si256(load<__m128i>(from)) : load<__m256i>(from));
 #elif defined(__AVX2__)
     return (Bits)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#elif defined(__ARM_NEON)
+    return (Bits)vmovl_s8(load<int8x8_t>(from));
 #else
     using Bytes = int8_t __attribute__((vector_size(kStep)));
     using Shorts = int16_t __attribute__((vector_size(2 * kStep)));

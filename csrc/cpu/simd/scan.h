@@ -13,7 +13,7 @@ namespace {
 using Bytes = uint8_t __attribute__((vector_size(sizeof(Vec))));
 using Shorts = uint16_t __attribute__((vector_size(sizeof(Vec))));
 
-// Channels are taken in blocks of four vectors, transposed: lane i holds the i-th nibble's.
+// Channels are taken in blocks of four vectors, transposed so that each lane has one nibble's.
 constexpr int kBlock = 4 * kLanes, kMostBlocks = (SFI_MAX_MLA_DIM + kBlock - 1) / kBlock;
 constexpr float kTableRange = 61;  // with four roundings, 63
 
@@ -24,12 +24,12 @@ SFI_INLINE Bytes look_up(const char* table, Bytes nibbles) {
 #elif defined(__AVX2__)
   const __m256i all = _mm256_broadcastsi128_si256(load<__m128i>(table));
   return (Bytes)_mm256_shuffle_epi8(all, (__m256i)nibbles);
-#elif defined(__clang__)
+#elif defined(__ARM_NEON)
+  return (Bytes)vqtbl1q_u8(load<uint8x16_t>(table), (uint8x16_t)nibbles);
+#else  // x86 without AVX2 has no shuffle of bytes to rely on.
   Bytes picked;
   for (int i = 0; i < 16; ++i) picked[i] = table[nibbles[i]];
   return picked;
-#else
-  return __builtin_shuffle(load<Bytes>(table), nibbles);
 #endif
 }
 
@@ -51,6 +51,10 @@ SFI_INLINE void interleave(const Vec* in, Vec* out) {
   out[0] = low(l0, l1), out[1] = high(l0, l1), out[2] = low(h0, h1), out[3] = high(h0, h1);
 }
 
+// Lane 4 j + i gets the j-th nibble of vector i, so no shuffle crosses 128 bits. It is its own
+// inverse, which leaves the tables in the order of their nibbles.
+SFI_INLINE void by_nibble(const Vec* in, Vec* out) { interleave<4>(in, out); }
+
 SFI_INLINE Vec to_floats(Bits x) { return __builtin_convertvector((Ints)x, Vec); }
 
 struct Statistics {
@@ -60,13 +64,15 @@ struct Statistics {
     for (int block = 0; block < blocks; ++block) {
       Vec words[4], by_bit[4];
       SFI_UNROLL
-      for (int i = 0; i < 4; ++i) words[i] = load(record + (4 * block + i) * sizeof(Vec));
-      transpose_quads(words, by_bit);
-      const auto exists = (Bits)(iota() * 4 + block * kBlock < head_dim);
+      for (int i = 0; i < 4; ++i) {
+        const int channel = block * kBlock + i * kLanes;
+        words[i] = channel < head_dim ? load(record + 4 * channel) : Vec{};
+      }
+      by_nibble(words, by_bit);
       SFI_UNROLL
       for (int i = 0; i < 4; ++i) {
-        mean[block][i] = (Vec)((Bits)by_bit[i] & exists & 0xffff0000u);
-        deviation[block][i] = (Vec)(((Bits)by_bit[i] & exists) << 16);
+        mean[block][i] = (Vec)((Bits)by_bit[i] & 0xffff0000u);
+        deviation[block][i] = (Vec)((Bits)by_bit[i] << 16);
       }
     }
   }
@@ -137,12 +143,13 @@ template <int Queries>
 struct Tables {
   static constexpr int kSpans = kLanes / 4, kFineBlocks = kFine / 4 / kSpans;
 
-  Vec entries[Queries][kMostBlocks][4];  // nibble 4 j + i of a block: the j-th 16 bytes of vector i
+  Vec entries[Queries][kMostBlocks][4];  // 16 bytes for each nibble
   Vec fine[kFineBlocks][kQuad];          // nibble j of a block: the j-th 16 bytes of its query's
   float mean_logit[kLanes], base[kLanes], unit[kLanes], shift[kLanes];  // by query
 
-  SFI_INLINE void build(const Quad& q, const Statistics& group, const char* record, int head_dim,
-                        bool is_fine) {
+  // The next record lies `ahead` bytes on. Its statistics are prefetched meanwhile.
+  SFI_INLINE void build(const Quad& q, const Statistics& group, const char* record, int64_t ahead,
+                        int head_dim, bool is_fine) {
     const int blocks = (head_dim + kBlock - 1) / kBlock;
     Vec dots[kQuad] = {}, reaches[kQuad] = {}, halves[kQuad] = {};
     for (int block = 0; block < blocks; ++block) {
@@ -162,7 +169,11 @@ struct Tables {
     const Vec to_steps = kTableRange / widest;
     float steps[kLanes];
     store(steps, to_steps);
+    prefetch(record + ahead + 4 * head_dim);
     for (int block = 0; block < blocks; ++block) {
+      SFI_UNROLL
+      for (int line = 0; line < 4 * kBlock; line += kLine)
+        prefetch(record + ahead + 4 * kBlock * block + line);
       SFI_UNROLL
       for (int r = 0; r < Queries; ++r)
         halves[r] += to_floats(tabulate(entries[r][block], splat(steps[r])));
@@ -199,14 +210,18 @@ struct Tables {
 };
 
 // Raises `best`, the scores of a vector of tokens as [token % 4, token / 4], to these queries'.
-// The next record lies `ahead` bytes on, and is prefetched at the pace at which this one is read.
+// It prefetches the `next` record in the order of its addresses, as fast as it reads this one.
 template <int Queries>
-SFI_INLINE void scan_tokens(const Tables<Queries>& t, const char* signs, int64_t ahead,
+SFI_INLINE void scan_tokens(const Tables<Queries>& t, const char* signs, const char*& next,
                             int head_dim, bool is_fine, Vec* best) {
   // The sums of even bytes overflow into the odd ones, which are summed apart and taken out again.
   Shorts both[Queries] = {}, odd[Queries] = {};
+  const auto prefetch_next = [&](int bytes) __attribute__((always_inline)) {
+    for (int line = 0; line < bytes; line += kLine) prefetch(next + line);
+    next += bytes;
+  };
   const auto add_sixteen_channels = [&](auto table) __attribute__((always_inline)) {
-    prefetch(signs + ahead), prefetch(signs + ahead + kGroup);
+    prefetch_next(2 * sizeof(Vec));
     const Bytes a = load<Bytes>(signs), b = load<Bytes>(signs + kGroup);
     const Bytes nibbles[4] = {a & 15, (Bytes)((Shorts)a >> 4) & 15, b & 15,
                               (Bytes)((Shorts)b >> 4) & 15};
@@ -220,10 +235,8 @@ SFI_INLINE void scan_tokens(const Tables<Queries>& t, const char* signs, int64_t
     signs += 2 * kGroup;
   };
   for (uint32_t c = 0; c < uint32_t(head_dim); c += 16) {
-    const uint32_t offset = c / kBlock * 4 * sizeof(Vec) + c % kBlock;
-    add_sixteen_channels([&](int r, int i) {
-      return reinterpret_cast<const char*>(t.entries[r]) + offset + i * sizeof(Vec);
-    });
+    add_sixteen_channels(
+        [&](int r, int i) { return reinterpret_cast<const char*>(t.entries[r]) + 4 * c + 16 * i; });
   }
   static_assert(kFine == 16);
   if (is_fine) {
@@ -231,7 +244,7 @@ SFI_INLINE void scan_tokens(const Tables<Queries>& t, const char* signs, int64_t
       return reinterpret_cast<const char*>(&t.fine[i / t.kSpans][r]) + i % t.kSpans * 16;
     });
   }
-  prefetch(signs + ahead);
+  prefetch_next(sizeof(Vec));
   const Bits gains = load<Bits>(signs);
   const Vec gain[4] = {to_floats(gains & 255), to_floats(gains >> 8 & 255),
                        to_floats(gains >> 16 & 255), to_floats(gains >> 24)};
@@ -252,11 +265,12 @@ template <int Queries>
   const int head_dim = s.head_dim;
   const bool is_fine = s.is_fine;
   Tables<Queries> tables;
-  tables.build(q, group, record, head_dim, is_fine);
+  tables.build(q, group, record, ahead, head_dim, is_fine);
   if (mean_logits) __builtin_memcpy(mean_logits, tables.mean_logit, kQuad * sizeof(float));
   const char* signs = record + 4 * (head_dim + is_fine * kFine);
+  const char* next = signs + ahead;
   for (int t = 0; t < kGroup; t += sizeof(Vec)) {
-    scan_tokens(tables, signs + t, ahead, head_dim, is_fine, best + t / kLanes);
+    scan_tokens(tables, signs + t, next, head_dim, is_fine, best + t / kLanes);
   }
 }
 
@@ -270,7 +284,7 @@ void scan(const Scan& s, float* scratch) {
       Vec channels[4];
       for (int i = 0; i < 4; ++i)
         channels[i] = load_within(query, block * kBlock + i * kLanes, s.head_dim, 0);
-      transpose_quads(channels, q + (r * blocks + block) * 4);
+      by_nibble(channels, q + (r * blocks + block) * 4);
     }
     float* to = by_channel + r / kQuad * kQuad * s.head_dim + r % kQuad;
     for (int c = 0; s.is_fine && c < s.head_dim; ++c) to[c * kQuad] = query[c];
@@ -282,7 +296,6 @@ void scan(const Scan& s, float* scratch) {
   for (int32_t g = s.begin; g < s.end; ++g) {
     const char* record = s.records + s.table[g] * s.record_stride;
     const char* next = s.records + s.table[min(g + 1, s.end - 1)] * s.record_stride;
-    for (int line = 0; line < 4 * (s.head_dim + kFine); line += kLine) prefetch(next + line);
     group.read(record, s.head_dim, blocks);
     Vec best[kGroup / kLanes];
     for (Vec& scores : best) scores = splat(-kInf);

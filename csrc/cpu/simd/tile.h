@@ -7,8 +7,7 @@
 namespace sfi::cpu {
 namespace {
 
-constexpr int kTile = 16;                    // tokens
-constexpr int kBand = kLanes == 16 ? 4 : 1;  // tiles
+constexpr int kTile = 16;  // tokens
 
 // Walks a list of tokens, dividing by the page size only when it leaves a page.
 class Cursor {
@@ -44,6 +43,7 @@ struct Tile {
   const char* v[kTile];
   int32_t position[kTile];
   int32_t count;
+  bool is_run;  // whether its tokens follow each other in one page
   // For fp8. In a run, the tokens' pairs of scales lie side by side, and only the first is named.
   bool scales_are_a_run;
   const char* scales[kTile];
@@ -51,8 +51,7 @@ struct Tile {
   void fill_scales(const Chunk& chunk, int32_t begin) {
     Cursor cursor(chunk.tokens);
     cursor.seek(begin);
-    scales_are_a_run = !chunk.tokens.indices && count == kTile && cursor.left() >= kTile &&
-                       !chunk.is_mla && chunk.scales.token_stride == 8;
+    scales_are_a_run = is_run && !chunk.is_mla && chunk.scales.token_stride == 8;
     prefetch(scales[0] = cursor.address(chunk.scales));
     if (scales_are_a_run) return prefetch(scales[0] + kLine);
     for (int t = 1; t < kTile; ++t) {
@@ -77,7 +76,8 @@ struct Tile {
     Cursor cursor(chunk.tokens);
     const int n = count = min(kTile, chunk.tokens.end - begin);
     cursor.seek(begin);
-    if (!chunk.tokens.indices && n == kTile && cursor.left() >= kTile) {
+    is_run = !chunk.tokens.indices && n == kTile && cursor.left() >= kTile;
+    if (is_run) {
       const char *first_key = cursor.address(keys), *first_value = cursor.address(values);
       for (int t = 0; t < kTile; ++t) {
         position[t] = begin + t;
@@ -97,9 +97,8 @@ struct Tile {
   }
 };
 
-// Prefetches the K or V of a band of tiles, a row from each in turn. Intel's processors fetch ahead
-// within each memory page, so they deliver more from several at once. Each row goes in the order
-// of its addresses: in that of the loops, a column at a time, memory delivers a third less.
+// Prefetches kTile rows, each in the order of its addresses: in that of the loops, a column at a
+// time, memory delivers a third less.
 class Prefetcher {
  public:
   // The loops read each byte `passes` times.
@@ -112,7 +111,7 @@ class Prefetcher {
     SFI_UNROLL
     for (int i = 0; i < Bytes; i += kLine) {
       if (line_ >= end_) {
-        line_ = rows_[row_ % kBand * (sizeof(Tile) / sizeof *rows_) + row_ / kBand % kTile];
+        line_ = rows_[row_ % kTile];
         end_ = line_ + row_bytes_, ++row_;
       }
       prefetch(line_);

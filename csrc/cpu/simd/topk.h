@@ -51,6 +51,22 @@ SFI_INLINE int32_t collect(int32_t first, int32_t* places, Test test) {
   return count;
 }
 
+// As `collect`, where few places hold, and `places` has room for a whole run. It writes four
+// without asking how many there are, since that branch would be mispredicted in every run.
+template <class Test>
+SFI_INLINE int32_t collect_few(int32_t first, int32_t* places, Test test) {
+  uint64_t bits = 0;
+  SFI_UNROLL
+  for (int j = 0; j < kRun; j += kLanes) bits |= uint64_t{lane_bits(test(first + j))} << j;
+  const int32_t count = __builtin_popcountll(bits);
+  do {
+    SFI_UNROLL
+    for (int j = 0; j < 4; ++j, bits &= bits - 1)
+      *places++ = first + __builtin_ctzll(bits | 1ull << 63);
+  } while (bits);
+  return count;
+}
+
 // For 0 < k <= n. `keys` may be the scores' own memory.
 void bisect(const float* scores, int32_t n, int32_t k, int32_t* places, int32_t* keys) {
   static_assert(kRun <= kSlack);
@@ -110,7 +126,8 @@ bool topk_of_few(const float* scores, int32_t n, int32_t k, int32_t* places, int
   const int32_t room = n / 2 - kSlack - kRun;
   int32_t *origins = scratch + n / 2, count = 0, i = 0;
   const auto reaches = [&](int32_t j) { return load(scores + j) >= floor; };
-  for (; i + kRun <= n && count <= room; i += kRun) count += collect(i, origins + count, reaches);
+  for (; i + kRun <= n && count <= room; i += kRun)
+    count += collect_few(i, origins + count, reaches);
   if (count > room) return false;
   for (; i < n; ++i) origins[count] = i, count += scores[i] >= floor;
   if (count < k) return false;

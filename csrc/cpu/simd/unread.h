@@ -27,32 +27,44 @@ void centre(float* rows, int32_t count, int32_t dim, float* mean, float* deviati
   }
 }
 
-// Adds to out[r] the sum over i < depth of left[r, i] * right[i], for one vector of columns.
-template <int Rows>
+// Adds to out[r] the sum over i < depth of left[r, i] * right[i], for some vectors of columns.
+template <int Rows, int Vecs>
 SFI_INLINE void multiply(const float* left, int64_t row_step, int64_t depth_step,
-                         const float* right, int64_t stride, int depth, Vec (&out)[Rows]) {
+                         const float* right, int64_t stride, int depth, Vec (&out)[Rows][Vecs]) {
   for (int i = 0; i < depth; ++i, left += depth_step, right += stride) {
-    const Vec x = held(load(right));
+    Vec x[Vecs];
     SFI_UNROLL
-    for (int r = 0; r < Rows; ++r) out[r] += x * left[r * row_step];
+    for (int j = 0; j < Vecs; ++j) x[j] = held(load(right + j * kLanes));
+    SFI_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Vec factor = splat(left[r * row_step]);
+      SFI_UNROLL
+      for (int j = 0; j < Vecs; ++j) out[r][j] += x[j] * factor;
+    }
   }
 }
 
+// Channels come in multiples of 16. One broadcast serves that many.
+constexpr int kColumns = 16, kColumnVecs = kColumns / kLanes;
+
 void covariance(const float* keys, const float* values, int32_t count, int32_t dim, int32_t v_dim,
                 float* out, int64_t out_stride) {
-  constexpr int kSamples = 32, kRows = 8;  // A run of samples stays in the first-level cache.
+  constexpr int kSamples = 32,
+                kRows = 8 / kColumnVecs;  // A run of samples stays in the first-level cache.
   const float inverse = count ? 1.f / count : 0;
   for (int row = 0; row < dim; ++row) __builtin_memset(out + row * out_stride, 0, 4 * v_dim);
   for (int first = 0; first < count;
        first += kSamples, keys += kSamples * dim, values += kSamples * v_dim) {
-    for (int column = 0; column < v_dim; column += kLanes) {
+    for (int column = 0; column < v_dim; column += kColumns) {
       for (int row = 0; row < dim; row += kRows) {
-        Vec sums[kRows] = {};
+        Vec sums[kRows][kColumnVecs] = {};
         multiply(keys + row, 1, dim, values + column, v_dim, min(count - first, kSamples), sums);
         SFI_UNROLL
         for (int r = 0; r < kRows; ++r) {
           float* to = out + (row + r) * out_stride + column;
-          store(to, load(to) + sums[r] * inverse);
+          SFI_UNROLL
+          for (int j = 0; j < kColumnVecs; ++j, to += kLanes)
+            store(to, load(to) + sums[r][j] * inverse);
         }
       }
     }
@@ -84,15 +96,16 @@ SFI_INLINE Vec unread_logits(const Estimate& e) {
 void estimate(const Estimate& e) {
   const Vec logits = unread_logits(e);
   for (int r = 0; r < e.queries; ++r) e.logits[r] = logits[r] + e.boost;
-  for (int c = 0; c < e.v_dim; c += kLanes) {
-    Vec shifts[kQuad] = {};
-    if (e.slope) {
-      multiply(e.q, e.head_dim, 1, e.slope + c, e.slope_stride, e.head_dim, shifts);
-      const Vec bound = load(e.value_deviation + c);
-      for (Vec& shift : shifts) shift = min(bound, max(-bound, shift * e.slope_share));
+  for (int first = 0; first < e.v_dim; first += kColumns) {
+    Vec shifts[kQuad][kColumnVecs] = {};
+    if (e.slope) multiply(e.q, e.head_dim, 1, e.slope + first, e.slope_stride, e.head_dim, shifts);
+    for (int j = 0, c = first; j < kColumnVecs; ++j, c += kLanes) {
+      const Vec bound = e.slope ? load(e.value_deviation + c) : Vec{};
+      for (int r = 0; r < e.queries; ++r) {
+        const Vec shift = min(bound, max(-bound, shifts[r][j] * e.slope_share));
+        store(e.values + r * e.v_dim + c, load(e.value_mean + c) + shift);
+      }
     }
-    for (int r = 0; r < e.queries; ++r)
-      store(e.values + r * e.v_dim + c, load(e.value_mean + c) + shifts[r]);
   }
 }
 

@@ -6,6 +6,8 @@
 
 #if defined(__SSE2__)
 #include <immintrin.h>
+#elif defined(__ARM_NEON)
+#include <arm_neon.h>
 #endif
 
 #define SFI_INLINE [[gnu::always_inline]] inline
@@ -44,6 +46,8 @@ template <class V>
 SFI_INLINE V held(V v) {
 #if defined(__AVX2__)
   asm volatile("" : "+v"(v));
+#elif defined(__ARM_NEON)
+  asm("" : "+w"(v));
 #endif
   return v;
 }
@@ -74,6 +78,8 @@ SFI_INLINE uint32_t lane_bits(Ints flags) {
   return _mm512_movepi32_mask((__m512i)flags);
 #elif defined(__AVX2__)
   return _mm256_movemask_ps((__m256)flags);
+#elif defined(__ARM_NEON)
+  return vaddvq_u32((uint32x4_t)(flags & Ints{1, 2, 4, 8}));
 #else
   uint32_t bits = 0;
   for (int lane = 0; lane < kLanes; ++lane) bits |= flags[lane] & 1 << lane;

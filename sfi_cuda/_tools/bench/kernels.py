@@ -21,6 +21,7 @@ COLUMNS = {
     "kept": ("Kept", "{:.1%}"),
     "us": ("µs", "{:.0f}"),
     "gb_s": ("GB/s", "{:.1f}"),
+    "limit": ("Limit", "{}"),
     "of_limit": ("Of limit", "{:.0%}"),
     "over_dense": ("Over dense", "{:.2f}x"),
     "over_peers": ("Over peers", "{:.2f}x"),
@@ -35,7 +36,7 @@ def measure(
     machine: Machine,
     rounds: int,
 ) -> Iterator[Row]:
-    """An op's limit is the time of its bytes, or for MLA of its products if they take longer.
+    """An op's limit is the time of its bytes or of its arithmetic, whichever is longer.
 
     The steps follow `config`, and their peers are those of dense attention.
     """
@@ -55,13 +56,12 @@ def measure(
         if "dense_decode" not in names:
             dense = peers_of("dense_decode", workload)
             runs |= {("dense_decode", None, peer): run for peer, run in dense.items()}
-    limits = machine.streams()
-    if workload.heads.v_dim:
-        limits |= machine.products(workload.q.dtype)
+    limits = machine.streams() | machine.products(workload.q.dtype)
     times = machine.interleave(runs | limits, rounds)
     bandwidth, rate = machine.limits({name: times[name] for name in limits})
     for (name, share), call in calls.items():
         seconds = times[name, share]
+        least = {"memory": call.bytes / bandwidth, "arithmetic": call.flops / rate}
         rival = ("dense_decode" if name in STEPS else name, share)
         peers = {key[2]: times[key] for key in runs if len(key) == 3 and key[:2] == rival}
         yield {
@@ -70,7 +70,8 @@ def measure(
             "us": seconds * 1e6,
             "gb_s": call.bytes / seconds / 1e9,
             "limit_gb_s": bandwidth / 1e9,
-            "of_limit": max(call.bytes / bandwidth, call.flops / rate) / seconds,
+            "limit": max(least, key=least.__getitem__),
+            "of_limit": max(least.values()) / seconds,
             "over_dense": times["dense_decode", None] / seconds,
             "over_peers": {peer: theirs / seconds for peer, theirs in peers.items()},
         }

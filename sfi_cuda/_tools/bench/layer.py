@@ -26,6 +26,7 @@ COLUMNS = {
     "over_dense": ("Over dense", "{:.2f}x"),
     "fewer_bytes": ("Fewer bytes", "{:.2f}x"),
     "of_bytes": ("Of that", "{:.0%}"),
+    "over_streaming": ("Time over streaming its bytes", "{:.2f}x"),
 }
 
 
@@ -74,6 +75,7 @@ def measure(
         attend = partial(ops.dense_decode, qkv[0].transpose(1, 2), *cache, scales=layer.scales)
         dense += wall_time(attend, device)
     stats, steps = c.tally.stats(), steps - WARM_UP
+    bandwidth, _ = machine.limits(machine.interleave(machine.streams(), rounds=5))
     return {
         "context": context,
         "us": ours / steps * 1e6,
@@ -81,4 +83,5 @@ def measure(
         "over_dense": dense / ours,
         "fewer_bytes": 1 / stats.kv_read_fraction,
         "of_bytes": dense / ours * stats.kv_read_fraction,
+        "over_streaming": ours * bandwidth / c.tally.bytes_read(),
     }

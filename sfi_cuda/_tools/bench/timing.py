@@ -10,6 +10,8 @@ from typing import TypeVar
 
 import torch
 
+from sfi_cuda._native import kernels
+
 # Untimed decode steps: half of the usual run of fast ones. Timing from a fresh selection would
 # count too few slow steps.
 WARM_UP = 20
@@ -76,10 +78,14 @@ class Machine:
         }
 
     def products(self, dtype: torch.dtype) -> Runs:
-        """Matrix products in `dtype` and in fp32, which some processors do faster."""
-        shape = (self._square, self._square)
-        squares = (torch.randn(shape, device=self.device).to(x) for x in {dtype, torch.float32})
-        return {f"matmul {x.dtype}": partial(torch.mm, x, x.T) for x in squares}
+        """Matrix products in `dtype` and in fp32, which some processors do faster.
+
+        On the CPU our own kernel takes `dtype`, since torch's is slow on many processors.
+        """
+        square = torch.randn(self._square, self._square, device=self.device)
+        own, multiply = square.to(dtype), kernels._linear if square.is_cpu else None
+        narrow = partial(multiply, own, own, None, None) if multiply else partial(own.mm, own.T)
+        return {"matmul in fp32": partial(square.mm, square.T), "matmul": narrow}
 
     def limits(self, seconds: Mapping[str, float]) -> tuple[float, float]:
         """Bytes and flops a second, from the times of `streams` and, if they ran, `products`."""

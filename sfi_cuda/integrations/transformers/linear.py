@@ -15,12 +15,7 @@ from sfi_cuda._native import extension, kernels
 from sfi_cuda.integrations.transformers.shortcuts import has_users_mode
 
 _LINEAR = torch._C._nn.linear  # A user's replacement of F.linear either calls this, or is obeyed.
-# For many rows. torch's fp32 product comes from MKL, which leaves AVX-512 unused on AMD.
-_TORCH_IS_FASTER = {
-    torch.float32: not extension.IS_AMD_AVX512,
-    torch.bfloat16: extension.HAS_AMX,
-    torch.float16: False,
-}
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class LinearMode(TorchFunctionMode):
@@ -50,10 +45,16 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         return _LINEAR(x, weight, bias)
     fits = numbers.dim() == 2 and numbers.shape[1] == x.shape[-1] and numbers.is_contiguous()
     fits = fits and (bias is None or bias.shape == numbers.shape[:1])
-    if scale is None:
-        is_streamed = x.numel() <= extension.STREAMED_ROWS * x.shape[-1]
-        fits = fits and numbers.dtype is x.dtype and (is_streamed or not _TORCH_IS_FASTER[x.dtype])
+    fits = fits and (scale is not None or numbers.dtype is x.dtype)
+    if x.numel() > extension.STREAMED_ROWS * x.shape[-1] and _torch_is_faster(numbers.dtype):
+        fits = False
     return kernels._linear(x, numbers, bias, scale) if fits else _LINEAR(x, weight, bias)
+
+
+def _torch_is_faster(dtype: torch.dtype) -> bool:
+    """For many rows. torch's fp32 product comes from MKL, which leaves AVX-512 unused on AMD."""
+    is_mkl_faster = dtype is torch.float32 and not extension.IS_AMD_AVX512
+    return is_mkl_faster or _device.torch_multiplies_faster(dtype)
 
 
 def _is_plain_call(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -61,7 +62,7 @@ def _is_plain_call(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
         type(x) is Tensor
         and x.is_cpu
-        and x.dtype in _TORCH_IS_FASTER
+        and x.dtype in _DTYPES
         and x.dim() > 0
         and x.numel() > 0
         and (
