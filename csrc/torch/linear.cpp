@@ -29,7 +29,7 @@ const char* data_of(const Tensor& tensor, ScalarType type, int64_t count, const 
 
 Tensor linear(Tensor x, Tensor weight, std::optional<Tensor> bias, std::optional<Tensor> scale) {
   require(x.is_cpu() && x.dim() > 0 && x.numel() > 0, "x must be on the CPU, and not empty");
-  std::vector<int64_t> shape = x.sizes().vec(), strides(shape.size(), 1);
+  std::vector<int64_t> shape = x.sizes().vec();
   require(weight.dim() == 2 && weight.size(1) == shape.back(),
           "weight must be [out_features, in_features], with the in_features of x");
   require(x.numel() / shape.back() <= INT32_MAX, "x has too many rows");
@@ -53,6 +53,7 @@ Tensor linear(Tensor x, Tensor weight, std::optional<Tensor> bias, std::optional
   }
 
   shape.back() = p.out_features;
+  std::vector<int64_t> strides(shape.size(), 1);
   for (size_t i = shape.size() - 1; i > 0; --i) strides[i - 1] = strides[i] * shape[i];
   Tensor out = empty_like(x, shape.size(), shape.data(), strides.data());
   p.out = static_cast<char*>(out.data_ptr());
