@@ -69,4 +69,25 @@ class Backend {
 #undef SFI_ON_DEVICE
 };
 
+// For the ops that only the CPU has.
+class CpuBackend : public Backend {
+ public:
+  explicit CpuBackend(const sfi_context* given) : Backend(given) {
+    if (context.backend != SFI_CPU) fail(SFI_UNSUPPORTED, "this op runs on the CPU only");
+  }
+
+  template <class Op>
+  void check(const Op& op) const {
+    cpu::check(op);
+  }
+  template <class Op>
+  size_t workspace_bytes(const Op& op) const {
+    return cpu::workspace_bytes(context, op);
+  }
+  template <class Op>
+  void run(const Op& op) const {
+    cpu::run(context, op);
+  }
+};
+
 }  // namespace sfi

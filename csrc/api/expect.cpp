@@ -82,6 +82,12 @@ void expect_floating(const char* name, int32_t dtype) {
           ", but must be float32, float16 or bfloat16");
 }
 
+void expect_logits(float scale, float softcap) {
+  require(std::isfinite(scale), "scale is ", scale, ", but must be finite");
+  require(softcap == 0 || (std::isnormal(softcap) && softcap > 0), "softcap is ", softcap,
+          ", but must be positive and finite");
+}
+
 void Paging::expect_values(const char* name, const sfi_tensor& v, int32_t own_dtype, Shape shape,
                            int flags) {
   if (!mla) return expect(name, v, own_dtype, shape, flags);
@@ -151,9 +157,7 @@ void Paging::expect_queries(const sfi_tensor& q, float scale, float softcap,
   expect_count("q's q_len", q_len.size, 1, SFI_MAX_QUERIES);
   require(q_heads.size > 0 && q_heads.size % kv_heads.size == 0, "q has ", q_heads.size,
           " heads, which is no multiple of k_cache's ", kv_heads.size);
-  require(std::isfinite(scale), "scale is ", scale, ", but must be finite");
-  require(softcap == 0 || (std::isnormal(softcap) && softcap > 0), "softcap is ", softcap,
-          ", but must be positive and finite");
+  expect_logits(scale, softcap);
   expect("sink_logits", sink_logits, SFI_FLOAT32, {&q_heads}, kOptional);
 }
 

@@ -22,6 +22,7 @@ void expect_range(const char* name, double value, double low, double high);
 void expect_count(const char* name, int64_t value, int64_t low, int64_t high = SFI_MAX_TOKENS);
 void expect_channels(const char* what, int64_t count, int64_t most);
 void expect_floating(const char* name, int32_t dtype);
+void expect_logits(float scale, float softcap);
 
 // The Selector's settings, which sfi_select_params and sfi_config name alike.
 template <class Settings>

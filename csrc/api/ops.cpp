@@ -94,6 +94,53 @@ void validate(const sfi_append_params& p) {
   d.expect_key_norms(p.key_norms, kOutput | kOptional);
 }
 
+void validate(const sfi_key_norms_params& p) {
+  Paging d;
+  require(!is_fp8(p.cache), "k_cache is fp8, whose norms only sfi_append can write");
+  d.expect_cache(p.cache, {}, kInput, false);
+  d.expect_key_norms(p.key_norms, kOutput);
+  expect_count("last", p.last, 1);
+}
+
+// Unlike a decode step's, these pages may have any number of channels.
+void validate_earlier_tokens(const sfi_prefill_params& p, Paging& d) {
+  const sfi_cache& cache = p.cache;
+  const int32_t dtype = present(p.scales) ? SFI_FLOAT8_E4M3 : p.q.dtype;
+  Dim k_dim{"channels"}, v_dim{"channels"}, scales{"scales_per_token", present(cache.v) ? 2 : 1};
+  expect("k_cache", cache.k, dtype, {&d.pages, &d.page_size, &d.kv_heads, &k_dim});
+  expect("v_cache", values_of(cache.k, cache.v), dtype,
+         {&d.pages, &d.page_size, &d.kv_heads, &v_dim});
+  require(k_dim.size >= d.head_dim.size && v_dim.size >= d.v_head_dim.size,
+          "k_cache and v_cache must have at least the channels of k and v");
+  expect("scales", p.scales, SFI_FLOAT32, {&d.pages, &d.page_size, &d.kv_heads, &scales},
+         kOptional);
+  d.expect_table(cache.block_table, cache.seq_lens);
+}
+
+void validate(const sfi_prefill_params& p) {
+  Paging d;
+  Dim n{"n"}, m{"m"};
+  require(present(p.q), "q is missing");
+  expect_floating("q", p.q.dtype);
+  expect("q", p.q, p.q.dtype, {&d.batch, &n, &d.q_heads, &d.head_dim});
+  expect("k", p.k, p.q.dtype, {&d.batch, &m, &d.kv_heads, &d.head_dim});
+  expect("v", p.v, p.q.dtype, {&d.batch, &m, &d.kv_heads, &d.v_head_dim});
+  require(d.kv_heads.size > 0 && d.q_heads.size % d.kv_heads.size == 0, "k has ", d.kv_heads.size,
+          " heads, which must divide the ", d.q_heads.size, " of q");
+  expect_count("q's head_dim", d.head_dim.size, 1, 1 << 16);
+  expect_count("v's head_dim", d.v_head_dim.size, 1, 1 << 16);
+  expect_count("q's n * q_heads", n.size * d.q_heads.size, 0);
+  expect_count("k's m", m.size, 0);
+  expect("out", p.out, p.q.dtype, {&d.batch, &n, &d.q_heads, &d.v_head_dim}, kOutput);
+  expect("seen", p.seen, SFI_INT32, {&n});
+  expect("sink_logits", p.sink_logits, SFI_FLOAT32, {&d.q_heads}, kOptional);
+  expect_logits(p.scale, p.softcap);
+  const sfi_cache& cache = p.cache;
+  if (present(cache.k) || present(cache.v) || present(cache.block_table) ||
+      present(cache.seq_lens) || present(p.scales))
+    validate_earlier_tokens(p, d);
+}
+
 void validate(const sfi_sketch_params& p) {
   Paging d;
   d.expect_cache(p.cache, p.scales, kInput, false);
@@ -125,18 +172,18 @@ Args<Params> validated(const Params* given) {
   return args;
 }
 
-template <class Params>
+template <class Device = Backend, class Params>
 sfi_status query(const sfi_context* context, const Params* params, size_t* bytes) {
   return guarded([&] {
     require(bytes != nullptr, "bytes is NULL");
-    *bytes = Backend(context).workspace_bytes(validated(params));
+    *bytes = Device(context).workspace_bytes(validated(params));
   });
 }
 
-template <class Params>
+template <class Device = Backend, class Params>
 sfi_status run(const sfi_context* context, const Params* params) {
   return guarded([&] {
-    const Backend backend(context);
+    const Device backend(context);
     const Args<Params> args = validated(params);
     backend.require_workspace(backend.workspace_bytes(args));
     backend.check(args);
@@ -159,7 +206,16 @@ sfi_status sfi_topk_workspace(const sfi_context* c, const sfi_topk_params* p, si
 sfi_status sfi_scout_workspace(const sfi_context* c, const sfi_scout_params* p, size_t* bytes) {
   return sfi::query(c, p, bytes);
 }
+sfi_status sfi_prefill_workspace(const sfi_context* c, const sfi_prefill_params* p, size_t* bytes) {
+  return sfi::query<sfi::CpuBackend>(c, p, bytes);
+}
 
+sfi_status sfi_prefill(const sfi_context* c, const sfi_prefill_params* p) {
+  return sfi::run<sfi::CpuBackend>(c, p);
+}
+sfi_status sfi_key_norms(const sfi_context* c, const sfi_key_norms_params* p) {
+  return sfi::run<sfi::CpuBackend>(c, p);
+}
 sfi_status sfi_schedule(const sfi_context* c, const sfi_schedule_params* p) {
   return sfi::run(c, p);
 }

@@ -91,7 +91,10 @@ struct StepOps {
 SFI_DECLARE_BACKEND(cpu)
 SFI_DECLARE_BACKEND(cuda)
 
-namespace cpu {  // On CUDA these two have no launch of their own.
+namespace cpu {
+SFI_DECLARE_OP(sfi_prefill_params)
+SFI_DECLARE_OP(sfi_key_norms_params)
+// On CUDA these two have no launch of their own.
 SFI_DECLARE_OP(FitParams)
 SFI_DECLARE_OP(EstimateParams)
 }  // namespace cpu

@@ -1,4 +1,4 @@
-// Copies into and out of the paged cache: append and pack.
+// Copies into and out of the paged cache, and the norms of its keys.
 #include <cstring>
 
 #include "common/backend.h"
@@ -10,6 +10,8 @@
 namespace sfi::cpu {
 
 namespace {
+
+constexpr int64_t kPiece = 256;  // the tokens that a thread takes at a time
 
 int64_t new_tokens(const sfi_append_params& p, int64_t b) {
   return present(p.counts) ? *at<int32_t>(p.counts, b)
@@ -67,7 +69,6 @@ void check(const sfi_append_params& p) {
 size_t workspace_bytes(const sfi_context&, const Args<sfi_append_params>&) { return 0; }
 
 void run(const sfi_context& context, const Args<sfi_append_params>& p) {
-  constexpr int64_t kPiece = 256;  // tokens
   const Kernels& simd = kernels();
   const sfi_cache& cache = p.cache;
   const int64_t batch = p.k.shape[0], n = p.k.shape[1], heads = p.k.shape[2];
@@ -96,6 +97,39 @@ void run(const sfi_context& context, const Args<sfi_append_params>& p) {
                }
              }
            });
+}
+
+void check(const sfi_key_norms_params& p) {
+  const sfi_cache& cache = p.cache;
+  for (int64_t b = 0; b < cache.seq_lens.shape[0]; ++b) {
+    const int32_t length = checked_seq_len(cache.k, cache.block_table, cache.seq_lens, b);
+    check_pages(cache.k, cache.block_table, b, std::max(length - p.last, 0), length);
+  }
+}
+
+size_t workspace_bytes(const sfi_context&, const Args<sfi_key_norms_params>&) { return 0; }
+
+// Rows may share pages, so only one row's tokens are dealt out to the threads at a time.
+void run(const sfi_context& context, const Args<sfi_key_norms_params>& p) {
+  const Kernels& simd = kernels();
+  const sfi_cache& cache = p.cache;
+  const int64_t page_size = cache.k.shape[1], heads = cache.k.shape[2];
+  const auto dim = static_cast<int32_t>(cache.k.shape[3]);
+  for (int64_t b = 0; b < cache.seq_lens.shape[0]; ++b) {
+    const int64_t length = *at<int32_t>(cache.seq_lens, b), n = std::min<int64_t>(length, p.last);
+    const auto piece = [&](int64_t i, int32_t) {
+      const int64_t first = length - n + i * kPiece;
+      for (int64_t t = first; t < std::min(first + kPiece, length); ++t) {
+        const int64_t page = *at<int32_t>(cache.block_table, b, t / page_size),
+                      slot = t % page_size;
+        for (int64_t h = 0; h < heads; ++h) {
+          *at<float>(p.key_norms, page, slot, h) =
+              simd.norm(cache.k.dtype, at(cache.k, page, slot, h), dim);
+        }
+      }
+    };
+    for_each(context, ceil_div(n, kPiece), n * heads * row_bytes(cache.k), piece);
+  }
 }
 
 }  // namespace sfi::cpu

@@ -1,22 +1,19 @@
 // The private op behind a prompt's attention on the CPU.
-#include "cpu/prefill.h"
-
-#include "common/error.h"
 #include "torch/call.h"
 
 namespace sfi::binding {
 namespace {
 
-void declare(Arguments& a, cpu::Prefill& p) {
+void declare(Arguments& a, sfi_prefill_params& p) {
   a.input("q", p.q);
   a.input("k", p.k);
   a.input("v", p.v);
   a.input("seen", p.seen);
-  a.optional_input("k_cache", p.k_cache);
-  a.optional_input("v_cache", p.v_cache);
+  a.optional_input("k_cache", p.cache.k);
+  a.optional_input("v_cache", p.cache.v);
   a.optional_input("scales", p.scales);
-  a.optional_input("block_table", p.block_table);
-  a.integer("cached", p.cached);
+  a.optional_input("block_table", p.cache.block_table);
+  a.optional_input("seq_lens", p.cache.seq_lens);
   a.real("scale", p.scale);
   a.real("softcap", p.softcap);
   a.optional_input("sink_logits", p.sink_logits);
@@ -25,22 +22,19 @@ void declare(Arguments& a, cpu::Prefill& p) {
 
 void kernel(StableIValue* stack, uint64_t count, uint64_t) {
   Arguments arguments(stack, count);
-  cpu::Prefill p{};
+  auto p = sized<sfi_prefill_params>();
   declare(arguments, p);
   arguments.finish();
-  if (arguments.device().backend != SFI_CPU) throw std::invalid_argument("q must be on the CPU");
-  try {
-    cpu::prefill(torch_threads(), p);
-  } catch (const Error& error) {
-    throw std::invalid_argument(error.what());
-  }
+  Context context(arguments);
+  context.reserve(sfi_prefill_workspace, p, arguments.given(0));
+  check(context.run(sfi_prefill, p));
 }
 
 }  // namespace
 
 SFI_LIBRARY_FRAGMENT(SFI_OPS_NAMESPACE, m) {
   Arguments described;
-  cpu::Prefill unused{};
+  sfi_prefill_params unused{};
   declare(described, unused);
   define(m, "_prefill_attention", described, "()", kernel);
 }

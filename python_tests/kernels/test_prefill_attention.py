@@ -42,7 +42,7 @@ def paged(tokens, table):
 def arguments(dtype, heads, dims, real, cached, feature="plain"):
     """The kernel's arguments, and the keys and values that they stand for."""
     (q_heads, kv_heads), seen = heads, torch.tensor(real).cumsum(0).int()
-    q = torch.randn(2, len(real), q_heads, dims[0]).to(dtype).transpose(1, 2)
+    q = torch.randn(2, len(real), q_heads, dims[0]).to(dtype)
     k, v = (torch.randn(2, kv_heads, cached + int(seen[-1]), dim).to(dtype) for dim in dims)
     is_mla = "mla" in feature
     v = k[..., : dims[1]] if is_mla else v
@@ -58,14 +58,14 @@ def arguments(dtype, heads, dims, real, cached, feature="plain"):
     caches = [paged(x, table) for x in old] + [None] * is_mla
     return {
         "q": q,
-        "k": k[:, :, cached:],
-        "v": v[:, :, cached:],
+        "k": k[:, :, cached:].transpose(1, 2),
+        "v": v[:, :, cached:].transpose(1, 2),
         "seen": seen,
         "k_cache": caches[0],
         "v_cache": caches[1],
         "scales": scales,
         "block_table": table,
-        "cached": cached,
+        "seq_lens": torch.tensor([cached] * 2, dtype=torch.int32),
         "scale": 2 * dims[0] ** -0.5,
         "softcap": 3.0 * (feature == "softcap"),
         "sink_logits": torch.randn(q_heads) + 2 if feature == "sinks" else None,
@@ -76,9 +76,10 @@ def arguments(dtype, heads, dims, real, cached, feature="plain"):
 def check(*case):
     a, (k, v) = arguments(*case)
     kernels._prefill_attention(**a)
-    rest = (a["seen"] + a["cached"], a["scale"], a["softcap"], a["sink_logits"])
-    exact = attention(a["q"].double(), k.double(), v.double(), *rest)
-    assert_as_accurate(a["out"], exact, attention(a["q"], k, v, *rest))
+    q, out = (a[name].transpose(1, 2) for name in ("q", "out"))
+    rest = (a["seen"] + a["seq_lens"][0], a["scale"], a["softcap"], a["sink_logits"])
+    exact = attention(q.double(), k.double(), v.double(), *rest)
+    assert_as_accurate(out, exact, attention(q, k, v, *rest))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -109,7 +110,7 @@ def test_odd_sizes_and_padding(dtype, heads, dims, real, cached):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_threads_change_nothing_and_a_nan_stays_in_its_query(dtype):
     a, _ = arguments(dtype, (4, 1), (32, 32), [1] * 200, 70)
-    a["q"][1, 2, 150, 5] = torch.nan
+    a["q"][1, 150, 2, 5] = torch.nan
     results, threads = [], torch.get_num_threads()
     try:
         for count in (1, 5):
@@ -119,7 +120,17 @@ def test_threads_change_nothing_and_a_nan_stays_in_its_query(dtype):
     finally:
         torch.set_num_threads(threads)
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
-    assert results[0].isnan().any(3).nonzero().tolist() == [[1, 2, 150]]
+    assert results[0].isnan().any(3).nonzero().tolist() == [[1, 150, 2]]
+
+
+def test_each_row_has_its_own_cached_tokens():
+    a, (k, v) = arguments(torch.float32, (4, 2), (16, 16), [1] * 5, 60)
+    a["seq_lens"][1] = 7
+    kernels._prefill_attention(**a)
+    q, kept = a["q"][1:].transpose(1, 2), [*range(7), *range(60, 65)]
+    inputs, rest = (q, k[1:, :, kept], v[1:, :, kept]), (a["seen"] + 7, a["scale"], 0, None)
+    exact = attention(*(x.double() for x in inputs), *rest)
+    assert_as_accurate(a["out"][1:].transpose(1, 2), exact, attention(*inputs, *rest))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +139,7 @@ def test_threads_change_nothing_and_a_nan_stays_in_its_query(dtype):
         ("q", lambda x: x.int()),
         ("k", lambda x: x[..., :8]),
         ("k", lambda x: x.half()),
-        ("v", lambda x: x[:, :, :3]),
+        ("v", lambda x: x[:, :3]),
         ("v", lambda x: x.mT.contiguous().mT),
         ("seen", lambda x: x + 1),
         ("seen", lambda x: x[:2]),
@@ -136,8 +147,10 @@ def test_threads_change_nothing_and_a_nan_stays_in_its_query(dtype):
         ("k_cache", lambda x: x[..., :8]),
         ("v_cache", lambda x: x[:1]),
         ("block_table", lambda x: x + 9),
-        ("cached", lambda x: 1000),
-        ("cached", lambda x: -1),
+        ("seq_lens", lambda x: x + 1000),
+        ("seq_lens", lambda x: -x),
+        ("seq_lens", lambda x: None),
+        ("scale", lambda x: torch.nan),
         ("sink_logits", lambda x: torch.ones(3)),
         ("out", lambda x: x[:1]),
     ],

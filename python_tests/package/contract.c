@@ -93,6 +93,26 @@ static void check_layer_step(void) {
   free(context.workspace), free(memory);
 }
 
+/* An engine that has stored its own tokens gets the norms of the last ones, and of no others. */
+static void check_key_norms(void) {
+  static float k[3][16] = {{1}, {3, 4}, {0, 0, 2}};
+  float norms[3] = {-1, -1, -1};
+  int32_t table[3] = {0, 2, 1}, length = 3;
+  sfi_key_norms_params p = {.struct_size = sizeof p,
+                            .cache = {.k = {k, SFI_FLOAT32, 4, {3, 1, 1, 16}, {16, 16, 16, 1}},
+                                      .block_table = view(table, SFI_INT32, 2, 3),
+                                      .seq_lens = view(&length, SFI_INT32, 1, 1)},
+                            .key_norms = {norms, SFI_FLOAT32, 3, {3, 1, 1}, {1, 1, 1}},
+                            .last = 2};
+  sfi_context context = {.struct_size = sizeof context};
+  table[2] = 3;
+  assert(sfi_key_norms(&context, &p) == SFI_INVALID_ARGUMENT && norms[2] == -1);
+  table[2] = 1;
+  assert(sfi_key_norms(&context, &p) == SFI_OK && norms[0] == -1 && norms[1] == 5 && norms[2] == 2);
+  context.backend = SFI_CUDA;
+  assert(sfi_key_norms(&context, &p) == SFI_UNSUPPORTED);
+}
+
 int main(void) {
   assert(sfi_version() == SFI_VERSION);
 
@@ -112,7 +132,10 @@ int main(void) {
   CHECKS_SIZE(sfi_schedule, sfi_schedule_params);
   CHECKS_SIZE(sfi_layer_step, sfi_layer_step_params);
   CHECKS_SIZE(sfi_sketch_keys, sfi_sketch_params);
+  CHECKS_SIZE(sfi_prefill, sfi_prefill_params);
+  CHECKS_SIZE(sfi_key_norms, sfi_key_norms_params);
   check_layer_step();
+  check_key_norms();
 
   assert(sfi_decode(NULL, NULL) == SFI_INVALID_ARGUMENT &&
          sfi_select_defaults(NULL) == SFI_INVALID_ARGUMENT);

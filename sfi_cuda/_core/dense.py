@@ -91,16 +91,17 @@ def _on_the_cpu_kernel(
     earlier: CachedTokens | None,
 ) -> Tensor:
     """The result lies in memory as [batch, n, heads, dim], which is how a model goes on."""
-    cache: tuple[object, ...] = (None, None, None, None, 0)
+    cache: tuple[object, ...] = (None,) * 5
     if earlier is not None:
         b = earlier.layer.buffers
         values = b.v_cache if isinstance(b.v_cache, Tensor) else None
-        cache = (b.k_cache, values, b.scales, earlier.pages[None].cpu(), earlier.length)
-    q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
-    out = q.new_empty(len(q), q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
+        length = torch.tensor([earlier.length], dtype=torch.int32, device="cpu")
+        cache = (b.k_cache, values, b.scales, earlier.pages[None].cpu(), length)
+    q, k, v = ((x if x.stride(3) == 1 else x.contiguous()).transpose(1, 2) for x in (q, k, v))
+    out = q.new_empty(*q.shape[:3], v.shape[3])
     counts = torch.tensor(seen, dtype=torch.int32, device="cpu")
     kernels._prefill_attention(q, k, v, counts, *cache, *options[:3], out)
-    return out
+    return out.transpose(1, 2)
 
 
 def _padded(q: Tensor, k: Tensor, v: Tensor, seen: list[int], options: AttentionOptions) -> _Part:

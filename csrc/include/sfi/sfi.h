@@ -249,6 +249,39 @@ typedef struct sfi_append_params {
 
 SFI_API sfi_status sfi_append(const sfi_context*, const sfi_append_params*);
 
+/* The key norms that sfi_append would have written, for an engine that stores tokens by itself.
+ * With sfi_sketch_keys, it makes up for SFI_STORE. It runs on the CPU only, needs no workspace, and
+ * reads no V. The cache must not be fp8. */
+typedef struct sfi_key_norms_params {
+  size_t struct_size;
+  sfi_cache cache;
+  sfi_tensor key_norms; /* out [pages, page_size, kv_heads] fp32, any strides */
+  int32_t last;         /* how many of each row's last tokens; SFI_MAX_TOKENS takes whole rows */
+} sfi_key_norms_params;
+
+SFI_API sfi_status sfi_key_norms(const sfi_context*, const sfi_key_norms_params*);
+
+/* Dense attention for any number of a prompt's tokens, on the CPU only. It stores nothing.
+ *
+ * Query t of a row sees the row's tokens in `cache`, and the first seen[t] tokens of k and v. One
+ * that sees nothing gives zeros. Heads may have any size, and the cache may have more channels than
+ * k and v. `out` must not overlap another tensor. */
+typedef struct sfi_prefill_params {
+  size_t struct_size;
+  sfi_tensor q;      /* [batch, n, q_heads, head_dim] */
+  sfi_tensor k, v;   /* [batch, m, kv_heads, head_dim]; for MLA, `v` is a view of `k` */
+  sfi_tensor seen;   /* [n] int32, each from 0 to m; causal attention has 1, 2, ..., n */
+  sfi_cache cache;   /* optional: the earlier tokens; its seq_lens do not count k and v */
+  sfi_tensor scales; /* for an fp8 cache */
+  sfi_tensor out;    /* like q, with the channels of v */
+  float scale;
+  float softcap; /* this and the next are as in sfi_decode_params */
+  sfi_tensor sink_logits;
+} sfi_prefill_params;
+
+SFI_API sfi_status sfi_prefill_workspace(const sfi_context*, const sfi_prefill_params*, size_t*);
+SFI_API sfi_status sfi_prefill(const sfi_context*, const sfi_prefill_params*);
+
 /* The sketch of the keys: one record for each group of SFI_SKETCH_TOKENS tokens and KV head.
  *
  * A record guesses key t as mean + gain[t] * sign[t] * deviation. It holds, in this order:
@@ -423,7 +456,9 @@ typedef enum sfi_phase {
  *
  *   a decode step                      SFI_ALL_PHASES
  *   a prompt, whose attention is       SFI_STORE for each chunk; at its end SFI_REFRESH, with the
- *   computed elsewhere                 last queries as `q` and a schedule that had no tokens
+ *   sfi_prefill's or the engine's      last queries as `q` and a schedule that had no tokens
+ *   a step in an engine that stores    sfi_key_norms and sfi_sketch_keys; then SFI_ATTEND |
+ *   K and V by itself                  SFI_REFRESH
  *   a refresh on another stream        SFI_STORE | SFI_ATTEND with `scores`; then SFI_REFRESH with
  *                                      the same `scores` and no `q`
  *
