@@ -6,6 +6,7 @@ project(sfi VERSION ${version} LANGUAGES CXX)
 
 option(SFI_TORCH_EXTENSION "Build the Python extension sfi_cuda._C" OFF)
 set(SFI_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for wherever nvcc is")
+set(LLAMA_CPP_DIR "" CACHE PATH "A checkout of llama.cpp, for which to build libggml-sfi.so")
 option(SFI_EMULATOR "Build the tests' CUDA emulator beside the extension" OFF)
 option(SFI_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -29,6 +30,9 @@ set(SFI_OBJECTS $<TARGET_OBJECTS:sfi_api> ${SFI_CPU_OBJECTS})
 include(cmake/CudaKernels.cmake)
 include(cmake/Package.cmake)
 
+if(LLAMA_CPP_DIR)
+  include(cmake/GgmlBackend.cmake)
+endif()
 if(SFI_TORCH_EXTENSION)
   include(cmake/TorchExtension.cmake)
   if(SFI_EMULATOR AND SFI_WITH_CUDA)

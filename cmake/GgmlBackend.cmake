@@ -1,0 +1,17 @@
+# libggml-sfi.so, the back end for llama.cpp. It needs only the headers of a checkout.
+get_filename_component(ggml "${LLAMA_CPP_DIR}/ggml" ABSOLUTE)
+if(NOT EXISTS "${ggml}/src/ggml-backend-impl.h")
+  message(FATAL_ERROR "LLAMA_CPP_DIR is ${LLAMA_CPP_DIR}, which is no checkout of llama.cpp")
+endif()
+file(STRINGS "${ggml}/CMakeLists.txt" ggml_version REGEX "^set\\(GGML_VERSION_(MAJOR|MINOR|PATCH) ")
+list(TRANSFORM ggml_version REPLACE "[^0-9]" "")
+list(JOIN ggml_version . ggml_version)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${ggml}/CMakeLists.txt")
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+file(GLOB sources CONFIGURE_DEPENDS csrc/ggml/*.cpp)
+add_library(ggml-sfi MODULE ${sources})
+target_include_directories(ggml-sfi SYSTEM PRIVATE "${ggml}/include" "${ggml}/src")
+target_compile_definitions(ggml-sfi PRIVATE SFI_GGML_VERSION="${ggml_version}")
+target_link_libraries(ggml-sfi PRIVATE sfi_static OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+target_link_options(ggml-sfi PRIVATE LINKER:--exclude-libs,ALL,-z,defs)
