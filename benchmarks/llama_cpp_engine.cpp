@@ -150,6 +150,10 @@ int main(int argc, char** argv) {
         if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
       },
       nullptr);
+#ifndef SFI_IK
+  if (const char* path = std::getenv("GGML_BACKEND_PATH"))
+    require(ggml_backend_load(path), "the back end does not load");
+#endif
   llama_backend_init();
   llama_model_params on_cpu = llama_model_default_params();
   on_cpu.n_gpu_layers = 0;

@@ -1,8 +1,10 @@
 """llama.cpp or ik_llama.cpp on the CPU, as an engine for `sfi-cuda bench request` and `decode`.
 
-Writes a Llama or Granite model as GGUF, and runs llama_cpp_engine.cpp on it. Needs the `gguf`
-package and a C++ compiler. Only the speed is meant to be the model's: rotary channels keep the
-order of transformers, and Granite's four scalars are left out.
+Runs llama_cpp_engine.cpp on a GGUF file, with the back end that GGML_BACKEND_PATH names, if any.
+Needs the `gguf` package and a C++ compiler.
+
+Without --gguf it writes a Llama or Granite model itself. Only the speed is then the model's: rotary
+channels keep the order of transformers, and Granite's four scalars are left out.
 """
 
 from __future__ import annotations
@@ -60,6 +62,7 @@ def main() -> None:
     parser.add_argument("prefix", type=Path, help="where include/llama.h and lib/libllama.so are")
     parser.add_argument("--ik", action="store_true", help="it is ik_llama.cpp")
     parser.add_argument("--flash", action="store_true", help="use its flash attention")
+    parser.add_argument("--gguf", type=Path, help="the model, from llama.cpp's own converter")
     parser.add_argument("--weights", choices=["F16", "Q8_0"], help="default: the benchmark's dtype")
     parser.add_argument("--cache", choices=_TYPES.values(), help="default: the benchmark's dtype")
     args, job = parser.parse_args(), json.loads(input())
@@ -69,16 +72,17 @@ def main() -> None:
     lib, types = args.prefix / "lib", gguf.GGMLQuantizationType
     kind, cache = (types[name or _TYPES[job["dtype"]]] for name in (args.weights, args.cache))
     with tempfile.TemporaryDirectory() as folder:
-        program, weights = Path(folder, "engine"), Path(folder, "model.gguf")
+        program, weights = Path(folder, "engine"), args.gguf or Path(folder, "model.gguf")
         source = Path(__file__).with_suffix(".cpp")
         # Unlike the newer RUNPATH, an RPATH also serves the libraries that libllama itself needs.
         flags = [f"-I{args.prefix}/include", f"-L{lib}", f"-Wl,--disable-new-dtags,-rpath,{lib}"]
         libraries = ["-lllama", "-lggml", "-Wl,--allow-shlib-undefined"]
         libraries.append("-DSFI_IK" if args.ik else "-lggml-base")
         subprocess.run(["c++", "-O2", "-w", source, "-o", program, *flags, *libraries], check=True)
-        write(
-            AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32), kind, weights
-        )
+        if not args.gguf:
+            model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+            write(model, kind, weights)
+            del model
         sizes = (job[x] for x in ("prompt", "context", "batch", "threads"))
         numbers = (cache, args.flash, *sizes, job.get("bench") == "request")
         sys.exit(subprocess.run([program, weights, *(str(int(x)) for x in numbers)]).returncode)

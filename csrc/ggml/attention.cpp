@@ -1,5 +1,6 @@
 #include "attention.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace sfi::ggml {
@@ -33,8 +34,9 @@ struct Inputs {
                    static_cast<int64_t>(t.nb[2] / 2),
                    dtype()};
     };
+    const auto first = static_cast<int64_t>(k.view_offs / std::max<size_t>(k.nb[3], 1));
     const sfi_tensor sink_logits = sinks ? view(sinks->data, SFI_FLOAT32, {q.ne[2]}) : sfi_tensor{};
-    return {cells(k), cells(v), q.name, scale, softcap, sink_logits, q.ne[2]};
+    return {cells(k), cells(v), q.name, scale, softcap, sink_logits, q.ne[2], first + stream};
   }
 
   std::optional<std::vector<Chain>> chains(int64_t stream) const {
@@ -91,8 +93,8 @@ bool Attention::compute(ggml_tensor& node) {
     auto own = in.has_more ? std::nullopt : in.chains(stream);
     if (!own) {
       log_once(in.has_more ? "ggml computes attention that has further inputs, such as kv_rows"
-                           : "ggml computes attention whose mask is not causal, such as a prompt's "
-                             "in a sliding window");
+                           : "ggml computes batches whose mask has biases, or is not that of at "
+                             "most 64 causal sequences, such as a prompt in a sliding window");
       counts_.by_ggml += streams * in.q.ne[1];
       return false;
     }
@@ -116,8 +118,7 @@ bool Attention::compute(ggml_tensor& node) {
                   : host().to_fp16(from, to, dim);
         }
       });
-      // Streams that share a mask would pass for layers of one sequence.
-      attend(layer, chain, *sequences[c], in.mask->ne[3] == streams);
+      attend(layer, chain, *sequences[c]);
       kernels_.for_each(
           chain.size(), [&](int64_t i) {  // The result is [dim, heads, tokens, streams].
             const uint16_t* from = &out_[i * heads * v_dim];
@@ -133,9 +134,8 @@ bool Attention::compute(ggml_tensor& node) {
   return true;
 }
 
-void Attention::attend(const Layer& layer, const Chain& chain, Sequence& sequence,
-                       bool may_be_sparse) {
-  if (may_be_sparse && sequence.is_decoding && chain.first_count > settings_.dense_limit)
+void Attention::attend(const Layer& layer, const Chain& chain, Sequence& sequence) {
+  if (sequence.is_decoding && chain.first_count > settings_.dense_limit)
     return sparse_steps(layer, chain, sequence);
   if (chain.is_causal() && chain.size() <= SFI_MAX_QUERIES && chain.first_count > 0)
     return dense_steps(layer, chain, sequence);

@@ -25,7 +25,7 @@ class Attention {
   bool compute(ggml_tensor& node);
 
  private:
-  void attend(const Layer&, const Chain&, Sequence&, bool may_be_sparse);
+  void attend(const Layer&, const Chain&, Sequence&);
   void prefill(const Layer&, const Chain&, const Sequence&);
   void dense_steps(const Layer&, const Chain&, const Sequence&);
   void sparse_steps(const Layer&, const Chain&, Sequence&);

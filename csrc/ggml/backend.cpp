@@ -78,6 +78,12 @@ ggml_backend_t start(ggml_backend_dev_t device, const char*) try {
   log_once("attention runs on the " + std::string(isa) + " kernels, " + settings.summary());
   if (!host().uses_openmp)
     log_once("this llama.cpp was built without OpenMP, so its threads compete with the back end's");
+  // With a GPU, the CPU works in pinned buffers, and ggml moves no op from those to an accelerator.
+  if (host().device_of_type(GGML_BACKEND_DEVICE_TYPE_GPU) ||
+      host().device_of_type(GGML_BACKEND_DEVICE_TYPE_IGPU))
+    log_once(
+        "llama.cpp sees a GPU. Unless you pass --device none, it may give the back end no work, "
+        "and it turns pipeline parallelism off");
   return &(new Backend(device, settings))->handle;
 } catch (const std::exception& error) {
   log(std::string("error in the settings: ") + error.what());
@@ -99,7 +105,7 @@ bool supports(ggml_backend_dev_t, const ggml_tensor* node) {
     case GGML_OP_SOFT_MAX:
       if (node->src[1]) {  // A softmax with a mask is attention, in separate ops.
         log_once(
-            "flash attention is off, so the back end is idle. Turn it on with -fa on, or "
+            "the back end is idle in layers without flash attention. Turn that on with -fa on, or "
             "with flash_attn=True in llama-cpp-python.");
       }
       return false;

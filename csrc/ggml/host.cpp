@@ -57,12 +57,13 @@ bool uses_openmp(ggml_backend_reg_t cpu) {
 
 void connect(const void* caller) {
   require_same_ggml(caller);
-  const ggml_backend_dev_t cpu =
-      SFI_FIND(caller, ggml_backend_dev_by_type)(GGML_BACKEND_DEVICE_TYPE_CPU);
+  const auto device_of_type = SFI_FIND(caller, ggml_backend_dev_by_type);
+  const ggml_backend_dev_t cpu = device_of_type(GGML_BACKEND_DEVICE_TYPE_CPU);
   if (!cpu) throw std::runtime_error("ggml's CPU back end must be loaded first.");
   const void* in_cpu = reinterpret_cast<const void*>(cpu->iface.init_backend);
   connected = {cpu,
                uses_openmp(cpu->reg),
+               device_of_type,
                SFI_FIND(caller, ggml_type_name),
                SFI_FIND(in_cpu, ggml_cpu_fp32_to_fp16),
                SFI_FIND(in_cpu, ggml_cpu_fp32_to_bf16),

@@ -14,6 +14,7 @@ namespace sfi::ggml {
 struct Host {
   ggml_backend_dev_t cpu;
   bool uses_openmp;
+  decltype(&ggml_backend_dev_by_type) device_of_type;
   decltype(&ggml_type_name) type_name;
   decltype(&ggml_cpu_fp32_to_fp16) to_fp16;
   decltype(&ggml_cpu_fp32_to_bf16) to_bf16;

@@ -58,6 +58,7 @@ struct Layer {
   float scale, softcap;
   sfi_tensor sink_logits;
   int64_t q_heads;
+  int64_t stream;  // its number in the whole cache
 
   bool is_mla() const {
     return v.data == k.data && v.cell_stride == k.cell_stride && v.head_stride == k.head_stride &&

@@ -5,9 +5,10 @@
 namespace sfi::ggml {
 namespace {
 
-// llama.cpp does not say when a sequence ends. One that sits out so many of its leader's calls
-// gives up its sketches and selections, and only so many keep their order.
-constexpr uint64_t kIdleCalls = 64;
+// llama.cpp does not say when a sequence ends. So one that sits out kIdleCalls of its leader's
+// calls gives up its sketches and selections, and only the latest kMostSequences are remembered at
+// all.
+constexpr int32_t kIdleCalls = 64;
 constexpr size_t kMostSequences = 512;
 
 uint64_t mark_of(const Layer& layer, int32_t cell) {
@@ -24,8 +25,8 @@ bool contains(const std::vector<int32_t>& cells, int32_t cell) {
 struct Order {
   std::vector<int32_t> cells;
   std::vector<uint64_t> marks;
-  size_t survivors = 0;  // the first so many were in the sequence before
-  size_t unmoved = 0;    // and these in the same place
+  size_t survivors = 0;  // leading cells that the sequence had before
+  size_t unmoved = 0;    // leading cells that also keep their positions
 
   // New tokens fill the holes that removed ones leave, so the cells' own order is only a last
   // resort.
@@ -75,23 +76,23 @@ std::vector<Sequence*> Sequences::find(const Layer& layer, const std::vector<Cha
   const LayerId id = layer.id();
   while (sequences_.size() > kMostSequences) sequences_.pop_back();
   std::vector<Sequence*> found;
-  for (const Chain& chain : chains) found.push_back(join(id, chain));
+  for (const Chain& chain : chains) found.push_back(join(id, layer.stream, chain));
   if (std::count(found.begin(), found.end(), nullptr) == 0) return found;
 
-  const uint64_t call = ++calls_[id];
+  const uint64_t call = ++calls_;
   for (size_t i = 0; i < chains.size(); ++i) {
     if (!found[i]) found[i] = &lead(layer, chains[i], call);
   }
   for (Sequence& s : sequences_) {
-    if (s.leader == id && s.last_call + kIdleCalls < call) s.sparse = {};
+    if (s.leader == id && s.last_call != call && ++s.idle_calls == kIdleCalls) s.sparse = {};
   }
   return found;
 }
 
-Sequence* Sequences::join(const LayerId& id, const Chain& chain) {
+Sequence* Sequences::join(const LayerId& id, int64_t stream, const Chain& chain) {
   const MaskRow& row = chain.first;
   for (Sequence& s : sequences_) {
-    if (s.mask_address == row.data && s.added == chain.added &&
+    if (s.stream == stream && s.mask_address == row.data && s.added == chain.added &&
         std::equal(s.mask.begin(), s.mask.end(), row.data, row.data + row.cells) &&
         s.served.insert(id).second) {
       return &s;
@@ -128,17 +129,18 @@ Sequence& Sequences::lead(const Layer& layer, const Chain& chain, uint64_t call)
   const bool is_continued =
       order.unmoved == order.survivors && order.survivors + 1 == order.cells.size();
   const bool is_short = chain.is_causal() && chain.size() <= SFI_MAX_QUERIES;
-  // A few tokens after a long chunk may be the end of a prompt. After other steps they are drafts.
-  const bool is_decoding = is_continued && is_short && (chain.size() == 1 || before.was_short);
+  // A few tokens are drafts if they follow other steps. Otherwise they may be a prompt's end.
+  const bool lost_few = before.cells.size() <= order.survivors + SFI_MAX_QUERIES;
+  const bool is_decoding =
+      is_continued && is_short && (chain.size() == 1 || (before.was_short && lost_few));
 
-  // Sequences may share a prefix. So the old one lives on beside this, unless it has lost only a
-  // few drafts, or the first query's cell was its own. That also ends any other that had the cell.
+  // The first query has just written the newest cell, so a sequence that held that cell has ended.
+  // Otherwise the old sequence may only share a prefix with this one, and lives on beside it.
   const auto has_ended = [&](const Sequence& s) {
     return s.leader == id && s.last_call != call && !order.cells.empty() &&
            contains(s.cells, order.cells.back());
   };
-  const bool replaces = old && old->last_call != call &&
-                        (old->cells.size() <= order.survivors + SFI_MAX_QUERIES || has_ended(*old));
+  const bool replaces = old && old->last_call != call && (lost_few || has_ended(*old));
   Sequence next = replaces ? std::move(*old) : Sequence();
   sequences_.remove_if([&](const Sequence& s) {
     return (replaces && &s == old) || (!is_continued && has_ended(s));
@@ -153,6 +155,7 @@ Sequence& Sequences::lead(const Layer& layer, const Chain& chain, uint64_t call)
   s.is_contiguous = !s.cells.empty() &&
                     std::adjacent_find(s.cells.begin(), s.cells.end(), is_gap) == s.cells.end();
   s.leader = id, s.last_call = call, s.is_decoding = is_decoding, s.was_short = is_short;
+  s.stream = layer.stream, s.idle_calls = 0;
   s.mask_address = chain.first.data, s.added = chain.added, s.served = {id};
   s.mask.assign(chain.first.data, chain.first.data + chain.first.cells);
   return s;

@@ -6,7 +6,6 @@
 #pragma once
 
 #include <list>
-#include <map>
 #include <set>
 
 #include "mask.h"
@@ -31,8 +30,10 @@ struct Sequence {
   std::vector<uint64_t> marks;
   bool was_short = false;  // whether the last chain was short enough to be decode steps
   uint64_t last_call = 0;
+  int32_t idle_calls = 0;  // its leader's, since the last one
 
   // The leader's last chain, and the layers that have attended with it.
+  int64_t stream = 0;
   const uint16_t* mask_address = nullptr;
   std::vector<uint16_t> mask;
   std::vector<int32_t> added;
@@ -45,12 +46,12 @@ class Sequences {
   std::vector<Sequence*> find(const Layer&, const std::vector<Chain>&);
 
  private:
-  Sequence* join(const LayerId&, const Chain&);
+  Sequence* join(const LayerId&, int64_t stream, const Chain&);
   Sequence& lead(const Layer&, const Chain&, uint64_t call);
   Sequence* closest(const LayerId&, const Chain&, uint64_t call);
 
   std::list<Sequence> sequences_;  // the latest first
-  std::map<LayerId, uint64_t> calls_;
+  uint64_t calls_ = 0;             // of all leaders
 };
 
 }  // namespace sfi::ggml

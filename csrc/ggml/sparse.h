@@ -38,8 +38,8 @@ class SparseState {
   void verify(Kernels&, const Settings&, const Layer&, const std::vector<int32_t>& cells,
               bool is_leader);
 
-  // Attends for the last token of `cache`. A token that `drafts` follow is the last that is sure to
-  // stay, so it selects if one of them would have to. Returns whether the step was slow.
+  // Attends for the last token of `cache`, and returns whether the step was slow. `drafts` counts
+  // the tokens that follow and may be rejected. If one of them would have to select, this one does.
   bool step(Kernels&, const Settings&, const Layer&, const std::vector<int32_t>& cells,
             const sfi_cache& cache, int32_t drafts, const sfi_tensor& q, const sfi_tensor& out);
 

@@ -1,9 +1,6 @@
-import re
-
 import ggml
 import pytest
-
-KINDS = ("prefill", "dense", "slow", "fast", "by_ggml")
+from programs import counts_in
 
 
 class Context:
@@ -18,8 +15,7 @@ class Context:
         """Returns the counts that it logs at its end."""
         ggml.call("backend_free", self.handle)
         self.handle = None
-        line = self._capfd.readouterr().err.partition("tokens times layers:")[2]
-        return dict(zip(KINDS, map(int, re.findall(r"\d+", line)), strict=True))
+        return counts_in(self._capfd.readouterr().err)
 
 
 @pytest.fixture

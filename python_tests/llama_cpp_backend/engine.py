@@ -7,7 +7,7 @@ HEADS, KV_HEADS, LAYERS = 4, 2, 3
 
 
 def exact(q, k, v, mask, scale, softcap=0.0, sinks=None, dtype=torch.float64):
-    """Takes the arguments of `ggml.attend`. Queries are rounded to the cache's dtype, as in ggml."""
+    """Takes the arguments of `ggml.attend`. Like ggml, it rounds q to the cache's dtype."""
     is_seen = mask.isfinite().any(1)[:, :, None, None]
     k, v = (x.where(is_seen, 0).repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
     q, k, v = (x.to(k.dtype).to(dtype).transpose(1, 2) for x in (q, k, v))
@@ -52,7 +52,7 @@ class Engine:
         self.write(new)
 
     def batch(self, names, aim=None):
-        """One token for each name. `aim` is the position that they look at, or else a random one."""
+        """One token for each name. They look at the position `aim`, or at random ones."""
         rows = []
         for name in names:
             self.append(name)
@@ -61,7 +61,9 @@ class Engine:
         cells = max(max(row) for row in rows) // 256 * 256 + 256
         mask = mask_of(rows, cells)
         for layer in range(LAYERS):
-            k, v = self.k[layer, :, :cells], self.v[layer, :, :cells]
+            # Each layer's K and V is a tensor of its own for ggml.
+            k = torch.from_numpy(self.k[layer].numpy())[:, :cells]
+            v = k[..., :64] if self.is_mla else torch.from_numpy(self.v[layer].numpy())[:, :cells]
             q = k[:, targets].float().repeat_interleave(HEADS // k.shape[2], 2)
             out = ggml.attend(self.context.handle, q, k, v, mask, 0.5, name=f"Qcur-{layer}")
             torch.testing.assert_close(out.double(), exact(q, k, v, mask, 0.5), atol=0.02, rtol=0)

@@ -75,6 +75,28 @@ def test_a_new_turn_selects_anew(start):
     assert counts_of(engine) == {"prefill": 1100, "slow": 2, "fast": 4}
 
 
+def test_another_end_for_a_question_is_not_taken_for_drafts(start):
+    engine = decoding(start)
+    del engine.sequences["a"][-50:]
+    engine.batch("a" * 10)
+    assert counts_of(engine) == {"prefill": 1000, "dense": 10, "slow": 1, "fast": 2}
+
+
+def test_streams_of_the_same_length_stay_apart(start):
+    """Each runs in a batch of its own, and the two masks have the same address and values."""
+    context, mask = start(SETTINGS), mask_of([[0]], 1024)
+    k, v = (torch.randn(2, 1024, 1, 64).half() for _ in "kv")
+    for length in range(1000, 1006):
+        mask[..., :length] = 0
+        if length == 1004:
+            k[1, 500] *= -1
+        for stream in (slice(0, 1), slice(1, 2)):
+            arguments = (k[stream, [500]].float(), k[stream], v[stream], mask, 0.5)
+            out = ggml.attend(context.handle, *arguments)
+            torch.testing.assert_close(out.double(), exact(*arguments), atol=0.02, rtol=0)
+    assert context.close()["slow"] == 3
+
+
 def shift(engine):
     cells = engine.sequences["a"]
     del cells[4:300]

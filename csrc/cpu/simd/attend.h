@@ -267,7 +267,8 @@ void attend_as(const DecodeShape& shape, const Chunk& chunk, float* scratch) {
   Prefetcher keys(tiles[0].k, key_bytes), values(tiles[0].v, value_bytes);
   for (int64_t n = 0; n < kTile * key_bytes; n += 2 * kLine)
     keys.advance<2 * kLine>(), values.advance<2 * kLine>();
-  // The loops ask for a line where they have read half of one, or a line that was half of one.
+  // How often the loops prefetch each line: once for each quad of queries, and twice where they
+  // read it in halves, or read a widened copy of twice its size.
   const int passes =
       shape.quads * (kIsWidened<Format> || (kIsScaled<Format> && kLanes == 8) ? 2 : 1);
   const bool may_alternate = chunk.heads == 1 && !chunk.is_mla && key_bytes == value_bytes;

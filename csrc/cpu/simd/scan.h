@@ -51,8 +51,8 @@ SFI_INLINE void interleave(const Vec* in, Vec* out) {
   out[0] = low(l0, l1), out[1] = high(l0, l1), out[2] = low(h0, h1), out[3] = high(h0, h1);
 }
 
-// Lane 4 j + i gets the j-th nibble of vector i, so no shuffle crosses 128 bits. It is its own
-// inverse, which leaves the tables in the order of their nibbles.
+// Lane 4 j + i gets the j-th nibble of vector i, so no shuffle crosses 128 bits. `tabulate`
+// shuffles in the same way, which puts the tables back in the order of their nibbles.
 SFI_INLINE void by_nibble(const Vec* in, Vec* out) { interleave<4>(in, out); }
 
 SFI_INLINE Vec to_floats(Bits x) { return __builtin_convertvector((Ints)x, Vec); }
