@@ -16,12 +16,17 @@ KINDS = ("prefill", "dense", "slow", "fast", "by_ggml")
 def environment(settings):
     """With `None` for the settings, llama.cpp runs without the back end."""
     own = {} if settings is None else {"GGML_BACKEND_PATH": BACKEND, "SFI_SETTINGS": settings}
+    own["LLAMA_ARG_OVERRIDE_TENSOR"] = "^$=CPU"  # -ot, which makes a default build load back ends
     return {k: v for k, v in os.environ.items() if k != "OMP_WAIT_POLICY"} | own
 
 
 def run(*command, settings=None, status=0):
     done = subprocess.run(
-        [str(x) for x in command], env=environment(settings), capture_output=True, errors="replace"
+        [str(x) for x in command],
+        env=environment(settings),
+        capture_output=True,
+        errors="replace",
+        timeout=1200,
     )
     assert done.returncode == status, (done.stdout + done.stderr)[-3000:]
     return done.stdout + done.stderr
