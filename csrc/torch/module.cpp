@@ -6,6 +6,10 @@
 #include "torch/call.h"
 #include "torch/tape.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 namespace {
 
 namespace py = pybind11;
@@ -61,7 +65,9 @@ PYBIND11_MODULE(_C, m) {
   m.def("layer_layout", layer_layout);
   m.def("has_cuda", [] { return sfi_has_backend(SFI_CUDA) != 0; });
 #if defined(__x86_64__)
-  m.attr("HAS_AMX") = __builtin_cpu_supports("amx-bf16") != 0;
+  unsigned other, features = 0;  // Older clang cannot ask for AMX-BF16 by name.
+  __get_cpuid_count(7, 0, &other, &other, &other, &features);
+  m.attr("HAS_AMX") = (features >> 22 & 1) != 0;
   m.attr("IS_AMD_AVX512") = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
 #else
   m.attr("HAS_AMX") = false, m.attr("IS_AMD_AVX512") = false;

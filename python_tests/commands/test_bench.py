@@ -57,6 +57,7 @@ def test_kernels_sweeps_every_op(capsys):
     )
     assert dense["us"] * dense["gb_s"] * 1e3 == pytest.approx(2 * 512 * 2 * 3 * 64 * 4)
     assert half["us"] * half["gb_s"] == pytest.approx(dense["us"] * dense["gb_s"] / 2)
+    assert rows[shapes[0], "topk_blocks", 0.5]["limit"] == "memory"
     assert "SDPA flash, folded" in dense["over_peers"]
     assert list(rows[shapes[1], "dense_decode", None]["over_peers"]) == ["torch.matmul"]
 

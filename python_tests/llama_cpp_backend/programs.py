@@ -1,6 +1,5 @@
 """llama.cpp's programs, with and without the back end, and a real model for them."""
 
-import functools
 import os
 import re
 import subprocess
@@ -38,9 +37,8 @@ def counts_in(log):
     return dict(zip(KINDS, map(int, re.findall(r"\d+", line)), strict=True))
 
 
-@functools.cache
-def granite():
-    whole, quantized = (LLAMA_CPP / f"granite-{kind}.gguf" for kind in ("BF16", "Q4_K_M"))
+def granite(kind="Q4_K_M"):
+    whole, quantized = (LLAMA_CPP / f"granite-{x}.gguf" for x in ("BF16", "Q4_K_M"))
     if not quantized.exists():
         source = snapshot_download(
             "ibm-granite/granite-4.0-350m",
@@ -50,4 +48,4 @@ def granite():
         run(sys.executable, converter, source, "--outtype", "bf16", "--outfile", whole)
         run(PROGRAMS / "llama-quantize", whole, partial := LLAMA_CPP / "partial.gguf", "Q4_K_M")
         partial.rename(quantized)
-    return quantized
+    return whole if kind == "BF16" else quantized

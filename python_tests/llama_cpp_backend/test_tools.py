@@ -54,7 +54,7 @@ def test_dense_mode_gives_the_stock_logits(logits, tmp_path, architecture):
 
 def test_dense_mode_is_within_rounding_of_stock(tmp_path):
     """The rounding is what llama.cpp's two kinds of attention differ by."""
-    common = (PROGRAMS / "llama-perplexity", "-m", granite(), "-c", 512, "-b", 512)
+    common = (PROGRAMS / "llama-perplexity", "-m", granite("BF16"), "-c", 512, "-b", 512)
     common += ("--kl-divergence-base", tmp_path / "base")
     run(*common, "-fa", "on", "-f", DOCS / "method.md", "--chunks", 1)
     logs = (
@@ -70,7 +70,7 @@ def test_sparse_steps_lose_about_as_much_as_under_patch(logits):
     name, prompt, settings = "ibm-granite/granite-4.0-350m", 1500, {"budget": 128, "recent": 32}
     text = (DOCS / "transformers.md").read_text() + (DOCS / "caches.md").read_text()
     tokens = AutoTokenizer.from_pretrained(name)(text).input_ids[: prompt + 200]
-    whole = granite().with_name("granite-BF16.gguf")
+    whole = granite("BF16")
     dense, _ = logits(whole, tokens, prompt, "budget=none")
     sparse, log = logits(whole, tokens, prompt, ",".join(f"{k}={v}" for k, v in settings.items()))
     assert counts_in(log)["fast"] > 40 * counts_in(log)["slow"]
