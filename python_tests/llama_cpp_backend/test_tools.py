@@ -37,6 +37,7 @@ def kl(dense, other):
 
 
 def test_its_own_comparison_of_back_ends():
+    """Its masks hold random biases, so this covers only what is handed back to ggml."""
     log = run(PROGRAMS / "test-backend-ops", "-b", "SFI", "-o", "FLASH_ATTN_EXT", settings="")
     passed, claimed = map(int, re.search(r"(\d+)/(\d+) tests passed", log).groups())
     assert passed == claimed > 100
