@@ -23,6 +23,23 @@ struct Inputs {
 
   int32_t dtype() const { return k.type == GGML_TYPE_BF16 ? SFI_BFLOAT16 : SFI_FLOAT16; }
 
+  // Whether V is a view of K. This compares no addresses, which a node gets only later.
+  bool is_mla() const {
+    const auto base = [](const ggml_tensor& t) { return t.view_src ? t.view_src : &t; };
+    return base(k) == base(v) && k.view_offs == v.view_offs && k.nb[1] == v.nb[1] &&
+           k.nb[2] == v.nb[2] && k.nb[3] == v.nb[3] && k.ne[3] == v.ne[3] && v.ne[0] <= k.ne[0];
+  }
+
+  // Rounds a token's queries to the cache's dtype.
+  void read_query(int64_t stream, int64_t token, uint16_t* to) const {
+    const char* heads = static_cast<const char*>(q.data) + token * q.nb[1] + stream * q.nb[3];
+    for (int64_t h = 0; h < q.ne[2]; ++h, to += q.ne[0]) {
+      const auto* from = reinterpret_cast<const float*>(heads + h * q.nb[2]);
+      dtype() == SFI_BFLOAT16 ? host().to_bf16(from, reinterpret_cast<ggml_bf16_t*>(to), q.ne[0])
+                              : host().to_fp16(from, to, q.ne[0]);
+    }
+  }
+
   Layer layer(int64_t stream) const {
     const auto cells = [&](const ggml_tensor& t) {
       const char* data = static_cast<const char*>(t.data) + stream / (q.ne[3] / t.ne[3]) * t.nb[3];
@@ -36,7 +53,8 @@ struct Inputs {
     };
     const auto first = static_cast<int64_t>(k.view_offs / std::max<size_t>(k.nb[3], 1));
     const sfi_tensor sink_logits = sinks ? view(sinks->data, SFI_FLOAT32, {q.ne[2]}) : sfi_tensor{};
-    return {cells(k), cells(v), q.name, scale, softcap, sink_logits, q.ne[2], first + stream};
+    return {cells(k),    cells(v), q.name,         scale,   softcap,
+            sink_logits, q.ne[2],  first + stream, is_mla()};
   }
 
   std::optional<std::vector<Chain>> chains(int64_t stream) const {
@@ -45,6 +63,16 @@ struct Inputs {
                      static_cast<int32_t>(k.ne[1]));
   }
 };
+
+// The node is [dim, heads, tokens, streams], in fp32.
+void write_result(const uint16_t* from, int32_t dtype, int64_t stream, int64_t token,
+                  ggml_tensor& node) {
+  auto* to = reinterpret_cast<float*>(static_cast<char*>(node.data) + token * node.nb[2] +
+                                      stream * node.nb[3]);
+  const int64_t count = node.ne[0] * node.ne[1];
+  dtype == SFI_BFLOAT16 ? host().from_bf16(reinterpret_cast<const ggml_bf16_t*>(from), to, count)
+                        : host().from_fp16(from, to, count);
+}
 
 // Some of a chain's queries, or their results.
 sfi_tensor rows_of(const std::vector<uint16_t>& rows, const Layer& layer, int64_t dim,
@@ -61,13 +89,8 @@ std::string why_unsupported(const ggml_tensor& node) {
     return std::string("K is ") + host().type_name(k.type) + " and V is " +
            host().type_name(v.type) + ", but both must be f16, or both bf16";
   }
-  // Whether V is a view of K shows in the data's addresses, which a node does not have yet.
-  const auto base = [](const ggml_tensor& t) { return t.view_src ? t.view_src : &t; };
-  const bool is_mla = base(k) == base(v) && k.view_offs == v.view_offs && k.nb[1] == v.nb[1] &&
-                      k.nb[2] == v.nb[2] && k.nb[3] == v.nb[3] && k.ne[3] == v.ne[3] &&
-                      v.ne[0] <= k.ne[0];
-  if (k.ne[0] % 16 || v.ne[0] % 16 || k.ne[0] > (is_mla ? SFI_MAX_MLA_DIM : SFI_MAX_HEAD_DIM) ||
-      v.ne[0] > SFI_MAX_HEAD_DIM) {
+  if (k.ne[0] % 16 || v.ne[0] % 16 ||
+      k.ne[0] > (in.is_mla() ? SFI_MAX_MLA_DIM : SFI_MAX_HEAD_DIM) || v.ne[0] > SFI_MAX_HEAD_DIM) {
     return "its heads have " + std::to_string(k.ne[0]) + " and " + std::to_string(v.ne[0]) +
            " channels, but the kernels take multiples of 16 up to 512";
   }
@@ -101,7 +124,6 @@ bool Attention::compute(ggml_tensor& node) {
     chains.push_back(std::move(*own));
   }
 
-  const bool is_bf16 = in.dtype() == SFI_BFLOAT16;
   for (int64_t stream = 0; stream < streams; ++stream) {
     const Layer layer = in.layer(stream);
     const std::vector<Sequence*> sequences = sequences_.find(layer, chains[stream]);
@@ -109,26 +131,12 @@ bool Attention::compute(ggml_tensor& node) {
       const Chain& chain = chains[stream][c];
       q_.resize(chain.size() * heads * dim), out_.resize(chain.size() * heads * v_dim);
       kernels_.for_each(chain.size(), [&](int64_t i) {
-        for (int64_t h = 0; h < heads; ++h) {
-          const auto* from = reinterpret_cast<const float*>(static_cast<const char*>(in.q.data) +
-                                                            chain.queries[i] * in.q.nb[1] +
-                                                            h * in.q.nb[2] + stream * in.q.nb[3]);
-          uint16_t* to = &q_[(i * heads + h) * dim];
-          is_bf16 ? host().to_bf16(from, reinterpret_cast<ggml_bf16_t*>(to), dim)
-                  : host().to_fp16(from, to, dim);
-        }
+        in.read_query(stream, chain.queries[i], &q_[i * heads * dim]);
       });
       attend(layer, chain, *sequences[c]);
-      kernels_.for_each(
-          chain.size(), [&](int64_t i) {  // The result is [dim, heads, tokens, streams].
-            const uint16_t* from = &out_[i * heads * v_dim];
-            auto* to =
-                reinterpret_cast<float*>(static_cast<char*>(node.data) +
-                                         chain.queries[i] * node.nb[2] + stream * node.nb[3]);
-            is_bf16
-                ? host().from_bf16(reinterpret_cast<const ggml_bf16_t*>(from), to, heads * v_dim)
-                : host().from_fp16(from, to, heads * v_dim);
-          });
+      kernels_.for_each(chain.size(), [&](int64_t i) {
+        write_result(&out_[i * heads * v_dim], in.dtype(), stream, chain.queries[i], node);
+      });
     }
   }
   return true;

@@ -34,6 +34,10 @@ struct Cells {
   void copy(int64_t cell, uint16_t* to) const {
     for (int64_t h = 0; h < heads; ++h) std::memcpy(to + h * dim, at(cell, h), 2 * dim);
   }
+  void prefetch(int64_t cell) const {
+    for (int64_t h = 0; h < heads; ++h)
+      for (int64_t i = 0; i < dim; i += 32) __builtin_prefetch(at(cell, h) + i);
+  }
   bool holds(int64_t cell, const uint16_t* copied) const {
     if (head_stride == dim) return !std::memcmp(copied, at(cell), 2 * row());
     for (int64_t h = 0; h < heads; ++h)
@@ -59,11 +63,8 @@ struct Layer {
   sfi_tensor sink_logits;
   int64_t q_heads;
   int64_t stream;  // its number in the whole cache
+  bool is_mla;     // V is the start of K
 
-  bool is_mla() const {
-    return v.data == k.data && v.cell_stride == k.cell_stride && v.head_stride == k.head_stride &&
-           v.dim <= k.dim;
-  }
   auto id() const { return std::tuple(k.data, v.data, k.heads, k.dim, v.dim, k.dtype, name); }
 };
 using LayerId = decltype(Layer().id());

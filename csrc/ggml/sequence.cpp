@@ -66,7 +66,7 @@ sfi_cache Sequence::cache(const Layer& layer, const int32_t* length) const {
   const auto pages = [&](const Cells& x) {
     return is_contiguous ? x.pages(cells[0], 1, *length) : x.pages(0, x.count, 1);
   };
-  return {pages(layer.k), layer.is_mla() ? sfi_tensor{} : pages(layer.v),
+  return {pages(layer.k), layer.is_mla ? sfi_tensor{} : pages(layer.v),
           is_contiguous ? view(&kFirstPage, SFI_INT32, {1, 1})
                         : view(cells.data(), SFI_INT32, {1, *length}),
           view(length, SFI_INT32, {1})};
@@ -147,7 +147,7 @@ Sequence& Sequences::lead(const Layer& layer, const Chain& chain, uint64_t call)
   });
   Sequence& s = sequences_.emplace_front(std::move(next));
 
-  s.sparse.keep(static_cast<int32_t>(std::min(order.unmoved, order.survivors)));
+  s.sparse.keep(static_cast<int32_t>(order.unmoved));
   if (!is_decoding) s.sparse.drop_selections();
   for (const int32_t cell : chain.added) order.push(layer, cell);
   s.cells = std::move(order.cells), s.marks = std::move(order.marks);

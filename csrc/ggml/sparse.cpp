@@ -12,7 +12,7 @@ int32_t ceil_div(int32_t a, int32_t b) { return (a + b - 1) / b; }
 // The buffers of one slot. The cache is llama.cpp's, and the sketch grows with the sequence.
 sfi_layer lay_out(const sfi_config& config, const Layer& layer, std::vector<char>& memory) {
   auto shape = sized<sfi_layer_shape>();
-  shape.dtype = layer.k.dtype, shape.mla = layer.is_mla();
+  shape.dtype = layer.k.dtype, shape.mla = layer.is_mla;
   shape.kv_heads = static_cast<int32_t>(layer.k.heads);
   shape.head_dim = static_cast<int32_t>(layer.k.dim);
   shape.v_head_dim = shape.mla ? 0 : static_cast<int32_t>(layer.v.dim);
@@ -32,14 +32,16 @@ sfi_layer lay_out(const sfi_config& config, const Layer& layer, std::vector<char
 
 int32_t KeyCopies::unchanged(Kernels& kernels, const Cells& keys,
                              const std::vector<int32_t>& cells) const {
-  constexpr int32_t kPiece = 1024;
+  constexpr int32_t kPiece = 32, kAhead = 4;
   const int32_t rows = ceil_div(tokens_, stride_);
   std::vector<int32_t> firsts(ceil_div(rows, kPiece), rows);
   kernels.for_each(static_cast<int64_t>(firsts.size()), [&](int64_t piece) {
-    auto row = static_cast<int32_t>(piece * kPiece);
-    const int32_t end = std::min(row + kPiece, rows);
-    while (row < end && keys.holds(cells[row * stride_], &rows_[row * keys.row()])) ++row;
-    if (row < end) firsts[piece] = row;
+    const auto begin = static_cast<int32_t>(piece * kPiece);
+    for (int32_t row = begin; row < std::min(begin + kPiece, rows); ++row) {
+      if (stride_ > 1 && row + kAhead < rows) keys.prefetch(cells[(row + kAhead) * stride_]);
+      if (!keys.holds(cells[row * stride_], &rows_[row * keys.row()]))
+        firsts[piece] = std::min(firsts[piece], row);
+    }
   });
   const int32_t first = rows ? *std::min_element(firsts.begin(), firsts.end()) : 0;
   if (first == rows && (last_.empty() || keys.holds(cells[tokens_ - 1], last_.data())))
