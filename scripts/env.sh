@@ -32,7 +32,7 @@ install_build_tools() {
 install() {
   local stamp=.venv/sfi.stamp inputs
   inputs=$(find csrc cmake python_tests/emulator CMakeLists.txt setup.py pyproject.toml \
-    -type f ! -name "*.so" ! -name "*.pyc" | sort |
+    -type f ! -path "csrc/ggml/*" ! -name "*.so" ! -name "*.pyc" | sort |
     xargs cat | cat - <(echo "$1 ${CMAKE_ARGS:-} ${SFI_CUDA:-} ${CUDAARCHS:-}") | cksum)
   [ "$(cat $stamp 2>/dev/null)" != "$inputs" ] || ! ls sfi_cuda/_C*.so >/dev/null 2>&1 || return 0
   echo "Building sfi_cuda, and installing its [$1] extra"

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "fallback.h"
+
 namespace sfi::ggml {
 namespace {
 
@@ -10,12 +12,10 @@ namespace {
 struct Inputs {
   const ggml_tensor &q, &k, &v;  // [dim, tokens, heads, streams]
   const ggml_tensor *mask, *sinks;
-  bool has_more = false;  // such as kv_rows
   float scale, max_bias, softcap;
 
   explicit Inputs(const ggml_tensor& node)
       : q(*node.src[0]), k(*node.src[1]), v(*node.src[2]), mask(node.src[3]), sinks(node.src[4]) {
-    for (int i = 5; i < GGML_MAX_SRC; ++i) has_more |= node.src[i] != nullptr;
     float numbers[3];
     std::memcpy(numbers, node.op_params, sizeof numbers);
     scale = numbers[0], max_bias = numbers[1], softcap = numbers[2];
@@ -111,13 +111,14 @@ std::string why_unsupported(const ggml_tensor& node) {
 bool Attention::compute(ggml_tensor& node) {
   const Inputs in(node);
   const int64_t streams = in.q.ne[3], heads = in.q.ne[2], dim = in.q.ne[0], v_dim = in.v.ne[0];
+  const bool has_more = has_further_inputs(node);
   std::vector<std::vector<Chain>> chains;
   for (int64_t stream = 0; stream < streams; ++stream) {
-    auto own = in.has_more ? std::nullopt : in.chains(stream);
+    auto own = has_more ? std::nullopt : in.chains(stream);
     if (!own) {
-      log_once(in.has_more ? "ggml computes attention that has further inputs, such as kv_rows"
-                           : "ggml computes batches whose mask has biases, or is not that of at "
-                             "most 64 causal sequences, such as a prompt in a sliding window");
+      log_once(has_more ? "ggml computes attention that has further inputs, such as kv_rows"
+                        : "ggml computes batches whose mask has biases, or is not that of at "
+                          "most 64 causal sequences, such as a prompt in a sliding window");
       counts_.by_ggml += streams * in.q.ne[1];
       return false;
     }

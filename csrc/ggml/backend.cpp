@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "attention.h"
+#include "fallback.h"
 #include "ggml-impl.h"
 
 namespace sfi::ggml {
@@ -55,9 +56,7 @@ class Backend {
           !(node.ne[1] && node.ne[2] && node.ne[3]) || attention_.compute(node)) {
         continue;
       }
-      ggml_cgraph alone = graph;
-      alone.nodes += i, alone.n_nodes = 1;
-      if (const ggml_status status = cpu_->iface.graph_compute(cpu_, &alone)) return status;
+      if (const ggml_status status = compute_by_ggml(cpu_, graph, i)) return status;
     }
     return GGML_STATUS_SUCCESS;
   } catch (const std::exception& error) {

@@ -80,7 +80,10 @@ class Kernels {
   }
   Kernels(const Kernels&) = delete;
 
-  void set_threads(int threads) { context_.threads = threads; }
+  // As in ggml, a count below 1 means the default.
+  void set_threads(int threads) {
+    context_.threads = threads > 0 ? threads : GGML_DEFAULT_N_THREADS;
+  }
 
   // These are ggml's own OpenMP threads. A smaller team than its would end some of them.
   template <class Body>

@@ -6,7 +6,6 @@
 namespace sfi::ggml {
 namespace {
 
-constexpr uint16_t kHidden = 0xfc00;  // -inf
 constexpr size_t kMostChains = 64;
 
 // The first cell from `begin` on in which two rows differ, or `cells`.

@@ -8,6 +8,8 @@
 
 namespace sfi::ggml {
 
+constexpr uint16_t kHidden = 0xfc00;  // -inf
+
 // One query's fp16 row of the mask: 0 for each cell of the cache that it sees, and otherwise -inf.
 struct MaskRow {
   const uint16_t* data;

@@ -83,6 +83,8 @@ std::vector<Sequence*> Sequences::find(const Layer& layer, const std::vector<Cha
   for (size_t i = 0; i < chains.size(); ++i) {
     if (!found[i]) found[i] = &lead(layer, chains[i], call);
   }
+  sequences_.remove_if(
+      [&](const Sequence& s) { return s.is_offshoot && s.leader == id && s.last_call != call; });
   for (Sequence& s : sequences_) {
     if (s.leader == id && s.last_call != call && ++s.idle_calls == kIdleCalls) s.sparse = {};
   }
@@ -126,13 +128,20 @@ Sequence& Sequences::lead(const Layer& layer, const Chain& chain, uint64_t call)
   Sequence* const old = closest(id, chain, call);
   const Sequence& before = old ? *old : none;
   Order order(layer, chain, before.cells, before.marks);
+  // Drafts were rejected if the sequence has lost tokens of its last chain, but not the first one.
+  const size_t lost = before.cells.size() - order.survivors;
+  const bool was_rejected = before.was_short && order.unmoved == order.survivors &&
+                            order.survivors > 0 && lost > 0 && lost <= before.added.size();
+  // A recurrent model then takes that first token again, in the same cell.
+  if (was_rejected && order.survivors == order.cells.size()) order.unmoved = --order.survivors;
+  uses_drafts_ |= was_rejected;
   const bool is_continued =
       order.unmoved == order.survivors && order.survivors + 1 == order.cells.size();
   const bool is_short = chain.is_causal() && chain.size() <= SFI_MAX_QUERIES;
-  // A few tokens are drafts if they follow other steps. Otherwise they may be a prompt's end.
-  const bool lost_few = before.cells.size() <= order.survivors + SFI_MAX_QUERIES;
-  const bool is_decoding =
-      is_continued && is_short && (chain.size() == 1 || (before.was_short && lost_few));
+  // A few tokens may also be a part of a prompt, so they count as drafts only where some are known.
+  const bool lost_few = lost <= SFI_MAX_QUERIES;
+  const bool is_decoding = is_continued && is_short &&
+                           (chain.size() == 1 || (uses_drafts_ && before.was_short && lost_few));
 
   // The first query has just written the newest cell, so a sequence that held that cell has ended.
   // Otherwise the old sequence may only share a prefix with this one, and lives on beside it.
@@ -141,6 +150,7 @@ Sequence& Sequences::lead(const Layer& layer, const Chain& chain, uint64_t call)
            contains(s.cells, order.cells.back());
   };
   const bool replaces = old && old->last_call != call && (lost_few || has_ended(*old));
+  const bool is_offshoot = old && old->last_call == call && !is_continued;
   Sequence next = replaces ? std::move(*old) : Sequence();
   sequences_.remove_if([&](const Sequence& s) {
     return (replaces && &s == old) || (!is_continued && has_ended(s));
@@ -155,7 +165,7 @@ Sequence& Sequences::lead(const Layer& layer, const Chain& chain, uint64_t call)
   s.is_contiguous = !s.cells.empty() &&
                     std::adjacent_find(s.cells.begin(), s.cells.end(), is_gap) == s.cells.end();
   s.leader = id, s.last_call = call, s.is_decoding = is_decoding, s.was_short = is_short;
-  s.stream = layer.stream, s.idle_calls = 0;
+  s.stream = layer.stream, s.idle_calls = 0, s.is_offshoot = is_offshoot;
   s.mask_address = chain.first.data, s.added = chain.added, s.served = {id};
   s.mask.assign(chain.first.data, chain.first.data + chain.first.cells);
   return s;

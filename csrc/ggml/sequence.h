@@ -29,6 +29,8 @@ struct Sequence {
   // The start of each token's value in the leader. A context shift rotates keys, but not values.
   std::vector<uint64_t> marks;
   bool was_short = false;  // whether the last chain was short enough to be decode steps
+  bool is_offshoot =
+      false;  // It came from another chain of its batch, as each draft in a window does.
   uint64_t last_call = 0;
   int32_t idle_calls = 0;  // its leader's, since the last one
 
@@ -52,6 +54,7 @@ class Sequences {
 
   std::list<Sequence> sequences_;  // the latest first
   uint64_t calls_ = 0;             // of all leaders
+  bool uses_drafts_ = false;       // Some have been rejected.
 };
 
 }  // namespace sfi::ggml

@@ -76,6 +76,14 @@ def test_other_masks_give_the_very_result_of_ggml(start, kind):
     assert context.close()["by_ggml"] == 200
 
 
+@pytest.mark.parametrize("feature", ["plain", "sinks", "mla"])
+def test_ggml_reads_only_the_cells_of_an_interleaved_sequence(start, feature):
+    """The other cells hold NaN, which would spoil the tiles that ggml multiplies."""
+    mask = mask_of([list(range(4 * max(i - 20, 0), 4 * i + 1, 4)) for i in range(100)], CELLS)
+    check(context := start(), *inputs(mask, torch.float16, feature))
+    assert context.close()["by_ggml"] == 100
+
+
 @pytest.mark.parametrize(
     ("dtype", "dim", "max_bias", "reason"),
     [

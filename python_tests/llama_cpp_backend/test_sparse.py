@@ -60,12 +60,39 @@ def test_sequences_that_share_a_prefix(start):
 
 
 def test_rejected_drafts_cost_no_slow_step(start):
-    engine = decoding(start, SETTINGS + ",max_fast_steps=200")
+    """Until some are rejected, drafts cannot be told from a prompt."""
+    engine = decoding(start, SETTINGS + ",max_fast_steps=300")
     for step in range(40):  # They cross the end of a sketch's group several times.
         engine.batch("a" * 5)
         del engine.sequences["a"][len(engine.sequences["a"]) - (4, 4, 3, 4, 0)[step % 5] :]
     engine.decode("a", 40)
-    assert counts_of(engine) == {"prefill": 1000, "slow": 2, "fast": 241}
+    assert counts_of(engine) == {"prefill": 1000, "dense": 5, "slow": 2, "fast": 236}
+
+
+def test_drafts_that_are_taken_again_from_their_first_token(start):
+    """So llama.cpp rejects them for a recurrent model. The token comes back to the same cell."""
+    engine = decoding(start, SETTINGS + ",max_fast_steps=200")
+    write = engine.write
+    for _ in range(5):
+        engine.write = write
+        engine.batch("a" * 5)
+        del engine.sequences["a"][-5:]
+        engine.write = lambda cells: None
+        engine.batch("a" * 3)
+    assert counts_of(engine) == {"prefill": 1000, "dense": 5, "slow": 2, "fast": 36}
+
+
+def test_a_prompt_in_short_pieces_stays_exact(start):
+    engine = decoding(start, SETTINGS + ",scout=0")
+    for size in (9, 16, 4):
+        engine.batch("a" * size)
+    assert counts_of(engine) == {"prefill": 1000, "dense": 29, "slow": 1, "fast": 2}
+
+
+def test_a_negative_thread_count_means_the_default(start):
+    engine = decoding(start)
+    ggml.set_threads(engine.context.handle, -1)
+    engine.decode("a", 3)
 
 
 def test_a_new_turn_selects_anew(start):
