@@ -1,6 +1,6 @@
 // Times llama.cpp, or with SFI_IK ik_llama.cpp. llama_cpp_engine.py builds and starts it.
-// Arguments: model, the cache's ggml type, flash attention, prompt, context, batch, threads, and
-// whether it times whole requests or single steps.
+// Arguments: model, the cache's ggml type, flash attention, prompt, context, batch, threads,
+// whether it times whole requests or single steps, and whether ik_llama.cpp repacks the weights.
 #include <llama.h>
 
 #include <algorithm>
@@ -113,35 +113,43 @@ void time_steps(llama_context* context, llama_pos position, int rows) {
   }
 }
 
-void time_requests(llama_context* context) {
+void time_requests(llama_context* context, int rows) {
   const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
-  const auto best = [&]() -> llama_token {
-    const float* logits = llama_get_logits_ith(context, -1);
+  const auto best = [&](int place) -> llama_token {
+    const float* logits = llama_get_logits_ith(context, place);
     return std::max_element(logits, logits + vocabulary) - logits;
   };
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream numbers(line);
     int new_tokens;
     numbers >> new_tokens;
-    Tokens prompt;
-    for (llama_token token; numbers >> token;) prompt.push_back(token);
+    Tokens prompts, tokens(rows);
+    for (llama_token token; numbers >> token;) prompts.push_back(token);
+    const int length = prompts.size() / rows;
     clear(context);
     const auto start = Clock::now();
-    decode(context, prompt, 0, 0);
-    llama_token token = best();
-    const double first = seconds_since(start);
-    for (int i = 0; i < new_tokens - 1; ++i) {
-      decode(context, {token}, prompt.size() + i);
-      token = best();
+    for (int row = 0; row < rows; ++row) {
+      const auto prompt = prompts.begin() + row * length;
+      decode(context, Tokens(prompt, prompt + length), 0, row);
+      tokens[row] = best(-1);
     }
-    std::cout << first << ' ' << seconds_since(start) << std::endl;
+    const double first = seconds_since(start);
+    Tokens answer = {tokens[0]};
+    for (int i = 0; i < new_tokens - 1; ++i) {
+      decode(context, tokens, length + i);
+      for (int row = 0; row < rows; ++row) tokens[row] = best(row);
+      answer.push_back(tokens[0]);
+    }
+    std::cout << first << ' ' << seconds_since(start);
+    for (const llama_token token : answer) std::cout << ' ' << token;
+    std::cout << std::endl;
   }
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  require(argc == 9, "eight arguments are needed");
+  require(argc == 10, "nine arguments are needed");
   const auto number = [&](int i) { return std::atoi(argv[i]); };
   const int rows = number(6);
   const bool is_request = number(8);
@@ -158,7 +166,9 @@ int main(int argc, char** argv) {
   llama_model_params on_cpu = llama_model_default_params();
   on_cpu.n_gpu_layers = 0;
 #ifdef SFI_IK
-  on_cpu.repack_tensors = true, on_cpu.use_mmap = false;
+  on_cpu.repack_tensors = number(9), on_cpu.use_mmap = false;
+#else
+  on_cpu.load_mode = LLAMA_LOAD_MODE_NONE;  // A mapped file would stay beside its repacked copy.
 #endif
   llama_model* model = llama_model_load_from_file(argv[1], on_cpu);
   require(model, "the model does not load");
@@ -180,5 +190,5 @@ int main(int argc, char** argv) {
   std::fprintf(stderr, "llama.cpp: %s\n", llama_print_system_info());
 
   std::cout << R"({"dense": true})" << std::endl;
-  is_request ? time_requests(context) : time_steps(context, number(4), rows);
+  is_request ? time_requests(context, rows) : time_steps(context, number(4), rows);
 }

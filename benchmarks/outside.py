@@ -119,13 +119,14 @@ def main() -> None:
     parser.add_argument("--settings", nargs="+", default=["default"], help=config_of.__doc__)
     parser.add_argument("--questions", type=int, help="the most of each task")
     parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--int8", action="store_const", const="int8-dynamic", dest="quantized")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", type=Path, default=Path("outside.jsonl"))
     args = parser.parse_args()
 
     configs = {name: config_of(name) for name in (_DENSE, *args.settings)}
     dtype, device = getattr(torch, args.dtype), torch.device(args.device)
-    models = loading.Source(args.model, args.model, dtype, device).load()
+    models = loading.Source(args.model, args.model, dtype, device, quantized=args.quantized).load()
     template = Template(models.tokenizer, None, models.stock.config, {})
     args.out.touch()
     known = {x["key"]: x for x in map(json.loads, args.out.read_bytes().splitlines())}
@@ -137,7 +138,7 @@ def main() -> None:
         for start, own in groupby(questions, lambda question: question.start):
             readings = Readings(models, start)
             for question, (name, config) in product(own, configs.items()):
-                facts = (args.model, args.dtype, config, question.ids)
+                facts = (args.model, args.dtype + (args.quantized or ""), config, question.ids)
                 if (key := xxhash.xxh3_128_hexdigest(repr(facts).encode())) not in known:
                     answer = asker.ask(readings.driver(config), question.ids, seed=0)
                     assert answer.stats is not None

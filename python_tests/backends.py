@@ -64,6 +64,12 @@ class MirroredOps(PoisonedOps):
         return tree_map_only(torch.Tensor, lambda x: originals.get(id(x), x).cpu(), result)
 
 
+def among_poison(tensor):
+    """A copy at an odd address, so that a read past either end spoils the result."""
+    memory = poison(tensor.new_empty(tensor.numel() + 129))
+    return memory[1:-128].view_as(tensor).copy_(tensor)
+
+
 class Cpu:
     device = torch.device("cpu")
     ops = PoisonedOps()
@@ -137,4 +143,5 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 CUDA_BACKENDS = [pytest.param(Emulated(), marks=[needs_emulator, pytest.mark.emulated])]
 if torch.cuda.is_available():
     CUDA_BACKENDS.append(pytest.param(Cuda(), marks=pytest.mark.gpu))
-BACKENDS = [*map(Cpu, _C.available_isas()), *CUDA_BACKENDS]
+# VNNI changes only the integer products of linear layers, which have their own tests.
+BACKENDS = [*(Cpu(x) for x in _C.available_isas() if not x.endswith("_vnni")), *CUDA_BACKENDS]

@@ -65,7 +65,7 @@ const char* sfi_cpu_available_isa(int32_t index) { return sfi::cpu::available_is
 sfi_status sfi_cpu_get_isa(const char** name) {
   return sfi::guarded([&] {
     sfi::require(name != nullptr, "name is NULL");
-    *name = sfi::cpu::kernels().name;
+    *name = sfi::cpu::isa().name;
   });
 }
 

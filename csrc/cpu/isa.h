@@ -5,7 +5,14 @@
 
 namespace sfi::cpu {
 
-const Kernels& kernels();
+struct Isa {
+  const char* name;
+  const Kernels* kernels;
+  const LinearKernels* integer;
+};
+
+const Isa& isa();
+inline const Kernels& kernels() { return *isa().kernels; }
 const char* available_isa(int32_t index);
 void set_isa(const char* name);
 

@@ -120,13 +120,20 @@ struct Estimate {
   float *logits, *values;  // out: [queries] and [queries, v_dim]
 };
 
-// out = x weight' * scale + bias, where every array is contiguous. With a scale the
-// weights are int8; otherwise they have `dtype`, as x, the bias and out do.
+enum class WeightFormat {
+  kLikeInput,
+  kInt8,         // with a scale for each output
+  kInt8Dynamic,  // the same, and x is rounded to int8 too: see simd/integer_products.h
+};
+
+// out = x weight' * scale + bias, where every array is contiguous. x, the bias and out have
+// `dtype`.
 struct Linear {
+  WeightFormat weights;
   int32_t dtype, rows;
   int64_t in_features, out_features;
   const char *x, *weight;
-  const float* scale;  // optional: one for each output
+  const float* scale;  // for int8
   const char* bias;    // optional
   char* out;
 };
@@ -136,6 +143,19 @@ constexpr int kWidestPanel = 48;
 // A linear layer for many rows works on blocks of at most this size.
 constexpr int kGemmRows = 8 * kWidestPanel, kGemmOutputs = 64;
 constexpr int kGemmScratch = kGemmOutputs * (kGemmRows + 512);  // floats
+
+constexpr int kOperandChannels = 512;
+
+struct LinearKernels {
+  // `operands` is aligned, and holds a float for each of x, in whole runs of kOperandChannels.
+  void (*operands)(const Linear&, float* operands);
+  // Computes outputs [begin, end) of every row.
+  void (*stream)(const Linear&, const float* operands, int64_t begin, int64_t end);
+  // Packs rows [begin, end) of x. `panels` is as `operands`, with whole panels of kWidestPanel.
+  void (*pack)(const Linear&, int32_t begin, int32_t end, float* panels);
+  // As `stream`, for at most kGemmRows rows.
+  void (*gemm)(const Linear&, const float* panels, int64_t begin, int64_t end, float* scratch);
+};
 
 constexpr int kPrefillTokens = 64;      // of a tile of K and V
 constexpr int kPrefillStateFloats = 8;  // for each query, beside its channels and its sums
@@ -179,7 +199,6 @@ struct Elementwise {
 
 // Arrays in the Selector's steps start at the first position of J and have `n` entries.
 struct Kernels {
-  const char* name;
   // For each head and quad, `scratch` holds kQuad * padded_head_dim floats, and quad_bytes.
   void (*attend)(const DecodeShape&, const Chunk&, float* scratch);
   void (*merge)(const DecodeShape&, const Merge&);
@@ -213,14 +232,7 @@ struct Kernels {
   void (*covariance)(const float* keys, const float* values, int32_t count, int32_t dim,
                      int32_t v_dim, float* out, int64_t out_stride);
   void (*estimate)(const Estimate&);
-  // `operands` is aligned, and holds a float for each of x, with in_features rounded up to 32.
-  void (*linear_operands)(const Linear&, float* operands);
-  // Computes outputs [begin, end) of every row.
-  void (*linear)(const Linear&, const float* operands, int64_t begin, int64_t end);
-  // Packs rows [begin, end) of x. `panels` is as `operands`, with whole panels of kWidestPanel.
-  void (*gemm_pack)(const Linear&, int32_t begin, int32_t end, float* panels);
-  // As `linear`, for at most kGemmRows rows.
-  void (*gemm)(const Linear&, const float* panels, int64_t begin, int64_t end, float* scratch);
+  LinearKernels linear;
   // cpu/prefill.cpp sizes `scratch`.
   void (*prefill)(const PrefillBlock&, float* scratch);
   void (*elementwise)(const Elementwise&);

@@ -10,13 +10,18 @@ namespace {
 int64_t item_bytes(const Linear& layer) { return layer.dtype == SFI_FLOAT32 ? 4 : 2; }
 
 int64_t weight_bytes(const Linear& layer) {
-  return layer.out_features * layer.in_features * (layer.scale ? 1 : item_bytes(layer));
+  return layer.out_features * layer.in_features *
+         (layer.weights == WeightFormat::kLikeInput ? item_bytes(layer) : 1);
+}
+
+const LinearKernels& kernels_for(const Linear& layer) {
+  return layer.weights == WeightFormat::kInt8Dynamic ? *isa().integer : isa().kernels->linear;
 }
 
 void stream_weights(const sfi_context& context, const Linear* layers, size_t count) {
-  const Kernels& simd = kernels();
-  const Scratch operands(layers->rows * round_up(layers->in_features, 32));
-  simd.linear_operands(*layers, operands.of());
+  const LinearKernels& simd = kernels_for(*layers);
+  const Scratch operands(layers->rows * round_up(layers->in_features, kOperandChannels));
+  simd.operands(*layers, operands.of());
   int64_t outputs = 0, bytes = 0;
   for (size_t i = 0; i < count; ++i)
     outputs += layers[i].out_features, bytes += weight_bytes(layers[i]);
@@ -31,7 +36,7 @@ void stream_weights(const sfi_context& context, const Linear* layers, size_t cou
     for (const Linear* layer = layers; end > 0; ++layer) {
       const int64_t own = layer->out_features;
       if (begin < own)
-        simd.linear(*layer, operands.of(), std::max<int64_t>(begin, 0), std::min(end, own));
+        simd.stream(*layer, operands.of(), std::max<int64_t>(begin, 0), std::min(end, own));
       begin -= own, end -= own;
     }
   });
@@ -39,8 +44,9 @@ void stream_weights(const sfi_context& context, const Linear* layers, size_t cou
 
 // Takes the rows a slab at a time, so that their packed copy stays small.
 void multiply_panels(const sfi_context& context, const Linear& layer) {
-  const Kernels& simd = kernels();
-  const int64_t threads = thread_count(context), channels = round_up(layer.in_features, 32);
+  const LinearKernels& simd = kernels_for(layer);
+  const int64_t threads = thread_count(context),
+                channels = round_up(layer.in_features, kOperandChannels);
   const int64_t slabs = ceil_div(layer.rows, kGemmRows);
   const int64_t slab_rows = round_up(ceil_div(layer.rows, slabs), kWidestPanel);
   const Scratch panels(slab_rows * channels), scratch(kGemmScratch, threads);
@@ -55,7 +61,7 @@ void multiply_panels(const sfi_context& context, const Linear& layer) {
     for_each(context, ceil_div(slab.rows, kWidestPanel), slab.rows * channels,
              [&](int64_t panel, int32_t) {
                const auto begin = static_cast<int32_t>(panel * kWidestPanel);
-               simd.gemm_pack(slab, begin, std::min(begin + kWidestPanel, slab.rows), panels.of());
+               simd.pack(slab, begin, std::min(begin + kWidestPanel, slab.rows), panels.of());
              });
     for_each(context, tasks, weight_bytes(layer), [&](int64_t task, int32_t thread) {
       const int64_t begin = blocks * task / tasks * kGemmOutputs;

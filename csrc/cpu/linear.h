@@ -14,9 +14,14 @@ constexpr int32_t kStreamedRows = 16;
 // All the layers must `share_input`.
 void linear(const sfi_context& context, const Linear* layers, size_t count);
 
+inline WeightFormat weight_format(bool has_scale, bool is_dynamic) {
+  if (!has_scale) return WeightFormat::kLikeInput;
+  return is_dynamic ? WeightFormat::kInt8Dynamic : WeightFormat::kInt8;
+}
+
 inline bool share_input(const Linear& a, const Linear& b) {
   return a.x == b.x && a.dtype == b.dtype && a.rows == b.rows && a.in_features == b.in_features &&
-         !a.scale == !b.scale;
+         a.weights == b.weights;
 }
 
 }  // namespace sfi::cpu

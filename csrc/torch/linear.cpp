@@ -27,7 +27,8 @@ const char* data_of(const Tensor& tensor, ScalarType type, int64_t count, const 
   return static_cast<const char*>(tensor.data_ptr());
 }
 
-Tensor linear(Tensor x, Tensor weight, std::optional<Tensor> bias, std::optional<Tensor> scale) {
+Tensor linear(Tensor x, Tensor weight, std::optional<Tensor> bias, std::optional<Tensor> scale,
+              bool is_dynamic) {
   require(x.is_cpu() && x.dim() > 0 && x.numel() > 0, "x must be on the CPU, and not empty");
   std::vector<int64_t> shape = x.sizes().vec();
   require(weight.dim() == 2 && weight.size(1) == shape.back(),
@@ -37,6 +38,8 @@ Tensor linear(Tensor x, Tensor weight, std::optional<Tensor> bias, std::optional
 
   const ScalarType type = x.scalar_type();
   cpu::Linear p{};
+  require(scale || !is_dynamic, "scale must be given, with int8 weights, if x is to be rounded");
+  p.weights = cpu::weight_format(scale.has_value(), is_dynamic);
   p.dtype = dtype_of(x), p.in_features = shape.back(), p.out_features = weight.size(0);
   p.rows = static_cast<int32_t>(x.numel() / p.in_features);
   p.x = static_cast<const char*>(x.data_ptr());
@@ -64,7 +67,9 @@ Tensor linear(Tensor x, Tensor weight, std::optional<Tensor> bias, std::optional
 }  // namespace
 
 SFI_LIBRARY_FRAGMENT(SFI_OPS_NAMESPACE, m) {
-  m.def("_linear(Tensor x, Tensor weight, Tensor? bias, Tensor? scale) -> Tensor");
+  m.def(
+      "_linear(Tensor x, Tensor weight, Tensor? bias, Tensor? scale, bool is_dynamic=False) -> "
+      "Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sfi_cuda, CompositeExplicitAutograd, m) {

@@ -161,9 +161,11 @@ class Tape {
   }
 
   // Layers that follow each other on the same input share one round of the threads.
-  void add_linear(Described x, Described weight, intptr_t bias, intptr_t scale, intptr_t out) {
+  void add_linear(Described x, Described weight, intptr_t bias, intptr_t scale, intptr_t out,
+                  bool is_dynamic) {
     const View input(std::move(x)), matrix(std::move(weight));
     cpu::Linear p{};
+    p.weights = cpu::weight_format(scale != 0, is_dynamic);
     p.dtype = input.dtype, p.out_features = matrix.shape[0], p.in_features = matrix.shape[1];
     p.rows = static_cast<int32_t>(input.count() / p.in_features);
     p.x = input.data, p.weight = matrix.data, p.out = reinterpret_cast<char*>(out);

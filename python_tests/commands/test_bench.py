@@ -113,12 +113,16 @@ def test_the_paged_mode_keeps_torchs_linear_layers(capsys, folder):
     assert counts[0] == 3 * 15 < counts[1]  # Dense mode is probed, and reads the prompt.
 
 
-@pytest.mark.parametrize(("flags", "dtype"), [([], torch.float32), (["--int8"], torch.int8)])
-def test_linear(capsys, folder, flags, dtype):
+@pytest.mark.parametrize(
+    ("flags", "named"), [([], None), (["--int8-weights"], "int8"), (["--int8"], "int8-dynamic")]
+)
+def test_linear(capsys, folder, flags, named):
     with counted_linear() as kernel:
         options = ["--device=cpu", "--batch=3", "--rounds=1", *flags]
-        (row,) = bench(capsys, "linear", folder, *options)["rows"]
-    assert [call.args[1].dtype for call in kernel.call_args_list] == [dtype] * 2 * 15
+        result = bench(capsys, "linear", folder, *options)
+    (row,), form = result["rows"], (torch.int8 if named else torch.float32, flags == ["--int8"])
+    assert result.get("quantized") == named
+    assert [(x.args[1].dtype, x.args[4]) for x in kernel.call_args_list] == [form] * 2 * 15
     assert row["over_torch"] == pytest.approx(row["share"] / row["torch_share"])
 
 
@@ -180,6 +184,39 @@ def test_requests_beside_stock_and_another_engine(capsys, folder):
         assert row["last_over_peer"] == pytest.approx(110e-9 / row["last_s"])
 
 
+def test_a_batch_of_requests_and_its_memory(capsys, folder):
+    (folder / "engine.py").write_text(
+        "import json, sys\n"
+        "assert json.loads(input())['batch'] == 3\n"
+        "print(json.dumps({'dense': True}), flush=True)\n"
+        "for line in sys.stdin: print(len(line.split()) - 1, len(b'x' * 2**27), flush=True)\n"
+    )
+    options = ["--text", folder / "text", "--prompt", 100, "--batch", 3, "--new-tokens", 5]
+    options += ["--engine", f"x={sys.executable} {folder}/engine.py", "--device=cpu"]
+    with mock.patch.object(Driver, "generate", autospec=True, side_effect=Driver.generate) as run:
+        ours, theirs = bench(capsys, "request", folder, *options, "--modes=dense")["rows"]
+    assert [torch.tensor(x.args[1]).shape for x in run.call_args_list[-2:]] == [(3, 100), (3, 137)]
+    assert (ours["batch"], theirs["first_s"], theirs["prompt_tokens_s"]) == (3, 300, 1)
+    assert 128 < theirs["peak_mib"] < 160 < ours["peak_mib"]
+
+
+@pytest.mark.parametrize("is_sensible", [True, False])
+def test_an_engines_text_is_checked(capsys, folder, is_sensible):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    ids = torch.tensor([[0] * 7 + [1]])
+    for _ in range(6):
+        logits = model(ids).logits[:, -1:]
+        ids = torch.cat([ids, logits.argmax(2) if is_sensible else logits.argmin(2)], 1)
+    (folder / "engine.py").write_text(
+        f"import sys\ninput()\nprint('{json.dumps({'dense': True})}', flush=True)\n"
+        f"for line in sys.stdin: print(1, 2, *{ids[0, 8:].tolist()}, flush=True)\n"
+    )
+    options = ["--text", folder / "text", "--prompt=8", "--new-tokens=6", "--modes", "--device=cpu"]
+    options += ["--engine", f"x={sys.executable} {folder}/engine.py"]
+    assert main(["bench", "request", *map(str, [folder, *options])]) == (0 if is_sensible else 2)
+    assert ("Likely tokens: 100%" if is_sensible else "finds unlikely") in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("faster", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     "command", ["request --prompt 8 --new-tokens 2", "decode --context 40 --steps 4"]
@@ -213,6 +250,7 @@ def test_memory_is_the_cache(capsys, folder):
         ("decode {} --engine x=y", "needs --synthetic"),
         ("decode {0} --text {0}/text", "has 800 tokens"),
         ("request {} --prompt 400", "688 tokens, but the model's context is 512"),
+        ("request {} --modes", "there must be an --engine"),
         ("request {} --new-tokens 1", "--new-tokens is 1"),
         ("request {} --modes static", "only for `bench decode`"),
         ("layer --set budget=None", "budget"),

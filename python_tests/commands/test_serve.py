@@ -10,10 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 from openai import OpenAI
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import sfi_cuda
 from sfi_cuda._tools.cli import main
+from sfi_cuda._tools.loading import Source
 
 SYSTEM = {"role": "system", "content": "The cat sat on the mat. " * 20}
 
@@ -27,10 +30,11 @@ def wait_for(condition, server, log):
 
 
 @pytest.fixture
-def served(talker, tmp_path):
+def served(talker, tmp_path, request):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "sfi_cuda", "serve", talker, f"--port={port}", "--budget=none"]
+    command += getattr(request, "param", [])
     log, environment = tmp_path / "log", os.environ | {"HF_HUB_OFFLINE": "1"}
     with log.open("w") as file:
         server = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
@@ -76,6 +80,26 @@ def test_turns_beside_a_second_client_and_a_cancelled_request(served, talker):
     assert lines[0] == ("cancelled", "0")
     assert all(int(reused) > 480 for _, reused in lines[1:7])
     assert not re.search("Secret|Traceback", log.read_text())
+
+
+@pytest.mark.parametrize("served", [["--int8"]], indirect=True)
+def test_int8_gives_the_answer_of_generate(served, talker):
+    client = OpenAI(base_url=f"http://127.0.0.1:{served[0]}/v1", api_key="unused")
+    messages = [SYSTEM, {"role": "user", "content": "Who?"}]
+    reply = client.chat.completions.create(
+        model=talker, messages=messages, max_tokens=200, temperature=0
+    )
+    texts = []
+    for kind in ("int8-dynamic", None):
+        models = Source(talker, talker, torch.float32, torch.device("cpu"), quantized=kind).load()
+        model, tokenizer = models.stock, models.tokenizer
+        sfi_cuda.patch(model, budget=None)
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        ids = model.generate(**inputs, max_new_tokens=200, do_sample=False)[0, -200:]
+        texts.append(tokenizer.decode(ids, skip_special_tokens=True))
+    assert reply.choices[0].message.content == texts[0] != texts[1]
 
 
 def test_what_cannot_be_served_is_refused_at_once(talker, capsys):

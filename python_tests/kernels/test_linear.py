@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from backends import BACKENDS, Cpu, poison
+from backends import BACKENDS, Cpu, among_poison, poison
 from hypothesis import given
 from hypothesis import strategies as st
 from tolerances import assert_as_accurate
@@ -17,12 +17,6 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 def isa(request):
     with request.param.active():
         yield
-
-
-def among_poison(tensor):
-    """A copy at an odd address, so that a read past either end spoils the result."""
-    memory = poison(tensor.new_empty(tensor.numel() + 129))
-    return memory[1:-128].view_as(tensor).copy_(tensor)
 
 
 def check(rows, inputs, outputs, dtype, has_bias, is_int8):

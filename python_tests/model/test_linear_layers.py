@@ -161,7 +161,7 @@ def quantized(config):
 
 CHANGES = [hook, offload_hook, adapter, parametrization, transposed_weight, bias_as_attribute]
 CHANGES += [
-    quantized(torchao.Int8DynamicActivationInt8WeightConfig()),
+    quantized(torchao.Int8DynamicActivationInt8WeightConfig(granularity=torchao.PerTensor())),
     quantized(torchao.Int8WeightOnlyConfig(granularity=torchao.PerGroup(32))),
 ]
 
@@ -305,6 +305,18 @@ def test_torchao_int8_weights(kernel, is_late):
     assert count == EVERY
     assert {call.args[1].dtype for call in kernel.call_args_list} == {torch.int8}
     assert_logits(logits, step(stock, kernel)[0])
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_int8_activations_lose_no_more_than_torchaos(kernel, tokens):
+    exact = build(hidden_size=384, intermediate_size=512)
+    stock, ids = copy.deepcopy(exact), [prompt(tokens) for _ in range(8)]
+    torchao.quantize_(stock, torchao.Int8DynamicActivationInt8WeightConfig())
+    patch(model := copy.deepcopy(stock))
+    kernel.reset_mock()
+    meant, theirs, ours = (feed(x, DynamicCache(), ids) for x in (exact, stock, model))
+    assert [call.args[4] for call in kernel.call_args_list] == [True] * EVERY
+    assert (ours - meant).norm() < (theirs - meant).norm()
 
 
 def test_changed_weights_are_seen_and_a_copy_has_its_own(kernel):

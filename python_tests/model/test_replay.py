@@ -58,11 +58,11 @@ def trusted(monkeypatch):
     monkeypatch.setattr(shortcuts, "why_not_skip", lambda *_, **__: None)
 
 
-def quantize(model, group=None):
+def quantize(model, group=None, kind="Int8WeightOnlyConfig"):
     """To int8. A machine that only runs the GPU's tests needs no torchao."""
     torchao = pytest.importorskip("torchao.quantization")
     options = {"granularity": torchao.PerGroup(group)} if group else {}
-    torchao.quantize_(model, torchao.Int8WeightOnlyConfig(**options))
+    torchao.quantize_(model, getattr(torchao, kind)(**options))
 
 
 def both_ways(model, prompts, count, device, reason=None, change=None, **options):
@@ -112,16 +112,24 @@ def test_mla_replays(device):
 
 
 @pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str
+    "dtype",
+    [
+        torch.float32,
+        torch.bfloat16,
+        torch.float16,
+        "Int8WeightOnlyConfig",
+        "Int8DynamicActivationInt8WeightConfig",
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize(
     "family", ["llama", "gemma3_text", "qwen3_5_text", "gemma4_text that shares keys"]
 )
 def test_a_tape_gives_the_same_bits(family, dtype):
     model = build(family, **HYBRIDS.get(family, {}))
-    model.to(torch.bfloat16 if dtype is torch.int8 else dtype)
-    if dtype is torch.int8:
-        quantize(model)
+    model.to(torch.bfloat16 if isinstance(dtype, str) else dtype)
+    if isinstance(dtype, str):
+        quantize(model, kind=dtype)
     prompts = [prompt(70) for _ in range(3)]
     with patch(model, SCOUTING, replay=False):
         expected = generate(model, prompts, 20)[1]

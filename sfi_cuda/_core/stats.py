@@ -62,7 +62,8 @@ class Tally:
         self.sums.zero_()
 
     def bytes_read(self) -> int:
-        return int(self.sums[3])
+        *_, bytes_read, _ = self.sums.tolist()
+        return int(bytes_read)
 
     def stats(self) -> Stats:
         *rows, bytes_read, dense_bytes = self.sums.tolist()

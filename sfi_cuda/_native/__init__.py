@@ -51,7 +51,11 @@ for _name in OP_NAMES:
 
 
 def _linear_output(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, scale: torch.Tensor | None
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    scale: torch.Tensor | None,
+    is_dynamic: bool = False,
 ) -> torch.Tensor:
     for name, tensor in {"x": x, "weight": weight, "bias": bias, "scale": scale}.items():
         if tensor is not None and tensor.device.type != "cpu":

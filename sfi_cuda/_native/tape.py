@@ -89,8 +89,9 @@ class Tape:
         if "out" in kwargs:
             return False
         if op.namespace == "sfi_cuda" and name == "_linear" and args[0].is_contiguous():
-            addresses = (0 if x is None else x.data_ptr() for x in (*args[2:], out))
-            self.native.add_linear(_described(args[0]), _described(args[1]), *addresses)
+            addresses = (0 if x is None else x.data_ptr() for x in (*args[2:4], out))
+            is_dynamic = any(args[4:])  # A default is left out.
+            self.native.add_linear(_described(args[0]), _described(args[1]), *addresses, is_dynamic)
             return True
         if op.namespace != "aten":
             return False

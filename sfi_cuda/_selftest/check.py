@@ -87,15 +87,20 @@ def fp8_error(
 
 
 def linear_error(dtype: torch.dtype, rows: int) -> float:
-    """The same for the CPU's linear layers, with weights in `dtype` and in int8."""
+    """The same for the CPU's linear layers, with each format of weights."""
     random = torch.Generator().manual_seed(rows)
     shapes = ((rows, 203), (37, 203), (37,))
     x, weight, bias = (torch.randn(shape, generator=random).to(dtype) for shape in shapes)
     integers, scale = (weight * 16).to(torch.int8), torch.rand(37, 1, generator=random)
-    forms = ((weight, None, weight.double()), (integers, scale, integers * scale.double()))
+    signs = x.sign()  # Rounding them to int8 changes nothing.
+    forms = ((x, weight, None, False), (x, integers, scale, False), (signs, integers, scale, True))
     return max(
-        _error("", kernels._linear(x, stored, bias, scales), x.double() @ meant.T + bias)
-        for stored, scales, meant in forms
+        _error(
+            "",
+            kernels._linear(own, stored, bias, scales, is_dynamic),
+            own.double() @ (stored.double() * (1 if scales is None else scales)).T + bias,
+        )
+        for own, stored, scales, is_dynamic in forms
     )
 
 

@@ -91,9 +91,10 @@ class Driver:
             logits: Tensor = self.forward(ids.to(self.model.device), **options).logits
         return logits if all_logits else logits[:, -1:]
 
-    def generate(self, ids: list[int], **options: Any) -> None:
-        """`ids` are the whole prompt. A streamer or a stopping criterion gets the result."""
-        prompt = torch.tensor([ids], device=self.model.device)
+    def generate(self, ids: list[int] | list[list[int]], **options: Any) -> None:
+        """`ids` are whole prompts. A streamer or a stopping criterion gets the result."""
+        prompt = torch.tensor(ids, device=self.model.device)
+        prompt = prompt.view(-1, prompt.shape[-1])
         # A checkpoint's own settings could ask for beams, or for another kind of cache.
         fixed: dict[str, Any] = {"num_beams": 1, "use_cache": True, "cache_implementation": None}
         fixed |= {"num_return_sequences": 1, "prompt_lookup_num_tokens": None}

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from sfi_cuda._extras import require, require_transformers
+from sfi_cuda._tools import int8
 
 if TYPE_CHECKING:
     from sfi_cuda._tools.driver import Models
@@ -24,17 +25,25 @@ class Source(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     random_weights: bool = False
-    is_int8: bool = False
+    quantized: str | None = None
+    """It is "int8-dynamic" for weights and activations, or "int8" for the weights alone."""
 
     def load(self) -> Models:
         from sfi_cuda._tools.driver import Models
 
         own_tokenizer = tokenizer(self.tokenizer)
-        model = _weights(self).to(self.device).eval()
-        if self.is_int8:
-            torchao = require("torchao.quantization", "dev")
-            torchao.quantize_(model, torchao.Int8WeightOnlyConfig())
-        return Models(model, own_tokenizer)
+        if self.quantized:
+            require_quantizable(model_config(self.model))
+        model = _weights(self)
+        if self.quantized:
+            int8.quantize(model, is_dynamic=self.quantized == "int8-dynamic")
+        return Models(model.to(self.device).eval(), own_tokenizer)
+
+
+def require_quantizable(config: Any) -> None:
+    int8.require_torchao()
+    if getattr(config, "quantization_config", None):
+        raise ValueError("this model is quantized already: leave out --int8")
 
 
 def model_config(name: str) -> Any:

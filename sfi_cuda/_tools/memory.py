@@ -1,4 +1,4 @@
-"""The memory that this process uses."""
+"""The memory that a process uses."""
 
 from __future__ import annotations
 
@@ -9,9 +9,19 @@ from pathlib import Path
 import torch
 
 
-def resident(field: str = "VmRSS") -> int:
+def resident(field: str = "VmRSS", process: int | str = "self") -> int:
     """Bytes, on Linux."""
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+    status = Path(f"/proc/{process}/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024
+
+
+def forget_peak(process: int | str = "self") -> None:
+    Path(f"/proc/{process}/clear_refs").write_text("5")
+
+
+def trim() -> None:
+    """Returns freed memory to the system."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak(device: torch.device) -> int:
@@ -24,6 +34,6 @@ def start_over(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         return torch.cuda.memory_allocated(device)
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
+    trim()
+    forget_peak()
     return resident()

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.cli.serving import model_manager
 
 import sfi_cuda
+from sfi_cuda._tools import int8
 from sfi_cuda._tools.terminal import note
 
 STOCK_LOADER: Any = getattr(model_manager, "ModelLoader", model_manager.ModelManager)
@@ -19,13 +20,17 @@ STOCK_LOADER: Any = getattr(model_manager, "ModelLoader", model_manager.ModelMan
 class PatchingLoader(STOCK_LOADER):  # type: ignore[misc]
     settings: dict[str, Any]
     """`patch`'s keywords."""
+    is_int8: bool
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.settings = PatchingLoader.settings  # Only an instance's reach the other process.
+        # Only an instance's attributes reach the other process.
+        self.settings, self.is_int8 = PatchingLoader.settings, PatchingLoader.is_int8
         super().__init__(*args, **kwargs)
 
     def _load_model(self, *args: Any, **kwargs: Any) -> Any:
         model = super()._load_model(*args, **kwargs)
+        if self.is_int8:
+            int8.quantize(model, is_dynamic=True)
         sfi_cuda.patch(model, **self.settings)
         model.generate = partial(_logged, model, model.generate)
         return model

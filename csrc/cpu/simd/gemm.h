@@ -1,5 +1,9 @@
 // A linear layer for many rows, where arithmetic is the limit. Each strip of weights is widened
 // into the L1 cache, and used for all rows from there.
+//
+// `Panels` is the arithmetic, from float_products.h or integer_products.h. A row of weights has
+// `depth` words, `vectors_before` a word is its place in a panel, and `multiply` adds a panel's
+// products with some strips to their sums.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -11,24 +15,6 @@ namespace {
 constexpr int kDepthWords = 256;  // of a block of weights
 // Strips are not a power of two apart, so that their rows fall into different sets of the cache.
 constexpr int kWeightStride = kDepthWords + 16;
-
-template <class Format>
-SFI_INLINE int64_t panel_size(const Linear& p) {
-  return (words_in<WordsFor<Format>>(p.in_features) + kLanes - 1) / kLanes * kLanes * kPanelVectors;
-}
-
-void gemm_pack(const Linear& p, int32_t begin, int32_t end, float* panels) {
-  with_format(p.dtype, [&](auto format) {
-    using Format = decltype(format);
-    const int64_t row_bytes = p.in_features * sizeof(typename Format::Scalar);
-    for (int32_t first = begin; first < end; first += kPanelRows) {
-      pack_panel<WordsFor<Format>, Format>(
-          min(end - first, kPanelRows), p.in_features,
-          [&](int i) { return p.x + (first + i) * row_bytes; },
-          reinterpret_cast<Vec*>(panels) + first / kPanelRows * panel_size<Format>(p));
-    }
-  });
-}
 
 // The lines of the next block of weights, which the tiles of this one prefetch in turn.
 struct NextWeights {
@@ -46,27 +32,12 @@ struct NextWeights {
 
 constexpr int kWordsBetweenPrefetches = kLanes < 8 ? kLanes : 8;
 
-template <class Words, int Vectors, int Strips = 1>
-[[gnu::noinline]] void multiply_strips(const Vec* panel, const float* weights, int words,
-                                       bool is_first, NextWeights& next, Vec* sums) {
-  PanelTile<Vectors, Strips * kTileColumns> tile;
-  NextWeights own = next;
-  for (int word = 0; word < words; word += kWordsBetweenPrefetches) {
-    for (int strip = 0; strip < Strips; ++strip) own.prefetch_some();
-    _Pragma("GCC unroll 2") for (int i = word; i < word + kWordsBetweenPrefetches; ++i) {
-      tile.template add<Words>(panel + i * kPanelVectors, weights + i, kWeightStride);
-    }
-  }
-  next = own;
-  tile.for_each(sums, [&](Vec& sum, int, Vec more) { sum = is_first ? more : sum + more; });
-}
-
-template <class Format, class Weights>
+template <class Format, class Panels>
 void gemm_as(const Linear& p, const float* panels, int64_t begin, int64_t end, float* scratch) {
-  using Words = WordsFor<Format>;
-  constexpr int64_t kBytes = sizeof(typename Weights::Scalar);
-  constexpr int64_t kPieceBytes = kDepthWords * Words::kChannels * kBytes;
-  const int64_t row_bytes = p.in_features * kBytes, depth = panel_size<Format>(p) / kPanelVectors;
+  static_assert(kGemmOutputs * (kWeightStride + kGemmRows) <= kGemmScratch);
+  constexpr int64_t kWordBytes = Panels::kChannels * Panels::kBytes;  // as the weights are stored
+  constexpr int64_t kPieceBytes = kDepthWords * kWordBytes;
+  const int64_t row_bytes = p.in_features * Panels::kBytes, depth = Panels::depth(p.in_features);
   const int count = (p.rows + kPanelRows - 1) / kPanelRows;
   const Vec* x = reinterpret_cast<const Vec*>(panels);
   float* strips = scratch;
@@ -79,7 +50,7 @@ void gemm_as(const Linear& p, const float* panels, int64_t begin, int64_t end, f
     for (int64_t word = 0; word < depth; word += kDepthWords) {
       const int words = static_cast<int>(min<int64_t>(depth - word, kDepthWords));
       const bool is_last = word + words == depth;
-      const int64_t skipped = is_last ? 0 : (word + words) * Words::kChannels * kBytes;
+      const int64_t skipped = is_last ? 0 : (word + words) * kWordBytes;
       const int64_t later = is_last ? min<int64_t>(end - first - outputs, outputs) : outputs;
       const int calls = count * (words / kWordsBetweenPrefetches);
       NextWeights next{weights + is_last * outputs * row_bytes + skipped,
@@ -93,22 +64,19 @@ void gemm_as(const Linear& p, const float* panels, int64_t begin, int64_t end, f
           float* strip = strips + column * kWeightStride;
           for (int o = 0; panel == 0 && o < kTileColumns; ++o) {
             const char* row = weights + min(column + o, outputs - 1) * row_bytes;
-            for (int i = 0; i < words; i += kLanes) {
-              store(strip + o * kWeightStride + i,
-                    read_words<Words, Weights>(row, word + i, p.in_features));
-            }
+            Panels::widen(row, word, words, p.in_features, strip + o * kWeightStride);
           }
-          const Vec* own = x + (panel * depth + word) * kPanelVectors;
+          const Vec* own = x + panel * Panels::vectors_before(depth) + Panels::vectors_before(word);
           Vec* to = sums_of(panel) + column * kPanelVectors;
           const int rows = p.rows - panel * kPanelRows;
           // One vector of rows needs two strips to keep the multipliers busy.
           if (panel > 0 && rows <= kLanes && column + kTileColumns < outputs) {
-            multiply_strips<Words, 1, 2>(own, strip, words, word == 0, next, to);
+            Panels::template multiply<1, 2>(own, strip, words, word == 0, next, to);
             column += kTileColumns;
             continue;
           }
           with_vectors(rows, [&](auto vectors) {
-            multiply_strips<Words, vectors.value>(own, strip, words, word == 0, next, to);
+            Panels::template multiply<vectors.value, 1>(own, strip, words, word == 0, next, to);
           });
         }
       }
@@ -134,14 +102,6 @@ void gemm_as(const Linear& p, const float* panels, int64_t begin, int64_t end, f
                    });
     }
   }
-}
-
-void gemm(const Linear& p, const float* panels, int64_t begin, int64_t end, float* scratch) {
-  static_assert(kGemmOutputs * (kWeightStride + kGemmRows) <= kGemmScratch);
-  with_format(p.dtype, [&](auto format) {
-    using Format = decltype(format);
-    (p.scale ? gemm_as<Format, Int8> : gemm_as<Format, Format>)(p, panels, begin, end, scratch);
-  });
 }
 
 }  // namespace

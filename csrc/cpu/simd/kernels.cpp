@@ -4,8 +4,7 @@
 #include "cpu/simd/attend.h"
 #include "cpu/simd/elementwise.h"
 #include "cpu/simd/evidence.h"
-#include "cpu/simd/gemm.h"
-#include "cpu/simd/linear.h"
+#include "cpu/simd/float_products.h"
 #include "cpu/simd/merge.h"
 #include "cpu/simd/prefill.h"
 #include "cpu/simd/rows.h"
@@ -17,11 +16,26 @@
 
 namespace sfi::cpu {
 
-extern const Kernels SFI_ISA_TABLE = {
-    SFI_ISA_NAME, attend,    merge,      evidence, position_prior,
-    fuse,         exclude,   topk,       gather,   norm,
-    quantize,     correct,   widen,      lse,      build_record,
-    scan,         centre,    covariance, estimate, linear_operands,
-    linear,       gemm_pack, gemm,       prefill,  elementwise};
+extern const Kernels SFI_ISA_TABLE = {attend,
+                                      merge,
+                                      evidence,
+                                      position_prior,
+                                      fuse,
+                                      exclude,
+                                      topk,
+                                      gather,
+                                      norm,
+                                      quantize,
+                                      correct,
+                                      widen,
+                                      lse,
+                                      build_record,
+                                      scan,
+                                      centre,
+                                      covariance,
+                                      estimate,
+                                      {float_operands, float_linear, float_pack, float_gemm},
+                                      prefill,
+                                      elementwise};
 
 }  // namespace sfi::cpu

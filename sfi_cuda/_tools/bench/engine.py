@@ -3,8 +3,9 @@
 It gets its job as a line of JSON on standard input, and answers with one that holds `dense`. Then
 for each line of token ids, one for each row, it decodes a step and prints the seconds.
 
-If the job's `bench` is "request", each line is a count of new tokens, and then a prompt. The engine
-answers it greedily from an empty cache, and prints the seconds to the first token and to the last.
+If the job's `bench` is "request", each line is a count of new tokens, and then `batch` prompts of
+one length. The engine answers them greedily from an empty cache. It prints the seconds to the first
+tokens and to the last, and then the first prompt's answer, so that its text can be checked.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sfi_cuda._tools import memory
 from sfi_cuda._tools.loading import Source, name_of
 
 _SPIN = 0.03  # seconds for which a pool's idle threads may still hold the cores
@@ -42,10 +44,16 @@ class Engine:
         time.sleep(_SPIN)
         return seconds
 
-    def request(self, prompt: Tensor, new_tokens: int, follow_up: Tensor) -> dict[str, float]:
-        """It is asked no follow-up."""
-        first, last = self._ask(" ".join(map(str, [new_tokens, *prompt.tolist()]))).split()
-        return {"first_s": float(first), "last_s": float(last)}
+    def request(
+        self, prompts: Tensor, new_tokens: int, follow_ups: Tensor
+    ) -> tuple[dict[str, float], list[int]]:
+        """It is asked no follow-up. The memory is that of the command's own process."""
+        memory.forget_peak(self._process.pid)
+        line = " ".join(map(str, [new_tokens, *prompts.flatten().tolist()]))
+        first, last, *answer = self._ask(line).split()
+        peak = memory.resident("VmHWM", self._process.pid)
+        row = {"first_s": float(first), "last_s": float(last), "peak_mib": peak / 2**20}
+        return row, list(map(int, answer))
 
     def close(self) -> None:
         try:

@@ -16,12 +16,16 @@ from sfi_cuda._tools import loading, memory
 from sfi_cuda._tools.bench.engine import Engine, job_for
 from sfi_cuda._tools.bench.report import Row
 from sfi_cuda._tools.driver import Driver
+from sfi_cuda._tools.terminal import note
 
 FOLLOW_UP_TOKENS = 32
 _WARM_UP_TOKENS = 32
+# An engine's text is sensible if half of its first tokens are among the model's likeliest.
+_CHECKED_PROMPT, _CHECKED_ANSWER, _LIKELIEST = 128, 64, 20
 
 COLUMNS = {
     "prompt": ("Prompt", "{}"),
+    "batch": ("Batch", "{}"),
     "mode": ("Mode", "{}"),
     "dtype": ("dtype", "{}"),
     "first_s": ("First token s", "{:.2f}"),
@@ -31,7 +35,9 @@ COLUMNS = {
     "first_over_peer": ("First, over fastest peer", "{:.2f}x"),
     "last_over_peer": ("Last, over fastest peer", "{:.2f}x"),
     "follow_up_s": ("Follow-up s", "{:.2f}"),
+    "peak_mib": ("Peak MiB", "{:.0f}"),
     "extra_mib": ("Peak MiB above the cache", "{:.0f}"),
+    "likely": ("Likely tokens", "{:.0%}"),
 }
 
 
@@ -41,10 +47,10 @@ class _Clock:
     def __init__(self) -> None:
         self._start = time.perf_counter()
         self.seconds: list[float] = []
-        self.tokens: list[int] = []
+        self.tokens: list[list[int]] = []  # for each step
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
-        self.tokens.append(int(input_ids[0, -1]))  # A GPU has finished only now.
+        self.tokens.append(input_ids[:, -1].tolist())  # A GPU has finished only now.
         self.seconds.append(time.perf_counter() - self._start)
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
@@ -53,20 +59,24 @@ class _Local:
     def __init__(self, empty: Driver) -> None:
         self._empty = empty
 
-    def request(self, prompt: Tensor, new_tokens: int, follow_up: Tensor) -> Row:
-        """The follow-up is a second question, which is added to the prompt and its answer."""
+    def request(
+        self, prompts: Tensor, new_tokens: int, follow_ups: Tensor
+    ) -> tuple[Row, list[int]]:
+        """A follow-up is a second question, which is added to a prompt and its answer."""
         driver, device = self._empty.fork(), self._empty.model.device
         memory.start_over(device)
-        first = _timed(driver, prompt.tolist(), new_tokens)
-        extra = memory.peak(device) - memory.start_over(device)
-        second = _timed(driver, [*prompt.tolist(), *first.tokens, *follow_up.tolist()], 1)
+        first = _timed(driver, prompts, new_tokens)
+        peak, kept = memory.peak(device), memory.start_over(device)
+        answers = torch.tensor(first.tokens).T
+        second = _timed(driver, torch.cat([prompts, answers, follow_ups], 1), 1)
         row = {"first_s": first.seconds[0], "last_s": first.seconds[-1]}
-        return row | {"follow_up_s": second.seconds[0], "extra_mib": max(extra, 0) / 2**20}
+        row |= {"follow_up_s": second.seconds[0], "peak_mib": peak / 2**20}
+        return row | {"extra_mib": max(peak - kept, 0) / 2**20}, answers[0].tolist()
 
 
-def _timed(driver: Driver, ids: list[int], count: int) -> _Clock:
+def _timed(driver: Driver, ids: Tensor, count: int) -> _Clock:
     options: dict[str, Any] = {"do_sample": False, "eos_token_id": None, "max_new_tokens": count}
-    driver.generate(ids, stopping_criteria=[clock := _Clock()], **options)
+    driver.generate(ids.tolist(), stopping_criteria=[clock := _Clock()], **options)
     return clock
 
 
@@ -80,9 +90,12 @@ class Requests:
         self._source, self._modes, self._engines = source, modes, engines
         self._models = source.load()
 
-    def measure(self, text: Tensor, length: int, new_tokens: int, rounds: int) -> Iterator[Row]:
+    def measure(
+        self, text: Tensor, length: int, batch: int, new_tokens: int, rounds: int
+    ) -> Iterator[Row]:
         """The modes take turns, request by request. Each figure is the median of the rounds."""
-        prompt, follow_up = text[:length], text[length : length + FOLLOW_UP_TOKENS]
+        sizes = [length, FOLLOW_UP_TOKENS]
+        prompts, follow_ups = text[: batch * sum(sizes)].view(batch, -1).split(sizes, 1)
         drivers = {
             mode: self._models.driver(config)
             if config
@@ -90,16 +103,20 @@ class Requests:
             for mode, config in self._modes.items()
         }
         runners: dict[str, _Local | Engine] = {name: _Local(x) for name, x in drivers.items()}
-        job = job_for(self._source, length, length + new_tokens, 1) | {"bench": "request"}
+        job = job_for(self._source, length, length + new_tokens, batch) | {"bench": "request"}
         with ExitStack() as stack:
             for name, command in self._engines.items():
                 runners[name] = stack.enter_context(closing(Engine(command, job)))
             for runner in runners.values():
-                runner.request(prompt[:_WARM_UP_TOKENS], 2, follow_up[:2])
-            turns = [
-                {name: x.request(prompt, new_tokens, follow_up) for name, x in runners.items()}
-                for _ in range(rounds)
-            ]
+                runner.request(prompts[:, :_WARM_UP_TOKENS], 2, follow_ups[:, :2])
+
+            def turn(name: str) -> Row:
+                row, answer = runners[name].request(prompts, new_tokens, follow_ups)
+                if name in self._engines and answer and not self._source.random_weights:
+                    row["likely"] = self._check_text(name, prompts[0].tolist(), answer)
+                return row
+
+            turns = [{name: turn(name) for name in runners} for _ in range(rounds)]
 
         rows = {
             name: {key: statistics.median(x[name][key] for x in turns) for key in turns[0][name]}
@@ -109,8 +126,23 @@ class Requests:
         for name, row in rows.items():
             first, last = row["first_s"], row["last_s"]
             dtype = loading.name_of(drivers[name].model.dtype) if name in drivers else None
-            row |= {"prompt_tokens_s": length / first}
+            row |= {"prompt_tokens_s": batch * length / first}
             row |= {"step_ms": (last - first) / (new_tokens - 1) * 1e3}
             for end in ("first", "last") if peers else ():
                 row[f"{end}_over_peer"] = min(x[f"{end}_s"] for x in peers) / row[f"{end}_s"]
-            yield {"prompt": length, "mode": name, "dtype": dtype} | row
+            yield {"prompt": length, "batch": batch, "mode": name, "dtype": dtype} | row
+
+    def _check_text(self, name: str, prompt: list[int], answer: list[int]) -> float:
+        """An engine that computes nonsense may run at another speed. Returns its likely share.
+
+        A token counts only where it first comes, since the model also expects nonsense to repeat.
+        """
+        answer, judge = answer[:_CHECKED_ANSWER], self._models.driver(sfi_cuda.Config(budget=None))
+        ids = torch.tensor([prompt[-_CHECKED_PROMPT:] + answer[:-1]])
+        likeliest = judge.feed(ids, all_logits=True)[0, -len(answer) :].topk(_LIKELIEST).indices
+        share = statistics.fmean(x in likeliest[answer.index(x)] for x in set(answer))
+        text = self._models.tokenizer.decode(answer)
+        if share < 0.5:
+            raise ValueError(f"{name} writes text that the model finds unlikely: {text!r}")
+        note(f"{name} writes {text!r}")
+        return share

@@ -55,7 +55,9 @@ class Setup:
 
         name = self._args.model
         note(f"Loading {name}, for {_device.describe(self._device)}")
-        models = loading.Source(name, name, self._dtype, self._device).load()
+        models = loading.Source(
+            name, name, self._dtype, self._device, quantized=self._args.quantized
+        ).load()
         own = models.stock.generation_config.repetition_penalty or 1.0
         self._sampling.setdefault("repetition_penalty", float(own))
         return models, Asker(self._template, self._sampling)
@@ -83,6 +85,7 @@ class Setup:
         """The head of a JSON document."""
         facts = {"format": 1, "model": self._args.model, "device": _device.describe(self._device)}
         facts |= {"dtype": loading.name_of(self._dtype), "settings": vars(self.config)}
+        facts |= options.quantization(self._args)
         return facts | {"sampling": self._sampling | {"seed": self._args.seed}}
 
 

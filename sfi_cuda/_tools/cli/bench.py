@@ -104,7 +104,9 @@ def run_decode(args: argparse.Namespace) -> int:
 
 def run_request(args: argparse.Namespace) -> int:
     _refuse_decode_modes(args)
-    options.at_least(args, prompt=1, new_tokens=2, rounds=1)
+    options.at_least(args, prompt=1, batch=1, new_tokens=2, rounds=1)
+    if not (args.modes or args.engine):
+        raise ValueError("without --modes there must be an --engine")
     modes, engines, source = _configs(args, args.modes), _engines(args), _source(args)
     from sfi_cuda._tools.bench import request
 
@@ -114,11 +116,13 @@ def run_request(args: argparse.Namespace) -> int:
             f"--prompt, --new-tokens and a follow-up of {request.FOLLOW_UP_TOKENS} come to "
             f"{longest} tokens, but the model's context is {loading.context_of(config)}"
         )
-    _, text = _text(args, source.tokenizer, needed)
+    _, text = _text(args, source.tokenizer, needed * max(args.batch))
     loading.require_vocabulary(config, text.tolist())
     requests = request.Requests(source, modes, engines)
     rows = (
-        row for n in args.prompt for row in requests.measure(text, n, args.new_tokens, args.rounds)
+        row
+        for n, batch in itertools.product(args.prompt, args.batch)
+        for row in requests.measure(text, n, batch, args.new_tokens, args.rounds)
     )
     facts = _model_facts(args, source) | {"new_tokens": args.new_tokens, "rounds": args.rounds}
     report(rows, request.COLUMNS, facts, source.device, args.json)
@@ -202,12 +206,12 @@ def _source(args: argparse.Namespace) -> loading.Source:
     require_transformers()
     dtype = options.dtype(args, loading.model_config(args.model), device)
     tokenizer = args.tokenizer or args.model
-    return loading.Source(args.model, tokenizer, dtype, device, args.random_weights, args.int8)
+    return loading.Source(args.model, tokenizer, dtype, device, args.random_weights, args.quantized)
 
 
 def _model_facts(args: argparse.Namespace, source: loading.Source) -> Row:
     facts = {"model": args.model, "weights": "random" if args.random_weights else "trained"}
-    facts |= {"quantized": "int8"} if args.int8 else {}
+    facts |= options.quantization(args)
     settings = args.set + [f"budget={_config(args).budget}"] * (args.budget is not None)
     return facts | {"dtype": loading.name_of(source.dtype), "settings": settings}
 

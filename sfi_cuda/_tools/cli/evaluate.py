@@ -68,6 +68,7 @@ def run(args: argparse.Namespace) -> int:
 
     facts = {n: getattr(args, n) for n in ("model", "documents", "questions", "reasoning_tokens")}
     facts |= {"seed": args.seed, "length": length, "text_sha256": _digest(text)}
+    facts |= options.quantization(args)
     dtype = options.dtype(args, model_config, device)
     # A run of this command in another dtype is resumed in that one.
     names = dict.fromkeys([loading.name_of(dtype), *(() if args.dtype else DTYPES)])
@@ -76,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     store, dtype = Store(_path(args, facts), facts), getattr(torch, facts["dtype"])
     print(f"Results go to {store.path}. The same command resumes from there.", file=sys.stderr)
 
-    models = loading.Source(args.model, args.model, dtype, device).load()
+    models = loading.Source(args.model, args.model, dtype, device, quantized=args.quantized).load()
     if outdated := store.measure_on(fingerprint(models.stock, tokenizer)):
         print(
             f"{outdated} stored results came from other weights or an older rule, "
@@ -91,7 +92,8 @@ def run(args: argparse.Namespace) -> int:
     summary = report.Report(store, settings, args.documents, bool(hard))
     rows, verdict = summary.rows(), summary.verdict(length)
     store.finish(rows, verdict)
-    title = f"{args.model} in {facts['dtype']}, {length} tokens, on {_device.describe(device)}"
+    numbers = " and ".join(filter(None, (facts["dtype"], args.quantized)))
+    title = f"{args.model} in {numbers}, {length} tokens, on {_device.describe(device)}"
     print(title, end="\n\n")
     report.print_rows(rows, summary.failed)
     print(verdict)

@@ -31,6 +31,11 @@ def dtype(
     return own or (torch.float32 if device.type == "cpu" else torch.bfloat16)
 
 
+def quantization(args: argparse.Namespace) -> dict[str, str]:
+    """What a JSON document says of it."""
+    return {"quantized": args.quantized} if args.quantized else {}
+
+
 def settings(args: argparse.Namespace, *own: str) -> dict[str, Any]:
     """What `--set` gives. `own` is the fields that the command has options for."""
     names, given = [f.name for f in fields(Config) if f.name not in own], {}

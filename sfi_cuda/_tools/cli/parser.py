@@ -176,6 +176,8 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         choices=DTYPES,
         help="default: the model's own; on CUDA, bfloat16 in place of float32",
     )
+    text = "8-bit weights and activations in the linear layers: faster, in about half the memory"
+    add("--int8", action="store_const", const="int8-dynamic", dest="quantized", help=text)
     _add_device(parser)
     _add_settings(parser)
 
@@ -228,7 +230,7 @@ def _add_bench(commands: Any) -> None:
                 f"--{key.replace('_', '-')}",
                 default=default,
                 type=type(default[0] if sweep else default),
-                nargs="+" if sweep else None,
+                nargs=("*" if (name, key) == ("request", "modes") else "+") if sweep else None,
                 choices={"dtype": DTYPES, "modes": MODES, "ops": OPS + STEPS}.get(key),
                 help=_HELP.get(key, "") + "(default: %(default)s)",
             )
@@ -254,7 +256,7 @@ def _add_bench(commands: Any) -> None:
     _add_budget(parser)
     _add_text(parser)
 
-    own = {"prompt": [1024], "new_tokens": 256, "modes": list(MODES[:3]), "rounds": 3}
+    own = {"prompt": [1024], "batch": [1], "new_tokens": 256, "modes": list(MODES[:3]), "rounds": 3}
     parser = bench("request", "time whole requests, to the first token and to the last", own)
     _add_bench_model(parser)
     _add_text(parser)
@@ -302,4 +304,7 @@ def _add_bench_model(parser: argparse.ArgumentParser) -> None:
     _add_budget(parser)
     parser.add_argument("--tokenizer", help="default: the model's")
     parser.add_argument("--random-weights", action="store_true", help="read only config.json")
-    parser.add_argument("--int8", action="store_true", help="quantize the weights with torchao")
+    text = "8-bit weights, with exact activations"
+    parser.add_argument(
+        "--int8-weights", action="store_const", const="int8", dest="quantized", help=text
+    )

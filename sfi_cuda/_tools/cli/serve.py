@@ -18,7 +18,9 @@ def run(args: argparse.Namespace) -> int:
     if args.port > 65535:
         raise ValueError(f"--port is {args.port}, but must be at most 65535")
     variables, device = options.template_variables(args), _device.choose(args.device)
-    dtype = options.dtype(args, loading.model_config(args.model), device)
+    dtype = options.dtype(args, model_config := loading.model_config(args.model), device)
+    if args.quantized:
+        loading.require_quantizable(model_config)
     for module in ("accelerate", "fastapi", "openai", "uvicorn"):
         require(module, "serve")
     try:  # The server itself would find out only after loading the model.
@@ -32,6 +34,7 @@ def run(args: argparse.Namespace) -> int:
     from sfi_cuda._tools.served import STOCK_LOADER, PatchingLoader
 
     PatchingLoader.settings = {"config": config, "prefix_cache": args.prefix_cache}
+    PatchingLoader.is_int8 = bool(args.quantized)
     setattr(model_manager, STOCK_LOADER.__name__, PatchingLoader)
     try:
         Serve(

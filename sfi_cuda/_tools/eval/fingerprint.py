@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from sfi_cuda.integrations.transformers.shortcuts import plain_tensors
+
 
 def fingerprint(model: Any, tokenizer: Any) -> str:
     """Of the weights, the model's own settings and the vocabulary."""
@@ -15,5 +17,6 @@ def fingerprint(model: Any, tokenizer: Any) -> str:
     described = json.dumps([settings, tokenizer.get_vocab()], sort_keys=True, default=str)
     digest = hashlib.sha256(described.encode())
     for _, weight in sorted(model.state_dict().items()):
-        digest.update(weight.flatten().cpu().view(torch.uint8).numpy())
+        for part in plain_tensors(weight):
+            digest.update(part.flatten().cpu().view(torch.uint8).numpy())
     return digest.hexdigest()

@@ -71,7 +71,7 @@ class Store:
             ) from error
         if version != _FORMAT:
             raise ValueError(f"{self.path} has format {version}, but this release reads {_FORMAT}")
-        for name, value in run.items():
+        for name, value in ({"quantized": None} | run).items():
             if stored.get(name) != value:
                 raise ValueError(
                     f"{self.path} holds a run whose {name} is {stored.get(name)!r}, not {value!r}: "

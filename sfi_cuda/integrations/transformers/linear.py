@@ -46,9 +46,13 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     fits = numbers.dim() == 2 and numbers.shape[1] == x.shape[-1] and numbers.is_contiguous()
     fits = fits and (bias is None or bias.shape == numbers.shape[:1])
     fits = fits and (scale is not None or numbers.dtype is x.dtype)
-    if x.numel() > extension.STREAMED_ROWS * x.shape[-1] and _torch_is_faster(numbers.dtype):
-        fits = False
-    return kernels._linear(x, numbers, bias, scale) if fits else _LINEAR(x, weight, bias)
+    # torchao rounds activations more coarsely, so it gets no such product, even if it is faster.
+    is_dynamic = getattr(weight, "act_quant_kwargs", None) is not None
+    if x.numel() > extension.STREAMED_ROWS * x.shape[-1] and not is_dynamic:
+        fits = fits and not _torch_is_faster(numbers.dtype)
+    return (
+        kernels._linear(x, numbers, bias, scale, is_dynamic) if fits else _LINEAR(x, weight, bias)
+    )
 
 
 def _torch_is_faster(dtype: torch.dtype) -> bool:
@@ -80,15 +84,22 @@ def _is_plain_call(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def _int8_weights(weight: Any) -> tuple[Tensor, Tensor] | tuple[None, None]:
-    """The integers and scales of torchao's `Int8WeightOnlyConfig`, if each output has a scale."""
+    """The integers and scales of torchao's int8 weights, if each output has a scale."""
     kind = type(weight)
     if (
         kind.__name__ == "Int8Tensor"
         and kind.__module__.startswith("torchao.")
-        and weight.act_quant_kwargs is None
+        and (weight.act_quant_kwargs is None or _scales_each_token(weight))
         and getattr(weight, "act_pre_scale", None) is None
         and weight.scale.shape == (len(weight.qdata), 1)
         and weight.scale.is_contiguous()
     ):
         return weight.qdata, weight.scale.float()
     return None, None
+
+
+def _scales_each_token(weight: Any) -> bool:
+    """As `Int8DynamicActivationInt8WeightConfig` does by default."""
+    own = weight.act_quant_kwargs
+    is_default = type(own.granularity).__name__ == "PerRow" and own.mapping_type.name == "SYMMETRIC"
+    return is_default and weight.act_quant_scale is None

@@ -48,6 +48,8 @@ def describe(model: Any, adapters: Adapters) -> dict[str, Any]:
     """All but the weights."""
     own = {"model_type": model.config.model_type, "dtype": str(model.dtype).removeprefix("torch.")}
     own |= settings_of(model.config)
+    activations = (getattr(x, "act_quant_kwargs", None) for x in model.parameters())  # torchao's
+    own["the number of layers that quantize activations"] = sum(x is not None for x in activations)
     own |= {"active adapters": sorted(adapters.scales), "the adapters' scaling": adapters.scales}
     return own | adapters.settings
 
