@@ -122,7 +122,8 @@ def test_linear(capsys, folder, flags, named):
         result = bench(capsys, "linear", folder, *options)
     (row,), form = result["rows"], (torch.int8 if named else torch.float32, flags == ["--int8"])
     assert result.get("quantized") == named
-    assert [(x.args[1].dtype, x.args[4]) for x in kernel.call_args_list] == [form] * 2 * 15
+    head = (torch.float32, False) if flags == ["--int8"] else form
+    assert [(x.args[1].dtype, x.args[4]) for x in kernel.call_args_list] == ([form] * 14 + [head]) * 2
     assert row["over_torch"] == pytest.approx(row["share"] / row["torch_share"])
 
 

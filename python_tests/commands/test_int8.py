@@ -32,7 +32,8 @@ def load(folder, kind):
 def test_it_makes_what_torchao_makes(make_talker, monkeypatch, kind, is_tied):
     monkeypatch.setattr(int8, "_PIECE", 1000)
     folder, ids = make_talker("model", tie_word_embeddings=is_tied), torch.arange(40)[None]
-    torchao.quantize_(meant := AutoModelForCausalLM.from_pretrained(folder), KINDS[kind]())
+    meant = AutoModelForCausalLM.from_pretrained(folder)
+    torchao.quantize_(meant if kind == "int8" else meant.model, KINDS[kind]())
     assert torch.equal(load(folder, kind).stock(ids).logits, meant(ids).logits)
 
 
@@ -42,7 +43,7 @@ def test_a_command_multiplies_in_integers(talker, document, command, monkeypatch
     question = [] if command == "chat" else ["Who?"]
     with mock.patch.object(kernels, "_linear", wraps=kernels._linear) as kernel:
         assert main([command, talker, document, *question, "--max-new-tokens=3", "--int8"]) == 0
-    assert {call.args[4] for call in kernel.call_args_list} == {True}
+    assert {x.args[4] for x in kernel.call_args_list if len(x.args[1]) != 257} == {True}  # not the head
 
 
 def test_a_prompt_cache_serves_only_its_own_kind_of_model(talker, document, tmp_path, capsys):
@@ -57,7 +58,7 @@ def test_a_prompt_cache_serves_only_its_own_kind_of_model(talker, document, tmp_
     assert results[0]["quantized"] == "int8-dynamic"
     assert results[0]["answers"][0]["text"] == results[1]["answers"][0]["text"]
     assert main(command) == 2
-    with pytest.raises(ValueError, match="quantize activations was 15, and is now 0"):
+    with pytest.raises(ValueError, match="quantize activations was 14, and is now 0"):
         sfi_cuda.load_cache(load(talker, "int8").driver(sfi_cuda.Config()).model, path)
 
 
@@ -91,7 +92,7 @@ def test_it_says_when_most_weights_stay_as_they_are(make_talker, capsys):
 
 @pytest.mark.real_model
 def test_loading_takes_little_more_than_the_int8_weights():
-    """This model has 672 MiB in bf16."""
+    """This model has 672 MiB in bf16. All but its embedding take 238 in int8."""
     program = """
 import torch, torchao.quantization, sfi_cuda._tools.driver
 from transformers import GraniteMoeHybridForCausalLM
@@ -102,4 +103,4 @@ loading.tokenizer = lambda _: tokenizer
 loading.Source(name, name, torch.bfloat16, cpu, quantized="int8-dynamic").load()
 print((memory.peak(cpu) - before) >> 20)
 """
-    assert 336 < int(subprocess.check_output([sys.executable, "-c", program])) < 450
+    assert 238 < int(subprocess.check_output([sys.executable, "-c", program])) < 350

@@ -23,16 +23,19 @@ def require_torchao() -> Any:
 
 
 def quantize(model: Any, is_dynamic: bool) -> None:
-    """As `quantize_` with `Int8DynamicActivationInt8WeightConfig`, or `Int8WeightOnlyConfig`.
+    """Applies `Int8DynamicActivationInt8WeightConfig` to all but the head, or else
+    `Int8WeightOnlyConfig` to all.
 
     transformers maps a checkpoint's files, so a weight takes memory only from when it is read.
     """
+    # In SmolLM3, rounding the head costs more accuracy than rounding all other layers.
+    head = model.get_output_embeddings() if is_dynamic else None
     total, done = model.num_parameters(), 0
     for name, layer in model.named_modules():
-        if type(layer) is nn.Linear and ".lora_" not in name:
+        if type(layer) is nn.Linear and layer is not head and ".lora_" not in name:
             layer.weight = nn.Parameter(_quantized(layer.weight, is_dynamic), requires_grad=False)
             done += layer.weight.numel()
-    if done < total / 2:
+    if done < total / 3:
         note(f"--int8 covers only {done / total:.0%} of the weights: those of plain linear layers.")
 
 

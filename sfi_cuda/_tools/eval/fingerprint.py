@@ -18,5 +18,5 @@ def fingerprint(model: Any, tokenizer: Any) -> str:
     digest = hashlib.sha256(described.encode())
     for _, weight in sorted(model.state_dict().items()):
         for part in plain_tensors(weight):
-            digest.update(part.flatten().cpu().view(torch.uint8).numpy())
+            digest.update(part.flatten().cpu().view(torch.uint8).numpy().data)
     return digest.hexdigest()
