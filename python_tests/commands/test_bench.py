@@ -123,7 +123,9 @@ def test_linear(capsys, folder, flags, named):
     (row,), form = result["rows"], (torch.int8 if named else torch.float32, flags == ["--int8"])
     assert result.get("quantized") == named
     head = (torch.float32, False) if flags == ["--int8"] else form
-    assert [(x.args[1].dtype, x.args[4]) for x in kernel.call_args_list] == ([form] * 14 + [head]) * 2
+    assert [(x.args[1].dtype, x.args[4]) for x in kernel.call_args_list] == (
+        [form] * 14 + [head]
+    ) * 2
     assert row["over_torch"] == pytest.approx(row["share"] / row["torch_share"])
 
 

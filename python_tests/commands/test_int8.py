@@ -43,7 +43,9 @@ def test_a_command_multiplies_in_integers(talker, document, command, monkeypatch
     question = [] if command == "chat" else ["Who?"]
     with mock.patch.object(kernels, "_linear", wraps=kernels._linear) as kernel:
         assert main([command, talker, document, *question, "--max-new-tokens=3", "--int8"]) == 0
-    assert {x.args[4] for x in kernel.call_args_list if len(x.args[1]) != 257} == {True}  # not the head
+    assert {x.args[4] for x in kernel.call_args_list if len(x.args[1]) != 257} == {
+        True
+    }  # not the head
 
 
 def test_a_prompt_cache_serves_only_its_own_kind_of_model(talker, document, tmp_path, capsys):

@@ -1,5 +1,7 @@
 // The integer linear kernels for any x86 instruction set, with its integer products in plain C++.
 // The compiler itself splits vectors that are too wide for this processor.
+#include <algorithm>
+
 #include "cpu/simd/vec.h"
 
 namespace {
@@ -17,6 +19,17 @@ Ints add_products(Ints sums, Ints a, Ints b) {
   return sums;
 }
 
+// Each pair of products is added in 16 bits, and saturates.
+Ints add_pairs(Ints a, Ints b) {
+  const auto product = [&](int i) {
+    return reinterpret_cast<uint8_t*>(&a)[i] * reinterpret_cast<int8_t*>(&b)[i];
+  };
+  int16_t sums[2 * SFI_LANES];
+  for (int i = 0; i < 2 * SFI_LANES; ++i)
+    sums[i] = static_cast<int16_t>(std::clamp(product(2 * i) + product(2 * i + 1), -32768, 32767));
+  return sfi::cpu::load<Ints>(sums);
+}
+
 }  // namespace
 
 #define __m256i Ints
@@ -25,6 +38,7 @@ Ints add_products(Ints sums, Ints a, Ints b) {
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 add_products<uint8_t, int8_t>
 #define _mm512_madd_epi16(a, b) add_products<int16_t, int16_t>(Ints{}, a, b)
+#define _mm512_maddubs_epi16 add_pairs
 #define SFI_ISA_TABLE emulated
 
 #include "cpu/linear.cpp"

@@ -4,6 +4,7 @@ emulated."""
 import ctypes
 import platform
 import subprocess
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ EMULATED = ["avx512_vnni", "avx512", "avx2_vnni"] if platform.machine() == "x86_
 class Kernel(NamedTuple):
     run: Any
     lanes: int
+    has_vnni: bool
 
 
 def emulated(isa, lanes, folder):
@@ -51,21 +53,29 @@ def kernel(request, tmp_path_factory):
     isa = request.param
     lanes = 16 if "avx512" in isa else 8 if "avx2" in isa else 4
     if isa not in NATIVE:
-        return Kernel(emulated(isa, lanes, tmp_path_factory.mktemp(isa)), lanes)
+        return Kernel(emulated(isa, lanes, tmp_path_factory.mktemp(isa)), lanes, "vnni" in isa)
 
     def run(*tensors):
         poison(tensors[0].new_empty(len(tensors[0]), len(tensors[1])))  # It is handed out again.
         with Cpu(isa).active():
             return kernels._linear(*tensors, True)
 
-    return Kernel(run, lanes)
+    return Kernel(run, lanes, "vnni" in isa or isa == "avx512_bf16")
 
 
-def rounded(x, lanes):
-    """In float64. A group is a lane's four channels in each of a block's eight vectors."""
-    groups = pad(x.float(), (0, -x.shape[1] % (32 * lanes))).view(len(x), -1, 8, lanes, 4)
-    scale = (groups.abs().amax((2, 4), keepdim=True) / 127).clamp(min=torch.finfo().tiny)
-    return ((groups / scale).round().double() * scale).flatten(1)[:, : x.shape[1]]
+def rounded(x, kernel):
+    """In float64. A group is a lane's four channels in each vector of a block."""
+    shape = (8 if kernel.has_vnni else 4, kernel.lanes, 2, 2)
+    groups = pad(x.float(), (0, -x.shape[1] % prod(shape))).view(len(x), -1, *shape)
+    step, tiny = groups.abs().amax((2, 5), keepdim=True) / 127, torch.finfo().tiny
+    if kernel.has_vnni:
+        step = step.amax(4, keepdim=True).clamp(min=tiny)
+    else:  # Each half has its own step, with which its pairs and its sum fit in 16 bits.
+        step = step.maximum(groups.sum(5, keepdim=True).abs().amax(2, keepdim=True) / 127)
+        step = step.maximum(sum(groups.abs().sum(5, keepdim=True).split(1, 2)) / 251)
+        unit = (step.amax(4, keepdim=True) / 16384).clamp(min=tiny)
+        step = ((step / unit).round() + 1) * unit
+    return ((groups / step).round().double() * step).flatten(1)[:, : x.shape[1]]
 
 
 def check(kernel, x, outputs, has_bias=True, weight=None):
@@ -73,7 +83,7 @@ def check(kernel, x, outputs, has_bias=True, weight=None):
         weight = torch.randint(-128, 128, (outputs, x.shape[1]), dtype=torch.int8)
     bias = among_poison(torch.randn(outputs).to(x.dtype)) if has_bias else None
     scale = among_poison(torch.rand(outputs, 1) / 64)
-    meant = rounded(x, kernel.lanes), weight.double() * scale
+    meant = rounded(x, kernel), weight.double() * scale
     exact = linear(*meant, bias.double() if has_bias else None)
     plain = linear(*(t.to(x.dtype) for t in meant), bias)
     assert_as_accurate(kernel.run(among_poison(x), among_poison(weight), bias, scale), exact, plain)
@@ -95,11 +105,13 @@ def test_several_slabs_of_rows(kernel):
     check(kernel, torch.randn(801, 530), 70)
 
 
-@pytest.mark.parametrize("rows", [2, 18])
-def test_the_largest_products_do_not_saturate(kernel, rows):
-    x = torch.tensor([[1.0], [-1.0]]).repeat(rows // 2, 1024)
-    weight = torch.tensor([[-128], [127]], dtype=torch.int8).repeat(1, 1024)
-    assert torch.equal(kernel.run(127 * x, weight, None, torch.ones(2)), 127 * x @ weight.T.float())
+@pytest.mark.parametrize("rows", [16, 64])
+@pytest.mark.parametrize("share", [0.1, 0.3, 1])
+def test_the_largest_products_neither_saturate_nor_overflow(kernel, rows, share):
+    """All products of a row have one sign, and its numbers are nearly equal or zero."""
+    x = (1 + torch.rand(rows, 1024) / 50) * (torch.rand(rows, 1024) < share)
+    x[::2] *= -1
+    check(kernel, x, 2, weight=torch.tensor([[-128], [127]], dtype=torch.int8).repeat(1, 1024))
 
 
 @pytest.mark.parametrize("rows", [4, 20])

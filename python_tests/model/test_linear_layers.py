@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pydoc_data.topics import topics
 from unittest import mock
 
 import pytest
@@ -19,10 +20,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchao import quantization as torchao
-from transformers import DynamicCache, StaticCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, StaticCache
 
 import sfi_cuda
 from sfi_cuda._native import kernels
+from sfi_cuda._tools.driver import divergence
 from sfi_cuda.integrations.transformers import linear
 
 EVERY = 2 * 7 + 1
@@ -317,6 +319,21 @@ def test_int8_activations_lose_no_more_than_torchaos(kernel, tokens):
     meant, theirs, ours = (feed(x, DynamicCache(), ids) for x in (exact, stock, model))
     assert [call.args[4] for call in kernel.call_args_list] == [True] * EVERY
     assert (ours - meant).norm() < (theirs - meant).norm()
+
+
+@pytest.mark.real_model
+def test_a_real_model_loses_far_less_than_with_torchaos_activations():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    ids = AutoTokenizer.from_pretrained(name)(topics["while"], return_tensors="pt").input_ids[
+        :, :96
+    ]
+    exact = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    stock = copy.deepcopy(exact)
+    torchao.quantize_(stock.model, torchao.Int8DynamicActivationInt8WeightConfig())
+    sfi_cuda.patch(model := copy.deepcopy(stock), budget=None)
+    with torch.no_grad():
+        meant, theirs, ours = (x(ids).logits[0] for x in (exact, stock, model))
+    assert sum(divergence(meant, ours)) < sum(divergence(meant, theirs)) / 2
 
 
 def test_changed_weights_are_seen_and_a_copy_has_its_own(kernel):

@@ -92,8 +92,8 @@ def linear_error(dtype: torch.dtype, rows: int) -> float:
     shapes = ((rows, 203), (37, 203), (37,))
     x, weight, bias = (torch.randn(shape, generator=random).to(dtype) for shape in shapes)
     integers, scale = (weight * 16).to(torch.int8), torch.rand(37, 1, generator=random)
-    signs = x.sign()  # Rounding them to int8 changes nothing.
-    forms = ((x, weight, None, False), (x, integers, scale, False), (signs, integers, scale, True))
+    sparse = x.sign() * (torch.arange(203) % 131 == 0)  # Rounding it to int8 changes nothing.
+    forms = ((x, weight, None, False), (x, integers, scale, False), (sparse, integers, scale, True))
     return max(
         _error(
             "",

@@ -70,6 +70,7 @@ struct FloatProducts {
 template <class Format, class Weights>
 struct FloatPanels {
   using Words = WordsFor<Format>;
+  static constexpr int kDepth = kDepthWords;
   static constexpr int kChannels = Words::kChannels, kBytes = sizeof(typename Weights::Scalar);
   static int64_t depth(int64_t channels) {
     return (words_in<Words>(channels) + kLanes - 1) / kLanes * kLanes;

@@ -12,7 +12,7 @@
 namespace sfi::cpu {
 namespace {
 
-constexpr int kDepthWords = 256;  // of a block of weights
+constexpr int kDepthWords = 256;  // the most in a block of weights
 // Strips are not a power of two apart, so that their rows fall into different sets of the cache.
 constexpr int kWeightStride = kDepthWords + 16;
 
@@ -36,7 +36,7 @@ template <class Format, class Panels>
 void gemm_as(const Linear& p, const float* panels, int64_t begin, int64_t end, float* scratch) {
   static_assert(kGemmOutputs * (kWeightStride + kGemmRows) <= kGemmScratch);
   constexpr int64_t kWordBytes = Panels::kChannels * Panels::kBytes;  // as the weights are stored
-  constexpr int64_t kPieceBytes = kDepthWords * kWordBytes;
+  constexpr int64_t kPieceBytes = Panels::kDepth * kWordBytes;
   const int64_t row_bytes = p.in_features * Panels::kBytes, depth = Panels::depth(p.in_features);
   const int count = (p.rows + kPanelRows - 1) / kPanelRows;
   const Vec* x = reinterpret_cast<const Vec*>(panels);
@@ -47,8 +47,8 @@ void gemm_as(const Linear& p, const float* panels, int64_t begin, int64_t end, f
   for (int64_t first = begin; first < end; first += kGemmOutputs) {
     const int outputs = static_cast<int>(min<int64_t>(end - first, kGemmOutputs));
     const char* weights = p.weight + first * row_bytes;
-    for (int64_t word = 0; word < depth; word += kDepthWords) {
-      const int words = static_cast<int>(min<int64_t>(depth - word, kDepthWords));
+    for (int64_t word = 0; word < depth; word += Panels::kDepth) {
+      const int words = static_cast<int>(min<int64_t>(depth - word, Panels::kDepth));
       const bool is_last = word + words == depth;
       const int64_t skipped = is_last ? 0 : (word + words) * kWordBytes;
       const int64_t later = is_last ? min<int64_t>(end - first - outputs, outputs) : outputs;

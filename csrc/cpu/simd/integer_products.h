@@ -1,8 +1,10 @@
 // Linear layers that round x to int8, and multiply it with int8 weights in integers.
 //
-// Real activations have outliers, so each group of 32 channels has a scale of its own. A group is
-// the channels that share a lane in a block of eight vectors of bytes. Its products therefore add
-// up in that lane, and become floats only once for each block.
+// Real activations have outliers, so each small group of channels has a scale of its own. A group
+// is the channels that share a lane in a block of a few vectors of bytes. Its products therefore
+// add up in that lane, and become floats only once for each block.
+//
+// x86 wants one factor unsigned. So each weight is raised by 128, and a sum starts that much lower.
 #pragma once
 
 #include "cpu/simd/gemm.h"
@@ -11,21 +13,45 @@
 namespace sfi::cpu {
 namespace {
 
-constexpr int kVectorChannels = 4 * kLanes, kBlockVectors = 8;
-constexpr int kBlockChannels = kBlockVectors * kVectorChannels;
-static_assert(kOperandChannels % kBlockChannels == 0);
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+using Word = Vec[4];  // the four channels of each lane
+
+// A code stands for so much in the first two channels of a word, and in its last two.
+struct Steps {
+  Vec halves[2];
+};
+
+SFI_INLINE Vec at_least_normal(Vec x) { return max(x, splat(__FLT_MIN__)); }
+
+// The nearest integer, for a number below 2^22. Unlike a cast, it is defined for NaN.
+SFI_INLINE Bits nearest(Vec x) {
+  const Vec shift = splat(0x1.8p23f);  // Its last bit is worth 1.
+  return (Bits)(x + shift) - (Bits)shift;
+}
 
 #if defined(SFI_VNNI)
-// A word holds four bytes. The instruction wants one factor unsigned, so each weight is raised by
-// 128, and a group's sum starts that much lower.
+// One instruction adds a word's four products to a sum of 32 bits.
 struct Integers {
-  static constexpr int kParts = 1, kWeightOffset = 128;
-  static constexpr float kWeightUnit = 1;
-  SFI_INLINE static Ints weights(Bits bytes, int) { return (Ints)(bytes ^ 0x80808080u); }
-  SFI_INLINE static Ints joined(const Bits (&codes)[4], int) {
-    return (Ints)((codes[0] & 0xff) | (codes[1] & 0xff) << 8 | (codes[2] & 0xff) << 16 |
-                  codes[3] << 24);
+  static constexpr int kBlockVectors = 8;
+  static constexpr bool kNeedsRegister = false;  // for a product
+
+  // Turns a sum into a float.
+  struct Scale {
+    Vec unit;
+  };
+  SFI_INLINE static Steps choose(const Word* x, Scale& scale) {
+    Vec largest{};
+    for (int v = 0; v < kBlockVectors; ++v) {
+      for (const Vec own : x[v]) largest = max(magnitude(own), largest);
+    }
+    scale.unit = at_least_normal(largest / 127);
+    return {{scale.unit, scale.unit}};
   }
+  SFI_INLINE static Vec total(Ints sum, Scale scale) {
+    return __builtin_convertvector(sum, Vec) * scale.unit;
+  }
+  // From the sums of the codes in each half.
+  SFI_INLINE static Ints start(Bits low, Bits high) { return (Ints)((low + high) * -128); }
   SFI_INLINE static Ints add(Ints sum, Ints x, Ints weights) {
 #if SFI_LANES == 16
     return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)x);
@@ -35,61 +61,87 @@ struct Integers {
   }
 };
 #else
-// A word holds two channels in 16 bits, so a vector of bytes has two parts: its even channels and
-// its odd ones. `maddubs` would take bytes, but it saturates, and avoiding that costs its gain.
+// `maddubs` adds a pair of products in 16 bits. Widening each such sum would take as long again, so
+// a lane keeps two sums of 16 bits for a whole block. Each has a step of its own, which makes it
+// exact:
+//
+// - `maddubs` saturates. It cannot while a pair of channels adds up to at most 128: 255 * 128 fits.
+// - The sums wrap around, so only their last values must fit. They do if the magnitudes of their
+//   eight channels add up to at most 255, since no weight exceeds 128.
 struct Integers {
-  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
-  using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
-  static constexpr int kParts = 2, kWeightOffset = 0;
-  // On x86 a product has 32 bits, so a weight may stay in the upper byte.
-#if defined(__SSE2__)
-  static constexpr int kShift = 0;
-#else
-  static constexpr int kShift = 8;
-#endif
-  static constexpr float kWeightUnit = 256 >> kShift;
+  static constexpr int kBlockVectors = 4;
+  static constexpr bool kNeedsRegister = true;
 
-  SFI_INLINE static Ints weights(Bits bytes, int part) {
-    const auto pairs = (UnsignedShorts)bytes;
-    return (Ints)((Shorts)(part ? pairs & 0xff00 : pairs << 8) >> kShift);
+  // The two steps are whole multiples of the unit, so one instruction weighs and adds both sums.
+  struct Scale {
+    Vec unit;
+    Ints multiples;
+  };
+  SFI_INLINE static Steps choose(const Word* x, Scale& scale) {
+    Vec least[2] = {};
+    for (int half = 0; half < 2; ++half) {
+      Vec largest{}, sum{};
+      for (int v = 0; v < kBlockVectors; ++v) {
+        const Vec a = x[v][2 * half], b = x[v][2 * half + 1];
+        largest = max(max(magnitude(a), magnitude(b)), max(magnitude(a + b), largest));
+        sum += magnitude(a) + magnitude(b);
+      }
+      least[half] = max(largest / 127, sum / 251);  // Rounding adds up to a half for each channel.
+    }
+    scale.unit = at_least_normal(max(least[0], least[1]) / 16384);
+    const Bits low = nearest(least[0] / scale.unit) + 1, high = nearest(least[1] / scale.unit) + 1;
+    scale.multiples = (Ints)(low | high << 16);
+    return {{__builtin_convertvector((Ints)low, Vec) * scale.unit,
+             __builtin_convertvector((Ints)high, Vec) * scale.unit}};
   }
-  SFI_INLINE static Ints joined(const Bits (&codes)[4], int part) {
-    return (Ints)((codes[part] & 0xffff) | codes[part + 2] << 16);
+  SFI_INLINE static Vec total(Ints sums, Scale scale) {
+#if SFI_LANES == 16
+    const auto both = (Ints)_mm512_madd_epi16((__m512i)sums, (__m512i)scale.multiples);
+#elif SFI_LANES == 8
+    const auto both = (Ints)_mm256_madd_epi16((__m256i)sums, (__m256i)scale.multiples);
+#else
+    const auto low = (Bits)((Ints)((Bits)sums << 16) >> 16), multiples = (Bits)scale.multiples;
+    const auto both = (Ints)(low * (multiples & 0xffff) + (Bits)(sums >> 16) * (multiples >> 16));
+#endif
+    return __builtin_convertvector(both, Vec) * scale.unit;
+  }
+  SFI_INLINE static Ints start(Bits low, Bits high) {
+    return (Ints)((low * -128 & 0xffff) | high * -128 << 16);
   }
   SFI_INLINE static Ints add(Ints sum, Ints x, Ints weights) {
 #if SFI_LANES == 16
-    const auto pairs = (Ints)_mm512_madd_epi16((__m512i)weights, (__m512i)x);
+    const auto pairs = (Shorts)_mm512_maddubs_epi16((__m512i)weights, (__m512i)x);
 #elif SFI_LANES == 8
-    const auto pairs = (Ints)_mm256_madd_epi16((__m256i)weights, (__m256i)x);
-#elif defined(__SSE2__)
-    const auto pairs = (Ints)_mm_madd_epi16((__m128i)weights, (__m128i)x);
-#elif defined(__ARM_NEON)
-    const auto pairs = (Ints)vpaddlq_s16(vmulq_s16((int16x8_t)weights, (int16x8_t)x));
+    const auto pairs = (Shorts)_mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
 #else
-    const auto products = (Bits)((Shorts)weights * (Shorts)x);
-    const Ints pairs = ((Ints)(products << 16) >> 16) + ((Ints)products >> 16);
+    using Signed = int16_t __attribute__((vector_size(4 * kLanes)));
+    const auto even = (Shorts)((Signed)((Shorts)x << 8) >> 8), odd = (Shorts)((Signed)x >> 8);
+    const Shorts pairs = ((Shorts)weights & 0xff) * even + ((Shorts)weights >> 8) * odd;
 #endif
     // Unless it is held, the compiler may reorder the additions, and spill the products.
-    return held(sum + pairs);
+    return held((Ints)((Shorts)sum + pairs));
   }
 };
 #endif
 
-constexpr int kParts = Integers::kParts;
+constexpr int kVectorChannels = 4 * kLanes, kBlockVectors = Integers::kBlockVectors;
+constexpr int kBlockChannels = kBlockVectors * kVectorChannels;
+static_assert(kOperandChannels % kBlockChannels == 0);
 
 // A block of one row of x. Lane i of each vector belongs to group i.
 struct Block {
   Ints start;
-  Vec scale;
-  Ints words[kBlockVectors * kParts];
+  Integers::Scale scale;
+  Ints words[kBlockVectors];
 };
 static_assert(sizeof(Block) <= kBlockChannels * sizeof(float));
 
-SFI_INLINE Vec as_floats(Ints integers) { return __builtin_convertvector(integers, Vec); }
+SFI_INLINE Ints raised(Bits weights) { return (Ints)(weights ^ 0x80808080u); }
 
 template <class Format>
 void round_block(const char* row, int64_t first, int64_t channels, Block& block) {
-  Vec x[kBlockVectors][4], largest{}, invalid{};
+  Word x[kBlockVectors];
+  Vec invalid{};
   for (int v = 0; v < kBlockVectors; ++v) {
     Vec in_order[4] = {};
     for (int i = 0; i < 4; ++i) {
@@ -97,21 +149,20 @@ void round_block(const char* row, int64_t first, int64_t channels, Block& block)
       if (channel < channels) in_order[i] = read_words<Singles, Format>(row, channel, channels);
     }
     transpose_quads(in_order, x[v]);
-    for (const Vec own : x[v]) largest = max(magnitude(own), largest), invalid += own * 0;
+    for (const Vec own : x[v]) invalid += own * 0;
   }
-  const Vec scale = max(largest / 127, splat(__FLT_MIN__));
-  Bits total{};
+  const Steps steps = Integers::choose(x, block.scale);
+  Bits sums[2] = {};
   for (int v = 0; v < kBlockVectors; ++v) {
-    Bits codes[4];
+    Bits word{};
     for (int i = 0; i < 4; ++i) {
-      const Vec shift = splat(0x1.8p23f);  // Its last bit is worth 1.
-      total += codes[i] = (Bits)(x[v][i] / scale + shift) - (Bits)shift;
+      const Bits code = nearest(x[v][i] / steps.halves[i / 2]);
+      sums[i / 2] += code, word |= (code & 0xff) << 8 * i;
     }
-    for (int part = 0; part < kParts; ++part)
-      block.words[v * kParts + part] = Integers::joined(codes, part);
+    block.words[v] = (Ints)word;
   }
-  block.start = (Ints)(-total * Integers::kWeightOffset);
-  block.scale = scale / Integers::kWeightUnit + invalid;  // NaN and infinity give NaN.
+  block.start = Integers::start(sums[0], sums[1]);
+  block.scale.unit += invalid;  // NaN and infinity give NaN.
 }
 
 // Zeros stand in past a row's end.
@@ -133,41 +184,38 @@ struct IntegerProducts {
   SFI_INLINE static void tile(const char* const* weights, const Block* x, int64_t in_features,
                               Ahead<Streams> ahead, float* out) {
     constexpr int kSums = (Outputs * Rows + kLanes - 1) / kLanes * kLanes;
-    constexpr int kRun = kLine / kVectorChannels;  // vectors
     Vec totals[kSums] = {};
     for (int64_t first = 0; first < in_features; first += kBlockChannels, x += Rows) {
       Ints sums[Outputs * Rows];
       SFI_UNROLL
-      for (int i = 0; i < Outputs * Rows; ++i)
-        sums[i] = Integers::kWeightOffset ? x[i % Rows].start : Ints{};
+      for (int i = 0; i < Outputs * Rows; ++i) sums[i] = x[i % Rows].start;
       const auto step = [&](int v, auto read) __attribute__((always_inline)) {
-        Bits bytes[Outputs];
+        Ints bytes[Outputs];
         SFI_UNROLL
-        for (int o = 0; o < Outputs; ++o) bytes[o] = read(weights[o], first + v * kVectorChannels);
+        for (int o = 0; o < Outputs; ++o)
+          bytes[o] = raised(read(weights[o], first + v * kVectorChannels));
         SFI_UNROLL
-        for (int part = 0; part < kParts; ++part) {
+        for (int r = 0; r < Rows; ++r) {
+          const Ints own = held(x[r].words[v]);
           SFI_UNROLL
-          for (int r = 0; r < Rows; ++r) {
-            const Ints own = held(x[r].words[v * kParts + part]);
-            SFI_UNROLL
-            for (int o = 0; o < Outputs; ++o)
-              sums[o * Rows + r] =
-                  Integers::add(sums[o * Rows + r], own, Integers::weights(bytes[o], part));
-          }
+          for (int o = 0; o < Outputs; ++o)
+            sums[o * Rows + r] = Integers::add(sums[o * Rows + r], own, bytes[o]);
         }
       };
-      const auto channels = static_cast<int>(min<int64_t>(in_features - first, kBlockChannels));
-      int v = 0;
-      _Pragma("GCC unroll 1") for (; (v + kRun) * kVectorChannels <= channels; v += kRun) {
-        ahead.next_line();
+      if (__builtin_expect(first + kBlockChannels <= in_features, 1)) {
         SFI_UNROLL
-        for (int i = v; i < v + kRun; ++i)
-          step(i, [](const char* row, int64_t at) { return load<Bits>(row + at); });
+        for (int v = 0; v < kBlockVectors; ++v) {
+          if (v * kVectorChannels % kLine == 0) ahead.next_line();
+          step(v, [](const char* row, int64_t at) { return load<Bits>(row + at); });
+        }
+      } else {
+        _Pragma("GCC unroll 1") for (int v = 0; first + v * kVectorChannels < in_features; ++v)
+            step(v,
+                 [&](const char* row, int64_t at) { return read_weights(row, at, in_features); });
       }
-      for (; v * kVectorChannels < channels; ++v)
-        step(v, [&](const char* row, int64_t at) { return read_weights(row, at, in_features); });
       SFI_UNROLL
-      for (int i = 0; i < Outputs * Rows; ++i) totals[i] += as_floats(sums[i]) * x[i % Rows].scale;
+      for (int i = 0; i < Outputs * Rows; ++i)
+        totals[i] += Integers::total(sums[i], x[i % Rows].scale);
     }
     SFI_UNROLL
     for (int i = 0; i < kSums; i += kLanes) store(out + i, sum_each(totals + i));
@@ -176,63 +224,62 @@ struct IntegerProducts {
 
 // A panel holds its rows' blocks transposed, as [block, group, vector of `Block`, kPanelVectors].
 struct IntegerPanels {
-  static constexpr int kChannels = 4 / kParts, kBytes = 1;
+  static constexpr int kChannels = 4, kBytes = 1, kDepth = 128;
   static constexpr int kBlockWords = kBlockChannels / kChannels;
   static constexpr int kGroupSteps = sizeof(Block) / sizeof(Vec);
-  static_assert(kDepthWords % kBlockWords == 0);
+  static constexpr int kScaleVectors = sizeof(Integers::Scale) / sizeof(Vec);
+  static_assert(kDepth % kBlockWords == 0);
 
   static int64_t depth(int64_t channels) {
-    return (channels + kVectorChannels - 1) / kVectorChannels * kParts * kLanes;
+    return IntegerProducts::operands_in(channels) * kBlockWords;
   }
   static int64_t vectors_before(int64_t word) {
-    return (word + kBlockWords - 1) / kBlockWords * kLanes * kGroupSteps * kPanelVectors;
+    return word / kBlockVectors * kGroupSteps * kPanelVectors;
   }
 
   SFI_INLINE static void widen(const char* row, int64_t first, int words, int64_t channels,
                                float* to) {
-    for (int i = 0; i < words; i += kParts * kLanes) {
-      const Bits bytes = read_weights(row, (first + i) * kChannels, channels);
-      for (int part = 0; part < kParts; ++part)
-        store(to + i + part * kLanes, Integers::weights(bytes, part));
+    for (int i = 0; i < words; i += kLanes) {
+      const int64_t channel = (first + i) * kChannels;
+      store(to + i, raised(channel < channels ? read_weights(row, channel, channels) : Bits{}));
     }
   }
 
-  // Adds one group's products with some rows of weights. It has so many vectors of bytes.
+  // Adds one group's products with some rows of weights.
   template <int Vectors, int Columns>
-  SFI_INLINE static void add_group(const Vec* group, const float* weights, int count, Vec* totals) {
+  SFI_INLINE static void add_group(const Vec* group, const float* weights, Vec* totals) {
     // With 16 registers, a product takes the place of one vector of rows, which is read anew.
-    constexpr int kHeld = kLanes < 16 && kParts == 2 && Vectors == 3 ? 2 : Vectors;
-    const Vec *starts = group, *scales = starts + kPanelVectors, *x = scales + kPanelVectors;
-    Ints sums[Columns * Vectors];
-    _Pragma("GCC unroll 32") for (int i = 0; i < Columns * Vectors; ++i) sums[i] =
-        Integers::kWeightOffset ? (Ints)starts[i % Vectors] : Ints{};
-    const auto add_vector = [&]() __attribute__((always_inline)) {
+    constexpr int kHeld = kLanes < 16 && Integers::kNeedsRegister && Vectors == 3 ? 2 : Vectors;
+    const Vec *starts = group, *scales = starts + kPanelVectors;
+    const Vec* x = scales + kScaleVectors * kPanelVectors;
+    Ints sums[Vectors][Columns];
+    SFI_UNROLL
+    for (int step = 0; step < kBlockVectors; ++step) {
+      Ints rows[kHeld];
       SFI_UNROLL
-      for (int part = 0; part < kParts; ++part, x += kPanelVectors, weights += kLanes) {
-        Ints rows[kHeld];
+      for (int v = 0; v < kHeld; ++v) rows[v] = held((Ints)x[step * kPanelVectors + v]);
+      SFI_UNROLL
+      for (int column = 0; column < Columns; ++column) {
+        const Ints word =
+            held(Ints{} + load<int32_t>(weights + column * kWeightStride + step * kLanes));
+        if constexpr (kHeld < Vectors) asm("" : "+r"(x));
         SFI_UNROLL
-        for (int v = 0; v < kHeld; ++v) rows[v] = held((Ints)x[v]);
-        SFI_UNROLL
-        for (int column = 0; column < Columns; ++column) {
-          const Ints word = held(Ints{} + load<int32_t>(weights + column * kWeightStride));
-          if constexpr (kHeld < Vectors) asm("" : "+r"(x));
-          SFI_UNROLL
-          for (int v = 0; v < Vectors; ++v) {
-            Ints& sum = sums[column * Vectors + v];
-            sum = Integers::add(sum, v < kHeld ? rows[v] : (Ints)x[v], word);
-          }
+        for (int v = 0; v < Vectors; ++v) {
+          const Ints own = v < kHeld ? rows[v] : (Ints)x[step * kPanelVectors + v];
+          sums[v][column] = Integers::add(step ? sums[v][column] : (Ints)starts[v], own, word);
         }
       }
-    };
-    if (count == kBlockVectors) {
-      SFI_UNROLL
-      for (int i = 0; i < kBlockVectors; ++i) add_vector();
-    } else {
-      _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i) add_vector();
     }
-    _Pragma("GCC unroll 32") for (int i = 0; i < Columns * Vectors; ++i)
-        totals[i / Vectors * kPanelVectors + i % Vectors] +=
-        as_floats(sums[i]) * scales[i % Vectors];
+    SFI_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      Vec parts[kScaleVectors];
+      SFI_UNROLL
+      for (int i = 0; i < kScaleVectors; ++i) parts[i] = held(scales[i * kPanelVectors + v]);
+      const auto scale = load<Integers::Scale>(parts);
+      SFI_UNROLL
+      for (int column = 0; column < Columns; ++column)
+        totals[column * kPanelVectors + v] += Integers::total(sums[v][column], scale);
+    }
   }
 
   template <int Vectors, int Strips>
@@ -242,10 +289,11 @@ struct IntegerPanels {
     for (int i = 0; is_first && i < kColumns * kPanelVectors; ++i) sums[i] = Vec{};
     NextWeights own = next;
     for (int first = 0; first < words; first += kBlockWords) {
-      const int count = min(words - first, kBlockWords) / (kParts * kLanes);
-      for (int group = 0; group < kLanes; ++group, panel += kGroupSteps * kPanelVectors) {
-        for (int i = 0; i < Strips * kParts; ++i) own.prefetch_some();
-        add_group<Vectors, kColumns>(panel, weights + first + group, count, sums);
+      for (int i = 0; i < Strips * kBlockWords / kWordsBetweenPrefetches; ++i) own.prefetch_some();
+      _Pragma("GCC unroll 1") for (int group = 0; group < kLanes;
+                                   ++group, panel += kGroupSteps * kPanelVectors) {
+        asm volatile("" ::: "memory");  // No registers are left to hold `sums` between groups.
+        add_group<Vectors, kColumns>(panel, weights + first + group, sums);
       }
     }
     next = own;
