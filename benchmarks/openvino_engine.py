@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("folder")
     text = "such as KV_CACHE_PRECISION=f16 or ATTENTION_BACKEND=SDPA"
     parser.add_argument("properties", nargs="*", metavar="NAME=VALUE", help=text)
+    parser.add_argument("--chunk", type=int, default=1024, help="tokens (default: %(default)s)")
     args, job = parser.parse_args(), json.loads(input())
     if job["device"] != "cpu" or job.get("bench") != "request":
         parser.error("this engine times whole requests on the CPU")
@@ -30,7 +31,7 @@ def main() -> None:
     if properties.get("ATTENTION_BACKEND") != "SDPA":
         scheduler = genai.SchedulerConfig()
         scheduler.enable_prefix_caching = False  # Each request starts from an empty cache.
-        scheduler.max_num_batched_tokens = job["batch"] * job["context"]
+        scheduler.max_num_batched_tokens = args.chunk
         properties["scheduler_config"] = scheduler
     pipeline = genai.LLMPipeline(args.folder, "CPU", **properties)
 

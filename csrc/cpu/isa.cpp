@@ -30,9 +30,8 @@ struct Available {
   Available() {
 #if defined(__x86_64__)
     // These also check that the operating system saves the wide registers.
-    unsigned other, features = 0, newer = 0;  // Older clang cannot ask for these by name.
+    unsigned other, features = 0;  // Older clang cannot ask for F16C or AVX-VNNI by name.
     __get_cpuid(1, &other, &other, &features, &other);
-    __get_cpuid_count(7, 1, &newer, &other, &other, &other);
     const bool avx2 =
         __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && features & bit_F16C;
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
@@ -43,8 +42,11 @@ struct Available {
       list[count++] = {"avx512_bf16", &avx512_bf16_kernels, &avx512_vnni_integer};
     if (vnni) list[count++] = {"avx512_vnni", &avx512_kernels, &avx512_vnni_integer};
     if (avx512) list[count++] = {"avx512", &avx512_kernels, &avx512_integer};
-    if (avx2 && newer & bit_AVXVNNI)
+#if defined(SFI_HAS_AVX2_VNNI)
+    features = 0, __get_cpuid_count(7, 1, &features, &other, &other, &other);
+    if (avx2 && features & bit_AVXVNNI)
       list[count++] = {"avx2_vnni", &avx2_kernels, &avx2_vnni_integer};
+#endif
     if (avx2) list[count++] = {"avx2", &avx2_kernels, &avx2_integer};
 #elif defined(__aarch64__) && defined(__linux__)
     if (getauxval(AT_HWCAP2) & HWCAP2_BF16)

@@ -203,21 +203,23 @@ def test_a_batch_of_requests_and_its_memory(capsys, folder):
     assert 128 < theirs["peak_mib"] < 160 < ours["peak_mib"]
 
 
-@pytest.mark.parametrize("is_sensible", [True, False])
-def test_an_engines_text_is_checked(capsys, folder, is_sensible):
+@pytest.mark.parametrize("text", ["greedy", "unlikely", "repetitive"])
+def test_an_engines_text_is_checked(capsys, folder, text):
+    is_sensible = text == "greedy"
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     ids = torch.tensor([[0] * 7 + [1]])
     for _ in range(6):
         logits = model(ids).logits[:, -1:]
-        ids = torch.cat([ids, logits.argmax(2) if is_sensible else logits.argmin(2)], 1)
+        ids = torch.cat([ids, logits.argmin(2) if text == "unlikely" else logits.argmax(2)], 1)
+    answer = [int(ids[0, 8])] * 64 if text == "repetitive" else ids[0, 8:].tolist()
     (folder / "engine.py").write_text(
         f"import sys\ninput()\nprint('{json.dumps({'dense': True})}', flush=True)\n"
-        f"for line in sys.stdin: print(1, 2, *{ids[0, 8:].tolist()}, flush=True)\n"
+        f"for line in sys.stdin: print(1, 2, *{answer}, flush=True)\n"
     )
     options = ["--text", folder / "text", "--prompt=8", "--new-tokens=6", "--modes", "--device=cpu"]
     options += ["--engine", f"x={sys.executable} {folder}/engine.py"]
     assert main(["bench", "request", *map(str, [folder, *options])]) == (0 if is_sensible else 2)
-    assert ("Likely tokens: 100%" if is_sensible else "finds unlikely") in capsys.readouterr().err
+    assert ("Likely tokens: 100%" if is_sensible else "is unlikely") in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("faster", ["float32", "bfloat16"])

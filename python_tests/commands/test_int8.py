@@ -87,6 +87,27 @@ def test_a_quantized_checkpoint_is_refused(talker):
         load(talker, "int8-dynamic")
 
 
+def test_it_is_refused_on_a_gpu(talker):
+    source = loading.Source(
+        talker, talker, torch.float16, torch.device("cuda"), quantized="int8-dynamic"
+    )
+    with pytest.raises(ValueError, match="only for the CPU"):
+        source.load()
+
+
+def test_the_baseline_is_not_quantized(talker):
+    stock = load(talker, "int8-dynamic").stock_driver(1, 1).model
+    assert {type(x) for x in stock.parameters()} == {torch.nn.Parameter}
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "granitemoehybrid with mamba", "gemma3_text"])
+def test_other_families_replay(make_talker, document, capsys, family):
+    dense = {"first_k_dense_replace": 2} if family == "deepseek_v3" else {}
+    command = ["generate", make_talker("model", family, **dense), document, "Who?", "--json"]
+    assert main([*command, "--max-new-tokens=12", "--int8"]) == 0
+    assert json.loads(capsys.readouterr().out)["answers"][0]["stats"]["replayed_steps"]
+
+
 def test_it_says_when_most_weights_stay_as_they_are(make_talker, capsys):
     load(make_talker("model", "gpt2"), "int8-dynamic")
     assert "--int8 covers only" in capsys.readouterr().err

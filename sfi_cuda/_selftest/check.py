@@ -21,6 +21,7 @@ from sfi_cuda.reference._scout import scout_scores
 
 # Top-k splits a row of this length among blocks. With a copy for each multiprocessor, a block
 # of attention has 66 tiles, and a warp of the scan four records or more.
+_INT8_ERROR = 0.02  # what rounding the activations allows, as a share of the result
 _LONG_ROW = 8448
 # How far below a token that the scout misses one that it takes may be, in deviations of the scores.
 # The CPU rounds its weights more coarsely: its gaps reach 0.24, and the emulator's 0.014.
@@ -92,15 +93,12 @@ def linear_error(dtype: torch.dtype, rows: int) -> float:
     shapes = ((rows, 203), (37, 203), (37,))
     x, weight, bias = (torch.randn(shape, generator=random).to(dtype) for shape in shapes)
     integers, scale = (weight * 16).to(torch.int8), torch.rand(37, 1, generator=random)
-    sparse = x.sign() * (torch.arange(203) % 131 == 0)  # Rounding it to int8 changes nothing.
-    forms = ((x, weight, None, False), (x, integers, scale, False), (sparse, integers, scale, True))
+    wanted = x.double() @ (integers * scale.double()).T + bias
+    dynamic = kernels._linear(x, integers, bias, scale, True)
     return max(
-        _error(
-            "",
-            kernels._linear(own, stored, bias, scales, is_dynamic),
-            own.double() @ (stored.double() * (1 if scales is None else scales)).T + bias,
-        )
-        for own, stored, scales, is_dynamic in forms
+        float((dynamic - wanted).norm().nan_to_num(torch.inf) / wanted.norm()) / _INT8_ERROR,
+        _error("", kernels._linear(x, integers, bias, scale), wanted),
+        _error("", kernels._linear(x, weight, bias, None), x.double() @ weight.double().T + bias),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -25,8 +26,12 @@ _SHOWN_TOKENS = 256  # A shorter reading needs no progress bar.
 class Models:
     """One set of weights, as the stock model and under any settings."""
 
-    def __init__(self, stock: Any, tokenizer: Any) -> None:
+    def __init__(
+        self, stock: Any, tokenizer: Any, baseline: Callable[[], Any] | None = None
+    ) -> None:
+        """`baseline` loads another model to compare with, in place of `stock` itself."""
         self.stock, self.tokenizer = stock, tokenizer
+        self._baseline = functools.cache(baseline) if baseline else None
         self._patched: dict[tuple[sfi_cuda.Config, bool], Any] = {}
 
     def driver(self, config: sfi_cuda.Config, linear: bool = True) -> Driver:
@@ -38,7 +43,8 @@ class Models:
 
     def stock_driver(self, prompt_tokens: int, new_tokens: int, cached: int = 0) -> Driver:
         """In its fastest dtype for requests of this size."""
-        return Driver(fastest_stock(self.stock, prompt_tokens, new_tokens, cached), None)
+        model = self._baseline() if self._baseline else self.stock
+        return Driver(fastest_stock(model, prompt_tokens, new_tokens, cached), None)
 
 
 class Driver:

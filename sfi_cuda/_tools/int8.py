@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from sfi_cuda._extras import require
 from sfi_cuda._tools import memory
 from sfi_cuda._tools.terminal import note
 
+# Adapters, and layers whose matrix is used outside them: by MLA, and by Mamba.
+_KEPT = re.compile(r"\.(lora_|kv_b_proj|dt_proj)")
 _PIECE = 1 << 20  # numbers that are quantized at a time; torchao makes several fp32 copies of them
 _PIECES_BETWEEN_TRIMS = 8  # The allocator does not always reuse those copies' memory.
 _MADV_PAGEOUT = 21
@@ -29,10 +32,11 @@ def quantize(model: Any, is_dynamic: bool) -> None:
     transformers maps a checkpoint's files, so a weight takes memory only from when it is read.
     """
     # In SmolLM3, rounding the head costs more accuracy than rounding all other layers.
-    head = model.get_output_embeddings() if is_dynamic else None
+    head = set(model.get_output_embeddings().modules()) if is_dynamic else set()
     total, done = model.num_parameters(), 0
     for name, layer in model.named_modules():
-        if type(layer) is nn.Linear and layer is not head and ".lora_" not in name:
+        is_wanted = type(layer) is nn.Linear and layer not in head and not _KEPT.search(name)
+        if is_wanted and layer.weight.dtype is model.dtype:  # Some routers stay in fp32.
             layer.weight = nn.Parameter(_quantized(layer.weight, is_dynamic), requires_grad=False)
             done += layer.weight.numel()
     if done < total / 3:

@@ -32,18 +32,22 @@ class Source(NamedTuple):
         from sfi_cuda._tools.driver import Models
 
         own_tokenizer = tokenizer(self.tokenizer)
+        self.check()
+        model, is_dynamic = _weights(self), self.quantized == "int8-dynamic"
         if self.quantized:
-            require_quantizable(model_config(self.model))
-        model = _weights(self)
-        if self.quantized:
-            int8.quantize(model, is_dynamic=self.quantized == "int8-dynamic")
-        return Models(model.to(self.device).eval(), own_tokenizer)
+            int8.quantize(model, is_dynamic)
+        # Stock transformers is slow with torchao's int8 activations, so that is no fair baseline.
+        baseline = (lambda: _weights(self).eval()) if is_dynamic else None
+        return Models(model.to(self.device).eval(), own_tokenizer, baseline)
 
-
-def require_quantizable(config: Any) -> None:
-    int8.require_torchao()
-    if getattr(config, "quantization_config", None):
-        raise ValueError("this model is quantized already: leave out --int8")
+    def check(self) -> None:
+        if not self.quantized:
+            return
+        int8.require_torchao()
+        if self.quantized == "int8-dynamic" and self.device.type != "cpu":
+            raise ValueError("--int8 has kernels only for the CPU: pass --device cpu")
+        if getattr(model_config(self.model), "quantization_config", None):
+            raise ValueError("this model is quantized already: leave out --int8")
 
 
 def model_config(name: str) -> Any:

@@ -102,6 +102,9 @@ class Requests:
             else self._models.stock_driver(length, new_tokens)
             for mode, config in self._modes.items()
         }
+        has_two_models = any(
+            x.config is None and x.model is not self._models.stock for x in drivers.values()
+        )
         runners: dict[str, _Local | Engine] = {name: _Local(x) for name, x in drivers.items()}
         job = job_for(self._source, length, length + new_tokens, batch) | {"bench": "request"}
         with ExitStack() as stack:
@@ -112,7 +115,11 @@ class Requests:
 
             def turn(name: str) -> Row:
                 row, answer = runners[name].request(prompts, new_tokens, follow_ups)
-                if name in self._engines and answer and not self._source.random_weights:
+                if name in drivers and has_two_models:
+                    del row["peak_mib"]  # It would count both.
+                if name in self._engines and not answer:
+                    note(f"{name} gave no tokens, so its text is not checked.")
+                elif name in self._engines and not self._source.random_weights:
                     row["likely"] = self._check_text(name, prompts[0].tolist(), answer)
                 return row
 
@@ -142,7 +149,7 @@ class Requests:
         likeliest = judge.feed(ids, all_logits=True)[0, -len(answer) :].topk(_LIKELIEST).indices
         share = statistics.fmean(x in likeliest[answer.index(x)] for x in set(answer))
         text = self._models.tokenizer.decode(answer)
-        if share < 0.5:
-            raise ValueError(f"{name} writes text that the model finds unlikely: {text!r}")
+        if share < 0.5 or len(set(answer)) < len(answer) // 8:
+            raise ValueError(f"{name} writes text that is unlikely or repetitive: {text!r}")
         note(f"{name} writes {text!r}")
         return share

@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
             heading = f"\nStock transformers, in {dtype} (its fastest dtype here)"
             heading += ", from the same prefill:" if start else ":"
             theirs = shown(heading, stock, prompt, ids)
-            note(f"\n{_agreement(ours, theirs)}{_gain(ours, exact, theirs)}")
+            note(f"\n{_agreement(ours, theirs)}{_gain(args.quantized, ours, exact, theirs)}")
             results[-1] |= {"dense": exact.as_json(), "stock": theirs.as_json()}
     if args.json:
         print(json.dumps(setup.facts() | {"answers": results}, indent=2))
@@ -75,14 +75,14 @@ def _agreement(ours: Answer, stock: Answer) -> str:
     return f"The two answers diverge after {shared_length(ours.tokens, stock.tokens)} tokens."
 
 
-def _gain(*answers: Answer) -> str:
+def _gain(quantized: str | None, *answers: Answer) -> str:
     ours, dense, stock = (answer.tokens_per_s for answer in answers)
     if not (ours and dense and stock):
         return ""
     gain = f"\nSlow-Fast Inference decoded at {ours / stock:.2f}x the stock speed"
     if not (answers[0].stats and answers[0].stats.fast_steps):
         return f"{gain}, without sparsity."
+    cause = "faster kernels and int8" if quantized else "faster kernels, which are exact"
     return (
-        f"{gain}:\n  {dense / stock:.2f}x from faster kernels, which are exact"
-        f"\n  {ours / dense:.2f}x from sparse decoding"
+        f"{gain}:\n  {dense / stock:.2f}x from {cause}\n  {ours / dense:.2f}x from sparse decoding"
     )

@@ -176,7 +176,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         choices=DTYPES,
         help="default: the model's own; on CUDA, bfloat16 in place of float32",
     )
-    text = "8-bit weights and activations in the linear layers: faster, in about half the memory"
+    text = "8-bit weights and activations on the CPU: faster, in a little over half the memory"
     add("--int8", action="store_const", const="int8-dynamic", dest="quantized", help=text)
     _add_device(parser)
     _add_settings(parser)

@@ -18,9 +18,8 @@ def run(args: argparse.Namespace) -> int:
     if args.port > 65535:
         raise ValueError(f"--port is {args.port}, but must be at most 65535")
     variables, device = options.template_variables(args), _device.choose(args.device)
-    dtype = options.dtype(args, model_config := loading.model_config(args.model), device)
-    if args.quantized:
-        loading.require_quantizable(model_config)
+    dtype = options.dtype(args, loading.model_config(args.model), device)
+    loading.Source(args.model, args.model, dtype, device, quantized=args.quantized).check()
     for module in ("accelerate", "fastapi", "openai", "uvicorn"):
         require(module, "serve")
     try:  # The server itself would find out only after loading the model.

@@ -27,6 +27,7 @@ _INCIDENTAL = {"transformers_version", "architectures", "dtype", "torch_dtype", 
 _INCIDENTAL |= {"bos_token_id", "eos_token_id", "pad_token_id", "return_dict", "initializer_range"}
 _INCIDENTAL |= {"output_attentions", "output_hidden_states", "id2label", "label2id", "auto_map"}
 _WRAPPERS = re.compile(r"\b(base_layer|_orig_mod)\.")  # PEFT's and torch.compile's
+_DYNAMIC = "the number of layers that quantize activations"
 _SMALL = 1024  # numbers
 _PIECE = 1 << 24  # numbers that are widened at a time
 _SAMPLED = "the digest of the weights "  # in format 1, before a weight's name
@@ -49,7 +50,7 @@ def describe(model: Any, adapters: Adapters) -> dict[str, Any]:
     own = {"model_type": model.config.model_type, "dtype": str(model.dtype).removeprefix("torch.")}
     own |= settings_of(model.config)
     activations = (getattr(x, "act_quant_kwargs", None) for x in model.parameters())  # torchao's
-    own["the number of layers that quantize activations"] = sum(x is not None for x in activations)
+    own[_DYNAMIC] = sum(x is not None for x in activations)
     own |= {"active adapters": sorted(adapters.scales), "the adapters' scaling": adapters.scales}
     return own | adapters.settings
 
@@ -149,6 +150,8 @@ def origin_of(model: Any, config: Config, may_recall: bool = False) -> str:
         parts = [x.detach() for weight in weights for x in plain_tensors(weight)]
         parts = [x for x in parts if x.numel() and not x.is_meta]
         described = describe(model, adapters) | {"prompt_budget": config.prompt_budget}
+        if not described[_DYNAMIC]:  # Pickled caches hold origins that were made without it.
+            del described[_DYNAMIC]
         settings = json.dumps(described, sort_keys=True)
         counts = [(x.data_ptr(), None if x.is_inference() else x._version) for x in parts]
         samples = (_bytes(x.reshape(-1)[:: x.numel() // _SAMPLES | 1]) for x in parts)
