@@ -33,7 +33,14 @@ class Kernel(NamedTuple):
 def emulated(isa, lanes, folder):
     source = Path(__file__).with_name("emulated_linear.cpp")
     csrc, library = source.parents[2] / "csrc", folder / "emulated.so"
-    flags = [f"-I{csrc}", f"-I{csrc}/include", f"-DSFI_LANES={lanes}", "-std=c++17", "-w"]
+    flags = [
+        f"-I{csrc}",
+        f"-I{csrc}/include",
+        f"-DSFI_LANES={lanes}",
+        "-std=c++17",
+        "-w",
+        "-march=x86-64",
+    ]
     flags += ["-DSFI_VNNI"] * ("vnni" in isa) + ["-Wno-psabi", "-fno-strict-aliasing", "-Og"]
     subprocess.run(["c++", "-shared", "-fPIC", *flags, source, "-o", library], check=True)
     native = ctypes.CDLL(library).run
