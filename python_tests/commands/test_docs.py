@@ -23,6 +23,7 @@ ELSEWHERE = {
     r"ncu |nsys |scripts/gpu|PYTHONPATH=\S+ python -m emulator": "it needs a GPU; scripts/gpu",
     r"vllm serve|vllm=": "it needs vLLM; scripts/test-vllm",
     r"sfi-cuda serve": "it runs until it is stopped; test_serve.py",
+    r"ov=": "it needs OpenVINO",
     r"llama=|ik=|GGML_BACKEND_PATH|curl |cmake .*llama.cpp": "it needs llama.cpp",
     r"pip install": "scripts/check-install runs it",
     r"cmake |build/example": "python_tests/package runs it",
