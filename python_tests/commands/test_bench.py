@@ -153,15 +153,22 @@ def test_a_synthetic_prompt_has_its_length(family):
     assert len(cache.layers[1].keys) == 3
 
 
-def test_another_engine_takes_turns(capsys, folder):
+def engine(folder, body):
+    """The value of --engine, for a program that has its `job` and then runs `body`."""
     (folder / "engine.py").write_text(
         "import json, sys\n"
         "job = json.loads(input())\n"
-        "print(json.dumps({'dense': True}), flush=True)\n"
-        "for line in sys.stdin: print(job['prompt'] * len(line.split()), flush=True)\n"
+        "print(json.dumps({'dense': True}), flush=True)\n" + body
+    )
+    return f"x={sys.executable} {folder}/engine.py"
+
+
+def test_another_engine_takes_turns(capsys, folder):
+    other = engine(
+        folder, "for line in sys.stdin: print(job['prompt'] * len(line.split()), flush=True)\n"
     )
     options = ["decode", folder, *SMALL, "--steps", 2, "--modes", "sfi", "--synthetic", "--engine"]
-    ours, theirs = bench(capsys, *options, f"x={sys.executable} {folder}/engine.py")["rows"]
+    ours, theirs = bench(capsys, *options, other)["rows"]
     assert theirs["ms"] == 490 * 2 * 1000
     assert ours["over_dense"] == pytest.approx(theirs["ms"] / ours["ms"])
     assert main(["bench", *map(str, options), "x=false"]) == 2
@@ -169,15 +176,14 @@ def test_another_engine_takes_turns(capsys, folder):
 
 
 def test_requests_beside_stock_and_another_engine(capsys, folder):
-    (folder / "engine.py").write_text(
-        "import json, sys\n"
-        "assert json.loads(input())['bench'] == 'request'\n"
-        "print(json.dumps({'dense': True}), flush=True)\n"
+    other = engine(
+        folder,
+        "assert job['bench'] == 'request'\n"
         "for new, *prompt in map(str.split, sys.stdin):\n"
-        "    print(len(prompt) / 1e9, (len(prompt) + 2 * int(new)) / 1e9, flush=True)\n"
+        "    print(len(prompt) / 1e9, (len(prompt) + 2 * int(new)) / 1e9, flush=True)\n",
     )
     options = ["--text", folder / "text", "--prompt", 100, "--new-tokens", 5, "--rounds", 2]
-    options += ["--engine", f"x={sys.executable} {folder}/engine.py", "--device=cpu"]
+    options += ["--engine", other, "--device=cpu"]
     stock, dense, sfi, theirs = bench(capsys, "request", folder, *options, *SETTINGS)["rows"]
     assert (theirs["first_s"], theirs["last_s"]) == (100e-9, 110e-9)
     assert theirs["step_ms"] == pytest.approx(10e-6 / 4)
@@ -188,14 +194,13 @@ def test_requests_beside_stock_and_another_engine(capsys, folder):
 
 
 def test_a_batch_of_requests_and_its_memory(capsys, folder):
-    (folder / "engine.py").write_text(
-        "import json, sys\n"
-        "assert json.loads(input())['batch'] == 3\n"
-        "print(json.dumps({'dense': True}), flush=True)\n"
-        "for line in sys.stdin: print(len(line.split()) - 1, len(b'x' * 2**27), flush=True)\n"
+    other = engine(
+        folder,
+        "assert job['batch'] == 3\n"
+        "for line in sys.stdin: print(len(line.split()) - 1, len(b'x' * 2**27), flush=True)\n",
     )
     options = ["--text", folder / "text", "--prompt", 100, "--batch", 3, "--new-tokens", 5]
-    options += ["--engine", f"x={sys.executable} {folder}/engine.py", "--device=cpu"]
+    options += ["--engine", other, "--device=cpu"]
     with mock.patch.object(Driver, "generate", autospec=True, side_effect=Driver.generate) as run:
         ours, theirs = bench(capsys, "request", folder, *options, "--modes=dense")["rows"]
     assert [torch.tensor(x.args[1]).shape for x in run.call_args_list[-2:]] == [(3, 100), (3, 137)]
@@ -212,12 +217,9 @@ def test_an_engines_text_is_checked(capsys, folder, text):
         logits = model(ids).logits[:, -1:]
         ids = torch.cat([ids, logits.argmin(2) if text == "unlikely" else logits.argmax(2)], 1)
     answer = [int(ids[0, 8])] * 64 if text == "repetitive" else ids[0, 8:].tolist()
-    (folder / "engine.py").write_text(
-        f"import sys\ninput()\nprint('{json.dumps({'dense': True})}', flush=True)\n"
-        f"for line in sys.stdin: print(1, 2, *{answer}, flush=True)\n"
-    )
+    other = engine(folder, f"for line in sys.stdin: print(1, 2, *{answer}, flush=True)\n")
     options = ["--text", folder / "text", "--prompt=8", "--new-tokens=6", "--modes", "--device=cpu"]
-    options += ["--engine", f"x={sys.executable} {folder}/engine.py"]
+    options += ["--engine", other]
     assert main(["bench", "request", *map(str, [folder, *options])]) == (0 if is_sensible else 2)
     assert ("Likely tokens: 100%" if is_sensible else "is unlikely") in capsys.readouterr().err
 

@@ -21,8 +21,8 @@ from sfi_cuda.reference._scout import scout_scores
 
 # Top-k splits a row of this length among blocks. With a copy for each multiprocessor, a block
 # of attention has 66 tiles, and a warp of the scan four records or more.
-_INT8_ERROR = 0.02  # what rounding the activations allows, as a share of the result
 _LONG_ROW = 8448
+_INT8_ERROR = 0.02  # what rounding the activations allows, as a share of the result
 # How far below a token that the scout misses one that it takes may be, in deviations of the scores.
 # The CPU rounds its weights more coarsely: its gaps reach 0.24, and the emulator's 0.014.
 _CPU_SCOUT_GAP, _CUDA_SCOUT_GAP = 0.6, 0.1
