@@ -168,9 +168,9 @@ class Config:
         return replace(self, dense_until=max(_CUDA_BREAK_EVEN // channels, _DEFAULT_DENSE_UNTIL))
 
     @classmethod
-    def paper(cls) -> Config:
-        """The published method, whatever the defaults become. A test pins every value."""
-        return cls(
+    def paper(cls, **settings: Any) -> Config:
+        """The published method, whatever the defaults become. Keywords replace its fields."""
+        published = cls(
             scout=0,
             min_fast_steps=0,
             dense_until=0,
@@ -178,6 +178,7 @@ class Config:
             fine_sketch=False,
             estimate_unread=False,
         )
+        return with_settings(published, settings)
 
 
 def with_settings(config: Config, settings: dict[str, Any]) -> Config:

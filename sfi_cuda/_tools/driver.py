@@ -89,9 +89,9 @@ class Driver:
         torch.get_device_module(prompt.device).synchronize(prompt.device)
 
     @torch.no_grad()
-    def feed(self, ids: Tensor, all_logits: bool = False) -> Tensor:
+    def feed(self, ids: Tensor, all_logits: bool = False, **options: Any) -> Tensor:
         """Adds tokens to the cache, in one pass. Returns the last one's logits, or all."""
-        options = {self._keyword: self.cache, "use_cache": True}
+        options |= {self._keyword: self.cache, "use_cache": True}
         options |= {} if all_logits else self._last_only
         with self.context():
             logits: Tensor = self.forward(ids.to(self.model.device), **options).logits

@@ -77,6 +77,15 @@ class Asker:
         return answer
 
 
+def parts_of(
+    template: Template, prompt: list[int], tokens: list[int], ends: list[int]
+) -> tuple[str, str]:
+    """A finished answer's text, and its reasoning."""
+    answer = Answer(tokens=tokens)
+    _Stream(template, prompt, ends, answer, None).end()
+    return answer.text, answer.reasoning
+
+
 class _Stream:
     """It decodes the whole answer again for each token, so that the pieces add up to its text."""
 

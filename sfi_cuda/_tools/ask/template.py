@@ -6,6 +6,8 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,14 +35,21 @@ _PROBE = "Xylophones quiver"
 
 class Template:
     def __init__(
-        self, tokenizer: Any, system: str | None, config: Any, variables: dict[str, Any]
+        self,
+        tokenizer: Any,
+        system: str | None,
+        config: Any,
+        variables: dict[str, Any],
+        date: datetime | None = None,
     ) -> None:
+        """`date` is what the chat template tells the model, in place of today's."""
         self.tokenizer, self._config, self.context = tokenizer, config, context_of(config)
         self._system = [{"role": "system", "content": system}] if system else []
         self._is_chat = tokenizer.chat_template is not None
         self._variables = variables
         # A new date at midnight would change the start of the prompt.
-        tokenizer.chat_template = tree_map_only(str, self._with_date, tokenizer.chat_template)
+        dated = partial(_with_date, date or datetime.now())
+        tokenizer.chat_template = tree_map_only(str, dated, tokenizer.chat_template)
         added = tokenizer.added_tokens_decoder.values()
         self._special = sorted({x.content for x in added if x.special}, key=len, reverse=True)
         self._spelt = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
@@ -126,14 +135,6 @@ class Template:
                 return {"start_anchor_pattern": r"(?s)\A.*?(?=(?:<think>\s*)?\Z)", "fields": fields}
         return None
 
-    def _with_date(self, template: str) -> str:
-        def now(call: re.Match[str]) -> str:
-            options = {"chat_template": f"{{{{ {call[0]} }}}}", "tokenize": False}
-            turn = {"role": "user", "content": ""}
-            return json.dumps(self.tokenizer.apply_chat_template([turn], **options))
-
-        return _NOW.sub(now, template)
-
     def _tokens(self, messages: list[Message], tools: Sequence[Any] | None) -> list[int]:
         """Where a text spells a special token, such as the end of a turn, it stays text."""
 
@@ -213,6 +214,10 @@ def shared_length(one: list[int], other: list[int]) -> int:
     """How many of their first tokens are the same."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((n for n, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+def _with_date(date: datetime, template: str) -> str:
+    return _NOW.sub(lambda call: json.dumps(date.strftime(call[1][1:-1])), template)
 
 
 def _checked(text: str) -> str:

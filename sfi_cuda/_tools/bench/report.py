@@ -26,7 +26,7 @@ Columns = dict[str, tuple[str, str]]
 def report(
     rows: Iterable[Row], columns: Columns, facts: Row, device: torch.device, as_json: bool
 ) -> None:
-    facts = {"hardware": _hardware(device), "torch": torch.__version__, "commit": _commit()} | facts
+    facts = {"hardware": hardware(device), "torch": torch.__version__, "commit": _commit()} | facts
     rows = _noted(rows, columns)
     if as_json:
         print(json.dumps({"format": 1} | facts | {"rows": list(rows)}, indent=1))
@@ -53,7 +53,7 @@ def _cell(value: Any, style: str) -> str:
     return "" if value is None else style.format(value)
 
 
-def _hardware(device: torch.device) -> str:
+def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return _device.describe(device)
     info = Path("/proc/cpuinfo")

@@ -189,7 +189,7 @@ def _config(args: argparse.Namespace) -> Config:
 
 def _configs(args: argparse.Namespace, modes: list[str]) -> dict[str, Config | None]:
     given = _config(args)
-    paper = replace(Config.paper(), budget=given.budget)
+    paper = Config.paper(budget=given.budget)
     dense = Config(budget=None)
     configs = dict(zip(MODES, (None, dense, given, paper, None, dense), strict=True))
     return {mode: configs[mode] for mode in modes}

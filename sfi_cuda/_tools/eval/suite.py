@@ -35,10 +35,10 @@ def settings_for(configs: list[Config], skipped: Collection[str]) -> list[Settin
     for c in configs:
         assert c.budget is not None
         # All of the budget but one token lengthens the window, and no step is slow.
-        window = replace(Config.paper(), sink=c.sink, recent=c.recent + c.budget - 1, budget=1)
+        window = Config.paper(sink=c.sink, recent=c.recent + c.budget - 1, budget=1)
         settings += [
             Setting("given", c.budget, c),
-            Setting("paper", c.budget, replace(Config.paper(), budget=c.budget)),
+            Setting("paper", c.budget, Config.paper(budget=c.budget)),
             Setting(
                 "window", c.budget, replace(window, min_fast_steps=_NEVER, max_fast_steps=_NEVER)
             ),
