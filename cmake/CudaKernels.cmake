@@ -1,11 +1,7 @@
 # The CUDA back end, if SFI_CUDA asks for it or nvcc is there. Sets SFI_WITH_CUDA.
+find_program(nvcc nvcc HINTS "$ENV{CUDA_HOME}/bin" PATHS /usr/local/cuda/bin NO_CACHE)
 set(SFI_WITH_CUDA OFF)
-if(SFI_CUDA STREQUAL "AUTO")
-  find_program(nvcc nvcc HINTS "$ENV{CUDA_HOME}/bin" PATHS /usr/local/cuda/bin NO_CACHE)
-  if(nvcc OR DEFINED ENV{CUDACXX})
-    set(SFI_WITH_CUDA ON)
-  endif()
-elseif(SFI_CUDA)
+if(SFI_CUDA AND (NOT SFI_CUDA STREQUAL "AUTO" OR nvcc OR DEFINED ENV{CUDACXX}))
   set(SFI_WITH_CUDA ON)
 endif()
 target_compile_definitions(sfi_api PRIVATE SFI_WITH_CUDA=$<BOOL:${SFI_WITH_CUDA}>)

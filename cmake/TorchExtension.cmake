@@ -6,6 +6,9 @@ find_library(TORCH_CPU_LIBRARY torch_cpu PATHS "${TORCH_ROOT}/lib" NO_DEFAULT_PA
 function(sfi_add_extension target ops_namespace)
   set(binding "${PROJECT_SOURCE_DIR}/csrc/torch")
   pybind11_add_module(${target} NO_EXTRAS "${binding}/ops.cpp" "${binding}/layer.cpp" ${ARGN})
+  if(SFI_WITH_CUDA)
+    target_sources(${target} PRIVATE "${binding}/gated.cpp")
+  endif()
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/csrc")
   # torch has a copy of pybind11, which in 2.11 refuses the stable ABI. Ours must come first.
   target_include_directories(${target} SYSTEM PRIVATE ${pybind11_INCLUDE_DIRS} "${TORCH_ROOT}/include")

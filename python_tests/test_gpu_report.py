@@ -2,6 +2,7 @@
 
 import sys
 
+import gpu_runs
 import pytest
 from gpu_report import Report, Step
 
@@ -31,7 +32,7 @@ def test_a_timeout_keeps_its_evidence_and_later_steps_run(tmp_path):
     stuck = python(
         "import time\ndef stuck():\n print('so far', flush=True)\n time.sleep(99)\nstuck()"
     )
-    status, text = report_of(tmp_path, Step("slow", 3, stuck), Step("next", 60, python("")))
+    status, text = report_of(tmp_path, Step("slow", 3, stuck), Step("next", 580, python("")))
     assert status == 1
     assert all(
         x in text for x in ("| slow | timed out |", "so far", "in stuck", "| next | passed |")
@@ -58,3 +59,28 @@ def test_steps_after_a_failed_build_or_the_deadline_are_not_run(tmp_path, second
     assert status == 1
     assert "| check | not run |" in text
     assert "passed" not in text
+
+
+def test_a_step_may_use_the_time_that_earlier_ones_left(tmp_path):
+    assert report_of(tmp_path, Step("long", 1, python("import time; time.sleep(2)")))[0] == 0
+
+
+@pytest.mark.parametrize("run", [x for x in vars(gpu_runs.Runs) if not x.startswith("_")])
+def test_the_steps_of_a_run_fit_its_deadline(run):
+    assert sum(x.seconds for x in gpu_runs.steps_of(run, False)) <= gpu_runs.SECONDS - 20
+
+
+@pytest.mark.parametrize(
+    ("warning", "eager", "verdict"),
+    [("", {}, "passed"), ("", {"why": 3}, "failed"), ("sfi_cuda decodes X without", {}, "failed")],
+)
+def test_a_whole_step_that_was_not_replayed_fails_and_keeps_its_figure(
+    tmp_path, warning, eager, verdict
+):
+    row = {"batch": 1, "context": 9, "mode": "sfi", "ms": 2, "eager_steps": eager}
+    code = f"import json, sys; print({warning!r}, file=sys.stderr)\n"
+    code += f"print(json.dumps({{'rows': [{row}]}}))"
+    step = next(x for x in gpu_runs.steps_of("first", False) if x.name == "whole step")
+    _, text = report_of(tmp_path, step._replace(command=python(code)))
+    assert f"| whole step | {verdict} |" in text
+    assert "| 1 x 9: sfi step, ms | 2.00 |" in text

@@ -24,9 +24,12 @@ Figures = Iterable[tuple[str, float]]
 class Step(NamedTuple):
     name: str
     seconds: float
+    """What is kept for it. It may also use what earlier steps have left."""
     command: list[str]
     figures: Callable[[dict[str, Any]], Figures] | None = None
     """From each row of a benchmark's JSON."""
+    objection: Callable[[str, list[dict[str, Any]]], str | None] | None = None
+    """From its log and those rows: why the figures are not the ones that were asked for."""
     lacks: str | None = None
     """Why it cannot run here."""
     is_vital: bool = False
@@ -47,11 +50,13 @@ class Report:
     def run(self, steps: list[Step]) -> int:
         """Returns the exit status."""
         self._verdicts = {step.name: ("not run", "") for step in steps}
-        for step in steps:
+        for number, step in enumerate(steps, 1):
             self._write()
             print(f"\n== {step.name}", flush=True)
             with TemporaryDirectory() as folder:
-                verdict, _ = self._verdicts[step.name] = self._take(step, Path(folder, "results"))
+                kept = sum(x.seconds for x in steps[number:] if not x.lacks)
+                outcome = self._take(step, kept, Path(folder, "results"))
+            verdict, _ = self._verdicts[step.name] = outcome
             print("   {}: {}".format(*self._verdicts[step.name]), flush=True)
             if step.is_vital and verdict != "passed":
                 break
@@ -60,9 +65,11 @@ class Report:
         print(f"\nSteps: {', '.join(f'{n} {x}' for x, n in counts.items())}. See {self._path}.")
         return 0 if counts.keys() <= {"passed", "skipped"} else 1
 
-    def _take(self, step: Step, results: Path) -> tuple[str, str]:
+    def _take(self, step: Step, kept: float, results: Path) -> tuple[str, str]:
+        """`kept` seconds belong to the later steps."""
         start = time.monotonic()
-        limit = min(step.seconds, self._deadline - start - _GRACE)
+        left = self._deadline - start - _GRACE
+        limit = left if step.is_vital else min(max(step.seconds, left - kept), left)
         if step.lacks:
             return "skipped", step.lacks
         if limit < 1:
@@ -88,8 +95,10 @@ class Report:
         if status:
             return "failed", f"{took}; exit status {status}"
         if step.figures:
-            for row in json.loads(results.read_bytes())["rows"]:
-                self._figures += step.figures(row)
+            rows = json.loads(results.read_bytes())["rows"]
+            self._figures += [figure for row in rows for figure in step.figures(row)]
+            if step.objection and (cause := step.objection(self._logs[step.name], rows)):
+                return "failed", f"{took}; {cause}"
         return "passed", took
 
     def _stream(self, name: str, command: list[str], output: Any) -> int:

@@ -9,9 +9,10 @@ from typing import Any
 _MAX_TOKENS = 2**28
 # Below this, the default budget leaves out too few tokens to pay for the scan and the gathers.
 _DEFAULT_DENSE_UNTIL = 6144
-# On a GPU a sparse layer takes about as long as a dense one over this many channels of K and V,
-# however short its row. It is the projection in docs/cuda.md, for an H100 at batch size 1.
-_CUDA_BREAK_EVEN = 24576 * 2048
+# On a GPU, sparse decoding has a fixed cost, which a batch shares. It equals dense attention over
+# this many channels of K and V. Each row also costs as much as so many tokens of its own. Both are
+# fitted to the projection in docs/cuda.md, for an H100.
+_CUDA_FIXED_CHANNELS, _CUDA_ROW_TOKENS = 20480 * 2048, 4096
 
 _OPTIONAL = ("budget", "prompt_budget", "scout", "dense_until", "prefill_queries")
 _INTEGERS = {
@@ -64,7 +65,8 @@ class Config:
     """After this many fast steps the next is slow, even in mid-sentence."""
     dense_until: int | None = None
     """Rows of up to this many tokens stay dense, as do those that `budget` covers anyway. `None` is
-    6,144 with the default `budget`, or more under `patch` on CUDA, and otherwise 0."""
+    6,144 with the default `budget`, and otherwise 0. Under `patch` on CUDA, a small batch raises
+    that 6,144."""
     prefill_queries: int | None = None
     """The prompt's last queries that make the first selection; at most `recent` are used. With 0,
     the first decode step is slow and makes it. `None` is 0 with a scout, and otherwise 16."""
@@ -161,11 +163,12 @@ class Config:
         """Whether a row of this length is too long to stay dense."""
         return (limit := self.dense_limit) is not None and tokens > limit
 
-    def on_cuda(self, channels: int) -> Config:
+    def on_cuda(self, channels: int, batch: int) -> Config:
         """With the default `dense_until` for a layer that has so many channels for each token."""
         if self.dense_until is not None or self.budget != Config.budget:
             return self
-        return replace(self, dense_until=max(_CUDA_BREAK_EVEN // channels, _DEFAULT_DENSE_UNTIL))
+        break_even = _CUDA_FIXED_CHANNELS // (channels * batch) + _CUDA_ROW_TOKENS
+        return replace(self, dense_until=max(break_even, _DEFAULT_DENSE_UNTIL))
 
     @classmethod
     def paper(cls, **settings: Any) -> Config:

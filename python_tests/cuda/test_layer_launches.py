@@ -10,7 +10,7 @@ from backends import needs_emulator
 from cases import Case, ints
 from emulator import emulating, machine, projection
 
-from sfi_cuda import Config, ops
+from sfi_cuda import Config, ops, reference
 from sfi_cuda._selftest.workload import Heads
 
 pytestmark = [needs_emulator, pytest.mark.emulated]
@@ -39,6 +39,27 @@ def test_a_fast_layer_at_128k_on_an_h100():
     # What comes from DRAM is the sketch, the tokens in view, the fit, and little else.
     needed = 8 * (1022 * 4 * ops.sketch_words(128, fine=True) + 2308 * 512 + 131 * 512)
     assert needed <= sum(launch.bytes_fresh for launch in launches.values()) <= 1.02 * needed
+
+
+def test_a_long_row_among_short_ones_is_ranked_by_many_blocks():
+    scores, lens = torch.randn(12, 8, 2**16), ints([300] * 5 + [2**16] + [9000] * 6)
+    with emulating(132, counting=True):
+        picks = ops.topk_blocks(scores, lens, 200)
+        blocks = machine.take_counts()[-1].blocks
+    assert torch.equal(picks, reference.topk_blocks(scores, lens, 200))
+    assert max(block.bytes for block in blocks) < 2**16 * 4 / 2
+
+
+def test_so_is_the_one_slow_row_of_a_large_batch():
+    """Its top-k would otherwise take a single block for each head."""
+    scores, lens = torch.randn(9, 2, 2**15), ints([2**15] * 9)
+    config, table = Config(budget=64, scout=0), torch.arange(256).int().expand(9, -1).contiguous()
+    arguments = scores.softmax(2), torch.ones(256, 128, 2), table, lens, config
+    with emulating(16, counting=True):
+        ops.select_tokens(*arguments, rows=torch.arange(9) == 4)
+        blocks = machine.take_counts()[-1].blocks
+    last = max(block.phase for block in blocks)
+    assert sum(block.phase == last for block in blocks) == 16
 
 
 def use_every_fence_and_atomic():

@@ -66,6 +66,14 @@ def test_the_scan_takes_at_most_900_instructions_for_a_record(architecture):
     assert executed <= 900
 
 
+@every_architecture
+def test_no_load_bypasses_coherence(architecture):
+    """Blocks hand results to each other within a launch. Such a load could give stale ones."""
+    found = kernels("-arch", architecture)
+    assert sum(count(r"\bLDG\.", code) for code in found.values()) > 1000
+    assert [name for name, code in found.items() if count(r"\bLDG\S*\.CONSTANT", code)] == []
+
+
 @in_this_build("sm_100")
 @in_this_build("sm_80")
 def test_later_chips_get_ptx_and_profilers_get_lines():

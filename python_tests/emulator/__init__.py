@@ -55,7 +55,9 @@ class Graph(TorchDispatchMode):
                 step()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        call = partial(op, *args, **kwargs or {})
+        # It keeps the memory, but like a real graph none of the caller's tensor objects.
+        frozen = _aliases((args, kwargs or {}))
+        call = partial(op, *frozen[0], **frozen[1])
         self.inputs |= _addresses((args, kwargs)) - self._own
         self.signature.append((op, tree_map_only(torch.Tensor, _layout, (args, kwargs))))
         if op.namespace == "sfi_emulated":
@@ -72,7 +74,8 @@ class Graph(TorchDispatchMode):
         else:
             result = call()
             if not _addresses(result) <= _addresses(args):  # A view needs no replay.
-                self._steps.append(lambda: _copy(result, call()))
+                targets = _aliases(result)
+                self._steps.append(lambda: _copy(targets, call()))
                 _poison(result)
         self._own |= _addresses(result) - self.inputs
         return result
@@ -80,6 +83,10 @@ class Graph(TorchDispatchMode):
 
 def _tensors(tree):
     return [x for x in tree_leaves(tree) if torch.is_tensor(x)]
+
+
+def _aliases(tree):
+    return tree_map_only(torch.Tensor, torch.Tensor.detach, tree)
 
 
 def _addresses(tree):

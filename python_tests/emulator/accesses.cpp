@@ -95,9 +95,9 @@ void allow(const void* begin, size_t bytes) {
 
 void forget_allowed() { regions.clear(); }
 
-void begin_kernel(const char* name, int64_t blocks) {
+void begin_kernel(const char* name, int64_t blocks, int resident) {
   ordering::begin_kernel();
-  if (settings.counting) counting::begin_kernel(name, blocks);
+  if (settings.counting) counting::begin_kernel(name, blocks, resident);
 }
 
 void begin_block(size_t shared_bytes, int threads) {

@@ -11,7 +11,7 @@ void allow(const void* begin, size_t bytes);
 void forget_allowed();
 
 // For the scheduler.
-void begin_kernel(const char* name, int64_t blocks);
+void begin_kernel(const char* name, int64_t blocks, int resident);
 void begin_block(size_t shared_bytes, int threads);
 void pass_barrier();
 

@@ -86,5 +86,5 @@ void run_broken_kernel(const std::string& kind) {
   words[0] = words[1] = 0;
   const int blocks = kind.rfind("blocks", 0) == 0 ? 2 : kind.rfind("tasks", 0) == 0 ? 3 : 1;
   emulator::run(
-      {"broken", blocks, 64, kind == "too large" ? size_t{1} << 20 : 4096, kernels.at(kind)});
+      {"broken", blocks, 64, 1, kind == "too large" ? size_t{1} << 20 : 4096, kernels.at(kind)});
 }

@@ -102,9 +102,10 @@ void count_shared(const Instruction& instruction) {
 
 std::vector<Launch> take() { return sectors.clear(), std::exchange(launches, {}); }
 
-void begin_kernel(const char* name, int64_t blocks) {
+void begin_kernel(const char* name, int64_t blocks, int resident) {
   lines.clear(), instructions.clear(), awaited.clear();
   launches.emplace_back().kernel = name;
+  launches.back().resident = resident;
   launches.back().blocks.resize(blocks);
 }
 

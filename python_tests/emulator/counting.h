@@ -19,6 +19,7 @@ struct Block {
 
 struct Launch {
   std::string kernel;
+  int resident = 1;            // blocks that a multiprocessor is sure to hold at once
   int64_t bytes_asked = 0;     // distinct bytes in each warp-wide read of global memory
   int64_t bytes_moved = 0;     // the 32-byte sectors that hold them
   int64_t bytes_wide = 0;      // those of the former that came 16 at a time
@@ -32,7 +33,7 @@ struct Launch {
 std::vector<Launch> take();
 
 // For the scheduler.
-void begin_kernel(const char* name, int64_t blocks);
+void begin_kernel(const char* name, int64_t blocks, int resident);
 void begin_block();
 void end_warp_step();
 void pass_barrier();

@@ -144,7 +144,8 @@ void run(const Launch& kernel) {
   std::vector<int> blocks(kernel.blocks);
   std::iota(blocks.begin(), blocks.end(), 0);
   std::shuffle(blocks.begin(), blocks.end(), dice);
-  begin_kernel(kernel.name, kernel.blocks);
+  const auto fitting = static_cast<int>(settings.shared_bytes / (kernel.shared_bytes + 1024));
+  begin_kernel(kernel.name, kernel.blocks, std::min(kernel.resident, fitting));
   for (size_t i = 0; i < blocks.size(); ++i) {
     current.block = blocks[i], repeating = 0;
     run_block();

@@ -21,7 +21,7 @@ inline Settings settings;
 struct Launch {
   const char* name;
   int64_t blocks;
-  int threads;
+  int threads, resident;  // the latter is the most blocks on a multiprocessor
   size_t shared_bytes;
   std::function<void()> body;
 };

@@ -70,6 +70,7 @@ PYBIND11_MODULE(_emulator, m) {
       .def_readonly("phase", &Block::phase);
   py::class_<Launch>(m, "Launch")
       .def_readonly("kernel", &Launch::kernel)
+      .def_readonly("resident", &Launch::resident)
       .def_readonly("bytes_asked", &Launch::bytes_asked)
       .def_readonly("bytes_moved", &Launch::bytes_moved)
       .def_readonly("bytes_wide", &Launch::bytes_wide)

@@ -66,10 +66,10 @@ def test_topk_is_exact_on_hard_rows(backend, kind, k):
 @pytest.mark.parametrize("block_size", [1, 3])
 def test_topk_where_a_sample_misleads(backend, block_size):
     """The CUDA kernel samples these very places, so too few scores pass its cut."""
-    n, i = 20480, torch.arange(1024)
+    n, i = 40960, torch.arange(2048)
     scores = torch.randn(n, block_size)
-    scores[((i << 16) + (i * 0x9E3779B1 % 2**32 >> 16)) * n // 1024 >> 16] += 100
-    args = (scores.view(1, 1, -1).repeat(2, 1, 1), ints([n * block_size, 9000]), 2000, block_size)
+    scores[((i << 16) + (i * 0x9E3779B1 % 2**32 >> 16)) * n // 2048 >> 16] += 100
+    args = (scores.view(1, 1, -1).repeat(2, 1, 1), ints([n * block_size, 9000]), 4000, block_size)
     assert torch.equal(backend.ops.topk_blocks(*args), exactly("topk_blocks", *args))
 
 

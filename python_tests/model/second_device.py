@@ -25,19 +25,27 @@ class Elsewhere(torch.Tensor):
 
 def _efficient_attention(q, k, v, bias, wants_lse, dropout=0.0, is_causal=False, scale=None):
     """The CPU has no such kernel. Like CUDA's, this takes no groups, and pads its log-sum-exp."""
-    assert (q.shape[1], bias, wants_lse) == (k.shape[1], None, True)
+    assert (q.shape[1], q.shape[3] % 8, bias, wants_lse) == (k.shape[1], 0, None, True)
     attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     out, lse = attend(q, k, v, dropout, is_causal, scale=scale)
     padded = torch.nn.functional.pad(lse, (0, -q.shape[2] % 32), value=torch.nan)
     return out, padded, torch.tensor(0), torch.tensor(0)
 
 
+def _cudnn_attention(q, k, v, bias, wants_lse, dropout=0.0, is_causal=False, scale=None):
+    """Like CUDA's, this takes groups, and its log-sum-exp has a fourth dimension."""
+    assert (bias, wants_lse) == (None, True)
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    out, lse = attend(q, k, v, dropout, is_causal, scale=scale)
+    return out, lse[..., None], None, None, q.shape[2], k.shape[2], None, None, None
+
+
 class SecondDevice(TorchDispatchMode):
     """Like a real one, it refuses every op but a copy that mixes its tensors with the CPU's."""
 
-    def __init__(self):
+    def __init__(self, prefers_cudnn=False):
         super().__init__()
-        self.ops = set()
+        self.ops, self._prefers_cudnn = set(), prefers_cudnn
 
     @staticmethod
     def place(module):
@@ -62,6 +70,10 @@ class SecondDevice(TorchDispatchMode):
         args, kwargs = tree_map_only(Elsewhere, lambda x: x.held, (args, kwargs))
         if op is torch.ops.aten._scaled_dot_product_efficient_attention.default:
             result = _efficient_attention(*args, **kwargs)
+        elif op is torch.ops.aten._scaled_dot_product_cudnn_attention.default:
+            result = _cudnn_attention(*args, **kwargs)
+        elif op is torch.ops.aten._fused_sdp_choice.default and there and self._prefers_cudnn:
+            result = torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value
         else:
             result = op(*args, **kwargs)
         return tree_map_only(torch.Tensor, Elsewhere, result) if there else result

@@ -58,11 +58,28 @@ def test_each_row_has_its_own_turn_on_cuda(scaled_down, cuda):
 
 
 @pytest.mark.parametrize(
-    ("given", "limit"),
-    [({}, 24576 * 2048 // 64), ({"dense_until": 5000}, 5000), ({"budget": 512}, 772)],
+    ("given", "limits"),
+    [
+        ({}, [659456, 167936]),
+        ({"dense_until": 5000}, [5000, 5000]),
+        ({"budget": 512}, [772, 772]),
+    ],
 )
-def test_on_cuda_the_default_follows_the_size_of_the_heads(cuda, given, limit):
+def test_on_cuda_the_default_follows_the_heads_and_the_batch(cuda, given, limits):
     model = build(num_key_value_heads=2, head_dim=16).to(cuda.device)
     sfi_cuda.patch(model, Tokenizer(), **given)
     cache = sfi_cuda.prefill(model, torch.tensor([prompt(9)], device=cuda.device))
-    assert cache.layers[0].kv.config.dense_limit == limit
+    alone = cache.layers[0].kv.config.dense_limit
+    cache.batch_repeat_interleave(4)
+    generate(model, [prompt(10)] * 4, 2, cache)
+    assert [alone, cache.layers[0].kv.config.dense_limit] == limits
+
+
+def test_the_papers_batches_are_sparse_on_cuda_and_the_cpu_ignores_the_batch():
+    limits = [sfi_cuda.Config().on_cuda(8 * 256, batch).dense_limit for batch in (1, 4, 16)]
+    assert limits == [24576, 9216, 6144]
+    sfi_cuda.patch(model := build(), Tokenizer())
+    assert (
+        sfi_cuda.prefill(model, torch.tensor([prompt(9)] * 2)).layers[0].kv.config.dense_limit
+        == 6144
+    )

@@ -433,7 +433,7 @@ def test_between_steps_no_address_shape_or_launch_changes():
         captures.append(replay.__self__)
         return replay, result
 
-    def record_anew(self, decode, step, inputs, found):
+    def record_anew(self, decode, step, inputs, found, is_launched):
         keywords = inputs.kwargs | {"attention_mask": None}
         made = replay._Recording(model.model, decode, step, inputs._replace(kwargs=keywords), found)
         own = [made._position, *replay._tensors(made._keywords), *made.step.plan._step_tensors()]

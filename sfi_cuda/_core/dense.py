@@ -1,7 +1,7 @@
 """Dense attention over a chunk of a prompt, in memory that follows the chunk, not the context.
 
 On the CPU one kernel does it all, and reads the pages in place. Elsewhere, and for a gradient, it
-takes torch's flash kernels, which have no mask. So the work is cut into parts that need none, which
+takes torch's fused kernels, without a mask. So the work is cut into parts that need none, which
 are merged by their log-sum-exp. Tensors are [batch, heads, n, dim].
 """
 
@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from sfi_cuda._core import cudnn
 from sfi_cuda._core.layer import AttentionOptions, CachedTokens
 from sfi_cuda._native import device as _device
 from sfi_cuda._native import kernels
@@ -126,6 +127,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, options: Attention
         blocks = list(_in_tiles(q, k, v, is_causal, options))
         return _Part(*(torch.cat(tensors, 2) for tensors in zip(*blocks, strict=True)))
 
+    if not q.is_cpu and cudnn.is_chosen(q, k, v, is_causal):
+        return _Part(*cudnn.attend(q, k, v, is_causal, options.scale))
     aten, inputs, scale = torch.ops.aten, _for_fused_kernels(q, k, v), options.scale
     if q.is_cpu:
         result = aten._scaled_dot_product_flash_attention_for_cpu(
@@ -141,7 +144,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, options: Attention
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """As a stock model does it. On CUDA it may choose cuDNN, which plans anew for each length."""
+    """As a stock model does it."""
     inputs = _for_fused_kernels(q, k, v)
     grouped = inputs[1].shape[1] < q.shape[1]
     out = F.scaled_dot_product_attention(*inputs, is_causal=True, scale=scale, enable_gqa=grouped)
@@ -159,6 +162,7 @@ def _flash_takes(q: Tensor) -> bool:
 def _for_fused_kernels(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """They take one head size and contiguous channels, and only flash takes grouped heads."""
     dim = max(q.shape[3], v.shape[3])
+    dim += 0 if q.is_cpu else -dim % 8  # Only torch's public attention pads to this by itself.
     q, k, v = (x if x.shape[3] == dim else F.pad(x, (0, dim - x.shape[3])) for x in (q, k, v))
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
     if not _flash_takes(q):

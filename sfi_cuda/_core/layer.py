@@ -144,6 +144,11 @@ class Layer:
             ops.pack_tokens(*cache, b.selection, rows=wanted, out=packed, **scales)
 
 
+def slab_tokens(queries: int) -> int:
+    """Each slab's result must be merged, which costs a long chunk more than copying the slab."""
+    return SLAB_TOKENS * max(min(queries, 16384) // 2048, 1)
+
+
 @dataclass(frozen=True)
 class CachedTokens:
     """The first tokens of one row."""
@@ -151,9 +156,12 @@ class CachedTokens:
     layer: Layer
     pages: Tensor
     length: int
+    queries: int = 0
+    """Of the chunk that reads them, if its slabs may be larger than `SLAB_TOKENS`."""
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Copies of their K and V, a slab at a time."""
-        for start in range(0, self.length, SLAB_TOKENS):
-            count = min(self.length - start, SLAB_TOKENS)
+        size = slab_tokens(self.queries)
+        for start in range(0, self.length, size):
+            count = min(self.length - start, size)
             yield self.layer.read(self.pages[start // PAGE_SIZE :], count)

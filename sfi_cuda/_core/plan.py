@@ -200,6 +200,22 @@ class DecodePlan(StepPlan):
         for own, new in zip(self._step_tensors(), later._step_tensors(), strict=True):
             own.copy_(new)
 
+    def advance(
+        self,
+        seq_lens: Tensor,
+        fast_left: Tensor,
+        live: Tensor,
+        slots: Tensor | None,
+        tokens: DecodeTokens | None,
+    ) -> None:
+        """The same for a step that has no plan yet. The arguments are from before that step."""
+        rows = self.rows
+        torch.add(seq_lens, rows.counts.copy_(live), out=rows.seq_lens)
+        if rows.slots is not None and slots is not None:
+            rows.slots.copy_(slots)
+        if self.schedule is not None:
+            fill_schedule(self.schedule, self.config, rows.seq_lens, fast_left, tokens, rows.counts)
+
     def count_as(self, frozen: DecodePlan) -> None:
         """Takes the counters of the frozen plan that has run in its place."""
         self._devices = frozen._devices

@@ -47,8 +47,8 @@ class LocalCache:
 
     position: Tensor
     """Only in a static cache: the width."""
-    given: Config | None = None
-    """What `configure` was last called with."""
+    _given: tuple[Config | None, int] = (None, 0)
+    """What `configure` was last called with, and the batch size then."""
     _is_loaded = False
 
     def __init__(
@@ -131,11 +131,15 @@ class LocalCache:
                 "it a larger max_cache_len"
             )
 
-    def configure(self, config: Config, too_wide: set[int]) -> None:
+    def follows(self, config: Config) -> bool:
+        return self._given[0] is config and self._given[1] == self.batch
+
+    def configure(self, config: Config, too_wide: set[int], cuda_channels: int | None) -> None:
         """`too_wide` are the layers that fp8 cannot hold. A loaded cache keeps its threshold."""
-        if config is self.given:
+        if self.follows(config):
             return
-        old, new = self.config, config
+        old = self.config
+        new = config.on_cuda(cuda_channels, self.batch) if cuda_channels else config
         is_alike = _saved.selection_settings(old) == _saved.selection_settings(new)
         if is_alike and self._is_loaded:
             new = replace(new, dense_until=old.dense_until)
@@ -144,7 +148,7 @@ class LocalCache:
             self._state.drop_selections()
         self.layers.too_wide |= too_wide
         self.layers.invalidate()
-        self._state.config, self.given = new, config
+        self._state.config, self._given = new, (config, self.batch)
 
     def count_into(self, tally: Tally) -> None:
         """Makes later steps add to another cache's statistics."""
@@ -177,6 +181,16 @@ class LocalCache:
             before = steps[-1].after if steps else before
             steps.append(Decode(config, self.layers, before, so_far, mask[:, column], ids))
         return steps[0] if len(steps) == 1 else DraftSteps(self.layers, steps)
+
+    def reserve(self, mask: Tensor) -> None:
+        """Makes room for a decode step, which may move the buffers."""
+        self._prepare(mask, is_prompt=False)
+
+    def plan_ahead(self, frozen: Decode, mask: Tensor, tokens: DecodeTokens | None) -> None:
+        """Prepares a recorded step to run before `plan` and `begin`. It may never be committed."""
+        slots = self.layers.slots
+        frozen.plan.advance(self._seq_lens, self._fast_left(), mask[:, -1], slots, tokens)
+        self._state.abort(frozen.plan)  # The rows that it marks are slow in the plan anyway.
 
     def plan_static(self, mask: Tensor, tokens: DecodeTokens | None) -> Decode:
         """A decode step in tensor operations only. `mask` is [batch, capacity]."""
@@ -317,7 +331,7 @@ class LocalCache:
         self._require_room_for(self.batch)
         new, device = object.__new__(LocalCache), self._mask.device
         new.capacity, new.is_whole, new.step = self.capacity, True, None
-        new.given, new._is_loaded = self.given, self._is_loaded
+        new._given, new._is_loaded = self._given, self._is_loaded
         with LOCK:
             new._copy_rows(self, np.arange(self.batch), Tally(device, self.tally.layers))
         for step in [] if self.step is None else steps_of(self.step):

@@ -190,7 +190,7 @@ class Prefill(Step):
             real = self._real[b].to(q.device) if seen[-1] < self.tokens else slice(None)
             keys, values = (x[b, None][:, :, real] for x in (k, v))
             pages, cached = self.layers.table[b], self._cached[b]
-            earlier = None if layer is None else CachedTokens(layer, pages, cached)
+            earlier = None if layer is None else CachedTokens(layer, pages, cached, q.shape[2])
             if self._sparse[b]:
                 if layer is not None:  # It holds the new tokens too.
                     keys, values = (x.to(q.dtype) for x in layer.read(pages, cached + seen[-1]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 import weakref
 from collections import defaultdict
@@ -51,7 +52,7 @@ def capture(run: Callable[[], Any], device: torch.device) -> tuple[Callable[[], 
     kept_casts = torch.is_autocast_cache_enabled()
     try:
         torch.set_autocast_cache_enabled(False)
-        with LOCK:
+        with LOCK, _without_garbage_collection():
             if _CLAIMS_GENERATOR and set(_sampling_threads) - {threading.get_ident()}:
                 raise CaptureError("another thread is generating, which needs torch 2.13")
             return record(guarded, device)
@@ -64,6 +65,18 @@ def capture(run: Callable[[], Any], device: torch.device) -> tuple[Callable[[], 
         raise CaptureError(f"capturing it raised {type(error).__name__}: {error}") from error
     finally:
         torch.set_autocast_cache_enabled(kept_casts)
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Hazard: the collector may destroy another graph, and CUDA then voids the capture."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def record(run: Callable[[], Any], device: torch.device) -> tuple[Callable[[], None], Any]:

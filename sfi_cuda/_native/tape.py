@@ -12,11 +12,10 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from sfi_cuda._native import extension
+from sfi_cuda._native import dataflow, extension
 from sfi_cuda._native.graphs import CaptureError, reads_values
 
 _aten = torch.ops.aten
@@ -25,7 +24,6 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _MOST_NUMBERS = 1 << 16  # in an op of the tape's own. Beyond that, torch's threads are faster.
 _GRAIN = 1 << 14  # Up to so many numbers, torch runs a pointwise op or a reduction on one thread.
 _BOXED = {"Tensor": Tensor, "bool": bool, "int": int, "float": float, "str": str, "List[int]": list}
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # These read a tensor's memory without an op that a dispatch mode would see.
 _SILENT_READS = {Tensor.tolist, Tensor.numpy, Tensor.data_ptr, Tensor.__array__, Tensor.__dlpack__}
 _ONLY_COMPARES = "compressed_tensors.offload.utils"  # It asks whether `to` has made a copy.
@@ -148,21 +146,13 @@ class Tape:
         return True
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(dataflow.BasicOps):
     def __init__(self, tape: Tape) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._tape = tape
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Nothing is compiled under it, and guarding each op against that takes long."""
-        return False
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, kind = kwargs or {}, _kind_of(op)
-        if kind == "composite":  # Only inference mode leaves these whole.
-            with self:
-                return op._op_dk(_COMPOSITE, *args, **kwargs)
+    def take(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        kind = _kind_of(op)
         if kind == "view":
             return op(*args, **kwargs)
         if kind == "refused":
@@ -184,8 +174,6 @@ class _RefuseSilentReads(TorchFunctionMode):
 @cache
 def _kind_of(op: Any) -> str:
     is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op._opname
-    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
-        return "composite"
     if is_random or torch.Tag.inplace_view in op.tags:
         return "refused"
     return "view" if op.is_view else "plain"
@@ -226,13 +214,11 @@ def _call(op: Any, args: Sequence[Any], kwargs: dict[str, Any], outputs: list[Te
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
-    nested = (x if isinstance(x, list | tuple) else (x,) for x in values)
-    return [x for part in nested for x in part if isinstance(x, Tensor)]
+    return dataflow.instances(Tensor, values)
 
 
 def _is_plain(x: Tensor) -> bool:
-    kind = type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided
-    return kind and x.is_cpu and x.dtype in _DTYPES and not x.is_neg()
+    return dataflow.is_plain(x) and x.is_cpu and x.dtype in _DTYPES and not x.is_neg()
 
 
 def _is_view(x: Tensor, inputs: list[Tensor]) -> bool:

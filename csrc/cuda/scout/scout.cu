@@ -111,16 +111,19 @@ struct ScoutChoose {
   static constexpr int kThreads = kTopkThreads, kResident = 1;
 
   SFI_DEVICE static void run(const Params& p) {
-    const int choosers = static_cast<int>(p.lists()) * p.topk.pieces;
+    const int choosers = p.heads * p.topk.places();
     if (hw::block() >= choosers)
       return UnreadValue<kThreads>::run(p, p.value_fit, hw::block() - choosers);
 
-    const int list = hw::block() / p.topk.pieces;
-    const auto [end, count] = hw::load(p.scouted_lists + list);
-    const int b = list / p.heads, h = list % p.heads;
+    const int h = hw::block() % p.heads;
+    const auto list_of = [&](int b) { return hw::load(p.scouted_lists + b * p.heads + h); };
+    const Piece piece = p.topk.deal(hw::block() / p.heads, [&](int b) { return list_of(b).end; });
+    if (!piece.of) return;
+    const int b = piece.b;
+    const auto [end, count] = list_of(b);
     int32_t* indices = at<int32_t>(p.indices, b, h);
     const ScoredBlocks all{p.scores_of(b, h), 0, end, 1};
-    if (!p.topk.run(all, count, b, h, hw::block() % p.topk.pieces, indices)) return;
+    if (!p.topk.run(all, count, piece, h, indices)) return;
     for (int64_t i = count + hw::thread(); i < p.indices.shape[2]; i += kThreads)
       hw::store(indices + i, end == ScoutedList::kBad ? -2 : -1);
   }
@@ -160,7 +163,7 @@ void scout(const sfi_context& context, const Args<sfi_scout_params>& params,
       p, {token ? *token : sfi_append_params{}, p.fault}, recent, 0, kScanWarps, tickets};
   (p.queries <= 4 ? launch_scan<ScoutScan<1>> : launch_scan<ScoutScan<2>>)(context, chip, scan);
   const int64_t values = present(value_fit) ? p.lists() * p.queries : 0;
-  launch<ScoutChoose>(context, p.lists() * p.topk.pieces + values,
+  launch<ScoutChoose>(context, p.heads * p.topk.places() + values,
                       std::max(sizeof(RankingStorage), sizeof(UnreadValue<kTopkThreads>::Storage)),
                       {p, value_fit});
 }

@@ -1,5 +1,5 @@
-// One block ranks a row of scores. Radix select finds the k-th key with three histograms, and votes
-// then collect the winners in their order. No result depends on the order of the atomics.
+// One block ranks a row of scores. Radix select finds the k-th key with up to three histograms, and
+// votes then collect the winners in their order. No result depends on the order of the atomics.
 #pragma once
 
 #include "cuda/common.h"
@@ -25,7 +25,7 @@ struct RankingStorage {
 
   int32_t histogram[kBins];
   int2 warp_totals[kTopkWarps];
-  int2 found;
+  int2 found;  // the threshold's bin, and how many of its keys win
   int32_t is_last;
 };
 
@@ -42,14 +42,14 @@ class Ranking {
     fetch(begin_);
   }
 
-  // Of the k best, for k from 1 to n. After only two passes, `key` is a little below theirs.
+  // Of the k best, for k from 1 to n. After only two passes, a few more may win.
   SFI_DEVICE Threshold threshold(int32_t k, int passes = 3) {
     // A thread's bins, in falling order of their keys.
     auto* own_bins = reinterpret_cast<int4*>(storage_.histogram) + hw::thread();
     Threshold result{0, k};
     uint32_t known = 0;  // the bits of the key that are settled
     SFI_UNROLL_BY(1)
-    for (int pass = 1; pass <= passes; ++pass) {
+    for (int pass = 1; pass <= passes && result.ties > 0; ++pass) {
       const int shift = greater(32 - pass * Storage::kBits, 0);
       hw::store(own_bins, int4{});
       hw::sync_block();  // the histogram is empty
@@ -69,17 +69,18 @@ class Ranking {
         SFI_UNROLL
         for (int i = 0; i < Storage::kBinsPerThread; ++i) {
           const int bin = Storage::kBins - 1 - (hw::thread() * Storage::kBinsPerThread + i);
-          if (above < result.ties && above + counts[i] >= result.ties)
-            hw::store(&storage_.found, {bin, above});
+          const int32_t wanted = result.ties - above;
+          if (wanted > 0 && counts[i] >= wanted)  // If the whole bin wins, nothing is left to find.
+            hw::store(&storage_.found, {bin, counts[i] > wanted ? wanted : 0});
           above += counts[i];
         }
       }
       hw::sync_block();  // the threshold's bin is known
       const int2 found = hw::load(&storage_.found);
-      result = {result.key | static_cast<uint32_t>(found.x) << shift, result.ties - found.y};
+      result = {result.key | static_cast<uint32_t>(found.x) << shift, found.y};
       known = ~0u << shift;
     }
-    return result;
+    return result.ties > 0 && known == ~0u ? result : Threshold{greater(result.key, 1u) - 1, 0};
   }
 
   // Calls emit(rank, candidate) for the winners, ranked by place. In the last warp, it returns how
@@ -95,7 +96,7 @@ class Ranking {
     int32_t rank = before.x + lesser(before.y, ties);
     for_keys([&](int32_t i, uint32_t key) {
       bool wins = key > least;
-      if (const uint32_t tied = hw::ballot(key == least)) {
+      if (const uint32_t tied = ties > 0 ? hw::ballot(key == least) : 0) {
         wins |= key == least && before.y + hw::count_bits(tied & lower_lanes) < ties;
         before.y += hw::count_bits(tied);
       }

@@ -23,7 +23,7 @@ struct Refresh {
     ValueFit::Params fit;
     PackParams pack;
     Tickets tickets;
-    int32_t tasks[kPhases];  // for each slow row
+    int32_t tasks[kPhases];  // for each slow row, before top-k's are split to fill the chip
   };
   static constexpr const char* kName = "refresh";
   static constexpr int kThreads = kTopkThreads, kResident = 1;
@@ -36,7 +36,7 @@ struct Refresh {
     if (rows == 0) return false;
     int32_t task = take_task(p), phase = 0, awaited = 0, tasks = 0;
     for (; phase < kPhases; ++phase) {
-      tasks = p.tasks[phase];
+      tasks = p.tasks[phase] * (phase == kChoose ? p.select.topk.pieces_for(rows) : 1);
       if (task < rows * tasks) break;
       task -= rows * tasks, awaited += phase == kFit ? 0 : rows * tasks;
     }
@@ -90,7 +90,7 @@ struct Refresh {
     if (phase == kFuse) return Fusion::run(select, b, task);
     const int h = task / pieces, piece = task % pieces;
     if (phase == kFit) return ValueFit::run(p.fit, select.step, b, h, piece);
-    if (phase == kChoose) return choose_tokens(select, b, h, piece);
+    if (phase == kChoose) return choose_tokens(select, {b, piece, pieces}, h);
     if (phase == kPack) return pack_entries<kThreads>(p.pack, select.step, b, h, piece, pieces);
     if (p.evidence.logits) return Evidence(p.evidence, b, h, piece).pool(select.prior);
     weigh_scores<kThreads>(select, b, h, piece);
@@ -113,7 +113,7 @@ void refresh(const sfi_context& context, const Args<sfi_select_params>& params,
   p.tasks[Refresh::kFit] = fit ? heads * ValueFit::pieces(*fit) : 0;
   p.tasks[Refresh::kPool] = heads * p.select.prior.pieces;
   p.tasks[Refresh::kFuse] = p.select.fusing_blocks;
-  p.tasks[Refresh::kChoose] = heads * p.select.topk.pieces;
+  p.tasks[Refresh::kChoose] = heads;
   p.tasks[Refresh::kPack] = pack ? heads * pack_pieces<Refresh::kThreads>(*pack) : 0;
   const size_t shared = std::max({sizeof(RankingStorage), Evidence::shared_bytes(p.evidence),
                                   Fusion::shared_bytes(p.select), sizeof(ValueFit::Storage)});

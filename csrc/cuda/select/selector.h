@@ -132,7 +132,8 @@ struct Fusion {
 };
 
 // Step 6, and the list of positions, which one of a head's blocks writes.
-SFI_DEVICE void choose_tokens(const SelectParams& p, int b, int h, int piece) {
+SFI_DEVICE void choose_tokens(const SelectParams& p, Piece piece, int h) {
+  const int b = piece.b;
   const int32_t length = read<int32_t>(p.seq_lens, b), size = p.block_size, k = p.budget / size;
   const int32_t end = p.sink + p.size(b), places = p.sink + p.budget;
   const int32_t slot = checked_slot(p.step, p.indices, b);
@@ -142,7 +143,7 @@ SFI_DEVICE void choose_tokens(const SelectParams& p, int b, int h, int piece) {
   // A faulty row gets impossible indices, so that whatever follows them comes back as NaN.
   if (const bool bad_length = !within(length, p.prior.tokens);
       bad_length || p.prior.total(b, h).bad_pages > 0) {
-    if (piece != 0) return;
+    if (piece.number != 0) return;
     report(p.fault, bad_length ? SFI_FAULT_LENGTH : SFI_FAULT_PAGE);
     for (int32_t i = hw::thread(); i < places; i += kTopkThreads) hw::store(indices + i, -2);
     if (present(p.counts) && hw::thread() == 0) hw::store(at<int32_t>(p.counts, slot, h), places);
@@ -152,7 +153,7 @@ SFI_DEVICE void choose_tokens(const SelectParams& p, int b, int h, int piece) {
   int32_t* blocks = p.blocks + p.prior.head(b, h) * k;
   const ScoredBlocks all{p.z_of(b, h), p.sink, end, size};
   const int32_t count = lesser(k, all.size());
-  if (!p.topk.run<4>(all, count, b, h, piece, blocks)) return;
+  if (!p.topk.run<4>(all, count, piece, h, blocks)) return;
   hw::sync_block();  // all warps' blocks are written
 
   // J's ends can cut the first and the last block.

@@ -37,13 +37,19 @@ struct TopkBlocks {
 
   SFI_DEVICE static void run(const Params& p) {
     const auto heads = static_cast<int>(p.scores.shape[1]), k = static_cast<int>(p.blocks.shape[2]);
-    const int list = hw::block() / p.topk.pieces, b = list / heads, h = list % heads;
+    const int h = hw::block() % heads;
+    const Piece piece = p.topk.deal(hw::block() / heads, [&](int b) {
+      const int32_t length = read<int32_t>(p.seq_lens, b);
+      return within(length, p.scores.shape[2]) ? length / p.block_size : 0;
+    });
+    if (!piece.of) return;
+    const int b = piece.b;
     int32_t length = read<int32_t>(p.seq_lens, b);
     if (!within(length, p.scores.shape[2])) report(p.fault, SFI_FAULT_LENGTH), length = 0;
     const ScoredBlocks all{at<float>(p.scores, b, h), 0, length, p.block_size};
     const int32_t count = lesser(k, all.size());
     int32_t* blocks = at<int32_t>(p.blocks, b, h);
-    if (!p.topk.run(all, count, b, h, hw::block() % p.topk.pieces, blocks)) return;
+    if (!p.topk.run(all, count, piece, h, blocks)) return;
     for (int64_t i = count + hw::thread(); i < k; i += kThreads) hw::store(blocks + i, -1);
   }
 };
@@ -62,7 +68,7 @@ void run(const sfi_context& context, const Args<sfi_topk_params>& params) {
   const TopkParams p(context, params, arena);
   if (p.topk.needs_reset())
     launch<TopkReset>(context, ceil_div(p.lists, TopkReset::kThreads), 0, p);
-  launch<TopkBlocks>(context, p.lists * p.topk.pieces, sizeof(RankingStorage), p);
+  launch<TopkBlocks>(context, p.scores.shape[1] * p.topk.places(), sizeof(RankingStorage), p);
 }
 
 }  // namespace sfi::cuda

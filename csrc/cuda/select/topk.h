@@ -34,23 +34,61 @@ struct ScoredBlocks {
   }
 };
 
+// One block's part of a row's list.
+struct Piece {
+  int b, number, of;
+};
+
 class TopK {
-  static constexpr int kBatch = 16, kSamples = 2 * kTopkThreads;
+  static constexpr int kBatch = 16, kSamples = 4 * kTopkThreads;
   static constexpr int kOneBlock = kBatch * kTopkThreads;  // scores that a block holds at once
 
  public:
-  int32_t pieces = 0;  // blocks for each list
-
   TopK() = default;
   TopK(int multiprocessors, const Scratch& scratch, int64_t batch, int64_t heads, int64_t longest,
        Arena& arena)
-      : scratch_(scratch), heads_(heads), filters_(longest > kOneBlock) {
-    const int64_t lists = batch * heads;
-    const int64_t room = multiprocessors / std::max<int64_t>(lists, 1);
-    pieces = filters_ ? static_cast<int32_t>(std::clamp<int64_t>(room, 1, kWarp)) : 1;
-    tickets_ = arena.take<int32_t>(lists);
-    counts_ = arena.take<int32_t>(lists * pieces);
+      : scratch_(scratch),
+        batch_(static_cast<int32_t>(batch)),
+        heads_(static_cast<int32_t>(heads)),
+        filters_(longest > kOneBlock) {
+    room_ = filters_ ? std::clamp(multiprocessors / std::max(heads_, 1), 1, kWarp * batch_ + 1) : 1;
+    tickets_ = arena.take<int32_t>(batch * heads);
+    counts_ = arena.take<int32_t>(batch * heads * kWarp);
     candidates_ = arena.take<Candidate>(filters_ ? scratch.size(heads) : 0);
+  }
+
+  // The blocks for each head that `deal` needs, whatever the rows' sizes are.
+  SFI_ANYWHERE int32_t places() const { return batch_ ? batch_ + room_ - 1 : 0; }
+
+  // The blocks for each list, if only so many rows have one.
+  SFI_DEVICE int32_t pieces_for(int32_t rows) const {
+    return greater(lesser(room_ / rows, kWarp), 1);
+  }
+
+  // Gives each row one block, or its share of the chip if that is more, so that a long row among
+  // short ones is not left to a single block. A place that is left over has `of` at 0.
+  template <class Size>
+  SFI_DEVICE Piece deal(int place, Size size_of) const {
+    if (room_ == 1) return {place, 0, 1};
+    const auto own_size = [&](int b) { return b < batch_ ? greater(size_of(b), 0) : 0; };
+    const int32_t first_rows = own_size(lane());
+    // In units, so that the sum fits. Rounding it up keeps the shares within the room.
+    constexpr int kUnit = 256;
+    int32_t total = (first_rows + kUnit - 1) / kUnit;
+    for (int b = kWarp + lane(); b < batch_; b += kWarp) total += (own_size(b) + kUnit - 1) / kUnit;
+    total = greater(hw::sum_lanes(total), 1);
+    for (int base = 0; base < batch_; base += kWarp) {
+      const int32_t size = base ? own_size(base + lane()) : first_rows;
+      const int32_t share = size > kOneBlock ? (size + kUnit - 1) / kUnit * room_ / total : 1;
+      const int32_t own = base + lane() < batch_ ? greater(lesser(share, kWarp), 1) : 0;
+      const int32_t through = warp_scan(own);
+      if (const int row = hw::count_bits(hw::ballot(through <= place)); row < kWarp) {
+        const int32_t of = hw::shuffle(own, row);
+        return {base + row, place - hw::shuffle(through, row) + of, of};
+      }
+      place -= hw::shuffle(through, kWarp - 1);
+    }
+    return {};
   }
 
   bool needs_reset() const { return filters_; }
@@ -61,24 +99,25 @@ class TopK {
   // Writes the best k in ascending order, where k is at most their number. Only one of the list's
   // blocks does so, and only there it returns true. A smaller `Batch` saves registers.
   template <int Batch = kBatch>
-  SFI_DEVICE bool run(const ScoredBlocks& all, int32_t k, int b, int h, int piece,
+  SFI_DEVICE bool run(const ScoredBlocks& all, int32_t k, Piece part, int h,
                       int32_t* places) const {
+    const auto [b, piece, pieces] = part;
     if (k == 0) return piece == 0;
     const int32_t n = all.size();
     // So many samples are among the best k on average. A Poisson count exceeds `rank` about once in
-    // a million times.
+    // 20,000 times.
     const float expected = static_cast<float>(k) * kSamples / static_cast<float>(n);
-    const auto rank = static_cast<int32_t>(expected + 4.5f * sqrtf(expected)) + 5;
+    const auto rank = static_cast<int32_t>(expected + 3.8f * sqrtf(expected)) + 4;
     Survivors survivors{all, nullptr, 0, 0};
     int32_t count = n;
     if (n > kOneBlock && rank <= kSamples / 2) {
       const int32_t share = (n + pieces - 1) / pieces;
-      const int64_t list = b * heads_ + h;
+      const int64_t list = int64_t{b} * heads_ + h;
       Candidate* kept = candidates_ + scratch_.offset(b, h);
-      filter<Batch>(all, n, rank, piece * share, share, kept, counts_ + list * pieces + piece);
+      filter<Batch>(all, n, rank, piece * share, share, kept, counts_ + list * kWarp + piece);
       if (!finishes_last(tickets_ + list, pieces, &hw::shared<RankingStorage>()->is_last))
         return false;
-      const int32_t own = lane() < pieces ? hw::load(counts_ + list * pieces + lane()) : 0;
+      const int32_t own = lane() < pieces ? hw::load(counts_ + list * kWarp + lane()) : 0;
       const int32_t through = warp_scan(own), total = hw::shuffle(through, kWarp - 1);
       if (total >= k) count = total, survivors = {all, kept, share, through - own};
     } else if (piece != 0) {
@@ -119,14 +158,14 @@ class TopK {
     const auto owned = [&](int32_t i) { return all(first + i); };
     Ranking<decltype(sampled), kSamples / kTopkThreads> sample(sampled, kSamples);
     Ranking<decltype(owned), Batch> own(owned, greater(lesser(share, n - first), 0));
-    const uint32_t cut = greater(sample.threshold(rank, 2).key, 1u);
-    const int32_t passed =
-        own.collect({cut - 1, 0}, [&](int32_t i, Candidate c) { hw::store(kept + first + i, c); });
+    const int32_t passed = own.collect(
+        sample.threshold(rank, 2), [&](int32_t i, Candidate c) { hw::store(kept + first + i, c); });
     if (hw::thread() == kTopkThreads - 1) hw::store(count, passed);
   }
 
   Scratch scratch_{};
-  int64_t heads_ = 0;
+  int32_t batch_ = 0, heads_ = 0;
+  int32_t room_ = 1;  // the blocks for each head that fill the chip
   bool filters_ = false;
   int32_t *tickets_ = nullptr, *counts_ = nullptr;
   Candidate* candidates_ = nullptr;

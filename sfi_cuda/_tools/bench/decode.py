@@ -60,9 +60,11 @@ class _Local:
 
     def figures(self) -> Row:
         row: Row = {"dtype": loading.name_of(self._driver.model.dtype)}
+        if (stats := self._driver.stats()) is None:
+            return row
+        row["eager_steps"] = stats.eager_steps
         if self.dense:
             return row
-        stats = sfi_cuda.stats(self._driver.model)
         steps = stats.slow_steps + stats.fast_steps + stats.dense_steps
         row |= {"slow": stats.slow_steps / steps, "read": stats.kv_read_fraction}
         if self._fast:

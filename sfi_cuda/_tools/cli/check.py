@@ -10,7 +10,7 @@ import torch
 from sfi_cuda import ops
 from sfi_cuda._native import device as _device
 from sfi_cuda._selftest.check import errors, fp8_error, linear_error, worst
-from sfi_cuda._selftest.steps import layer_steps, mean_seconds
+from sfi_cuda._selftest.steps import kinds_in_use, layer_steps, mean_seconds
 from sfi_cuda._selftest.workload import Heads, Workload
 from sfi_cuda._tools.bench.timing import Machine, timer
 from sfi_cuda._tools.cli import options
@@ -67,9 +67,10 @@ def _break_even(heads: Heads, batch: int, machine: Machine) -> str:
     print(f"{'tokens':>8}{'sparse us':>12}{'dense us':>12}")
     for context in _CONTEXTS:
         w = Workload(heads, torch.bfloat16, [context] * batch, machine.device, ops.SKETCH_TOKENS)
-        runs = {name.split(":")[1]: call.run for name, call in layer_steps(w, Config()).items()}
+        steps = layer_steps(w, Config())
+        runs = {kind: steps[f"layer_step:{kind}"].run for kind in kinds_in_use(batch)}
         times = machine.interleave(runs, 5)
-        sparse, dense = mean_seconds(times["fast"], times["slow"]), times["dense"]
+        sparse, dense = mean_seconds(times, batch), times["dense"]
         print(f"{context:8}{sparse * 1e6:12.0f}{dense * 1e6:12.0f}", flush=True)
         if sparse < dense:
             return f"Sparse decoding is faster from {context} tokens: use dense_until={context}."

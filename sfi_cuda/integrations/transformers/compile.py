@@ -25,7 +25,7 @@ def is_static_step(inputs: Inputs, state: CacheState, config: Config) -> bool:
         return False
     if not kv.is_whole:
         kv.require_whole()
-    return kv.given is config and kv.layers.is_ready and not state.in_prompt
+    return kv.follows(config) and kv.layers.is_ready and not state.in_prompt
 
 
 def plan_static(inputs: Inputs, kv: LocalCache, tokens: DecodeTokens | None) -> Decode:

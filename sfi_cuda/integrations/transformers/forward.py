@@ -70,6 +70,10 @@ class DecoderForward(Override):
 
     def _decode_step(self, inputs: Inputs, state: CacheState, mask: Tensor | None) -> Any:
         """One new token in each row. A static cache's step has no `mask` of a growing width."""
+        # A GPU starts on the recorded step at once, and works while the host does the rest.
+        may_replay, is_launched = not (self.traces or is_compiling()), False
+        if may_replay and mask is not None and is_async_device(mask):
+            is_launched = self.replayer.launch(inputs, state, mask, self._tokens(inputs.ids, 0))
         # Grow the cache, and run the schedule, which makes each row slow, fast or dense.
         if mask is None:
             step = plan_static(inputs, state.kv, self._tokens(inputs.ids, 0))
@@ -78,10 +82,10 @@ class DecoderForward(Override):
         # Run the decoder, or its recording. Each attention call is one `sfi_layer_step`.
         state.kv.begin(step)
         run = partial(self._run_decoder, state, inputs.cache, mask is None)
-        if self.traces or is_compiling():
-            output = run(step, inputs.kwargs)
+        if may_replay:
+            output = self.replayer.run(run, step, inputs, state, is_launched)
         else:
-            output = self.replayer.run(run, step, inputs, state)
+            output = run(step, inputs.kwargs)
         # Only now does the token become part of the sequence.
         _commit(inputs, state)
         return output
@@ -195,7 +199,7 @@ class DecoderForward(Override):
         call = generation.of(self.owner, inputs.cache)
         unfed = call.prompt_width - end if call else 0
         state.in_prompt = unfed > 0
-        kv.configure(self._setup.config, self._setup.too_wide)
+        kv.configure(self._setup.config, self._setup.too_wide, self._setup.cuda_channels)
         selects = not later or bool(tokens)  # A chunk that another follows need not.
         return kv.plan(mask, prompt_end, tokens, faults, max(later, unfed), selects)
 

@@ -21,6 +21,8 @@ class Setup:
     is_latent: bool
     too_wide: set[int] = field(default_factory=set)
     """The layers whose keys fp8 cannot hold."""
+    cuda_channels: int | None = None
+    """A layer's channels of K and V for each token, if all layers are on CUDA."""
     can_continue: bool = True
     """Whether a pass of several tokens takes up the linear layers' states. Jamba's does not."""
     allows_padding: bool = False

@@ -158,7 +158,7 @@ def patch(given: Any, tokenizer: Tokenizer | None, config: Config, switches: Swi
         setup = Setup(config, boundaries, any(hasattr(x, "expand_kv") for x in decoder.modules()))
         (new := _Patch(model, setup, switches)).install()
         layers = support.probe(model, setup, bool(switches.prefix_cache))
-        setup.config = _for_devices(config, layers)
+        setup.cuda_channels = _cuda_channels(layers)
         new.paged, new.forward.tally = sorted(layers.by_number), None
         identity.origin_of(model, config)  # Plain passes then only recall the weights' digests.
     except BaseException:
@@ -167,14 +167,14 @@ def patch(given: Any, tokenizer: Tokenizer | None, config: Config, switches: Swi
     return scope
 
 
-def _for_devices(config: Config, layers: Layers) -> Config:
+def _cuda_channels(layers: Layers) -> int | None:
     held = layers.by_number.values()
     if not all(_device.is_async_device(layer.buffers.k_cache) for layer in held):
-        return config
+        return None
     channels = [
         x.shape.kv_heads * (x.shape.dim + (0 if x.shape.v_dim else x.shape.out_dim)) for x in held
     ]
-    return config.on_cuda(sum(channels) // len(channels))
+    return sum(channels) // len(channels)
 
 
 def unpatch(model: nn.Module) -> None:

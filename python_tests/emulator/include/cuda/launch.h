@@ -35,7 +35,8 @@ void launch(const sfi_context&, int64_t blocks, size_t shared_bytes,
       emulator::run_again();
     }
   };
-  emulator::enqueue({Kernel::kName, blocks, Kernel::kThreads, shared_bytes, body});
+  emulator::enqueue(
+      {Kernel::kName, blocks, Kernel::kThreads, Kernel::kResident, shared_bytes, body});
 }
 
 }  // namespace sfi::cuda
