@@ -22,7 +22,13 @@ def load(name: str, kind: str) -> Any:
     if kind == "bitsandbytes":
         four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         return AutoModelForCausalLM.from_pretrained(name, quantization_config=four_bits)
-    return AutoModelForCausalLM.from_pretrained(name, gguf_file=kind)
+    print(
+        "transformers expands GGUF to full size. docs/llama-cpp.md keeps it small.", file=sys.stderr
+    )
+    try:
+        return AutoModelForCausalLM.from_pretrained(name, gguf_file=kind)
+    except ValueError as error:  # It knows only some architectures.
+        sys.exit(f"{error}\nRun this file in llama.cpp, as docs/llama-cpp.md shows.")
 
 
 if __name__ == "__main__":

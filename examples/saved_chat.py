@@ -3,6 +3,7 @@
 usage: python examples/saved_chat.py MODEL DOCUMENT CACHE QUESTION...
 """
 
+import inspect
 import sys
 from pathlib import Path
 
@@ -23,13 +24,15 @@ cache = sfi_cuda.load_cache(model, file) if Path(file).exists() else None
 cache = sfi_cuda.prefill(model, start, cache)
 sfi_cuda.save_cache(model, cache, file)
 
+# Older versions of transformers know only the second name.
+keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 for question in questions:
     messages.append({"role": "user", "content": question})
     inputs = tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt"
     )
     # Only what the cache does not hold yet is read.
-    output = model.generate(**inputs, past_key_values=cache, max_new_tokens=24, do_sample=False)
+    output = model.generate(**inputs, **{keyword: cache}, max_new_tokens=24, do_sample=False)
     answer = tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
     messages.append({"role": "assistant", "content": answer})
     print(answer)

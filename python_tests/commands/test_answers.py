@@ -5,19 +5,23 @@ import json
 import re
 import subprocess
 import sys
+from datetime import datetime
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from huggingface_hub import utils as hub
+from talkers import TEMPLATE
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import sfi_cuda
 from sfi_cuda._tools import driver
-from sfi_cuda._tools.ask import answer
+from sfi_cuda._tools.ask import answer, template
 from sfi_cuda._tools.ask.template import Template
 from sfi_cuda._tools.cli import main
 from sfi_cuda._tools.terminal import printable
+from sfi_cuda.integrations.transformers import chunks
 
 SMALL = ["--budget=32", "--recent=32", "--max-new-tokens=8"]
 
@@ -93,6 +97,71 @@ def test_a_prompt_cache_follows_its_document(capsys, make_talker, document, fami
     assert tokens_read(text + "A bird flew.") == 0
     assert tokens_read(text.replace("cat", "rat", 1)) > 500
     assert tokens_read(text, "--system=Hi") > 500
+
+
+def reading(capsys, *arguments):
+    """The tokens that `generate` reads before its question, and its report."""
+    with mock.patch.object(driver, "_SHOWN_TOKENS", 0):
+        _, report = answers(capsys, *arguments)
+    return sum(map(int, set(re.findall(r"Reading (\d+)", report)))), report
+
+
+def test_a_prompt_cache_outlasts_midnight_a_further_file_and_another_spelling(
+    capsys, make_talker, document, tmp_path, monkeypatch
+):
+    talker = make_talker("dated", template="{{ strftime_now('%d %B') }}" + TEMPLATE)
+    (other := tmp_path / "other.txt").write_text("The weir is shut.")
+    rest = ["Who?", f"--prompt-cache={tmp_path}/cache"]
+    with mock.patch.object(template, "datetime", mock.Mock(now=lambda: datetime(2001, 3, 4))):
+        assert reading(capsys, talker, document, *rest)[0] > 300
+    count, report = reading(capsys, talker, document, *rest)
+    assert (count, "today is 2001-03-04" in report) == (0, True)
+    assert 0 < reading(capsys, talker, document, other, *rest)[0] < 130
+    monkeypatch.chdir(tmp_path)
+    assert reading(capsys, talker, "document.txt", "./other.txt", *rest)[0] == 0
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "granitemoehybrid with mamba"])
+def test_a_prompt_cache_keeps_what_was_read_before_ctrl_c(
+    capsys, make_talker, document, monkeypatch, family
+):
+    talker, option = make_talker("talker", family), f"--prompt-cache={document}.cache"
+    monkeypatch.setattr(chunks, "CPU_TOKENS", 64)
+    whole, _ = reading(capsys, talker, document, "Who?")
+    updates = [None] * 7 + [KeyboardInterrupt]  # in the last layer of the fourth chunk
+    with mock.patch.object(driver.tqdm, "update", side_effect=updates):
+        assert main(["generate", talker, document, "Who?", option]) == 130
+    assert "Saved 192 tokens" in capsys.readouterr().err
+    assert reading(capsys, talker, document, "Who?", option)[0] == whole - 3 * 64
+    (cached,), _ = answers(capsys, talker, document, "Who?", option)
+    assert cached["text"] == from_scratch(talker, [asking(document, "Who?")])
+
+
+def test_paper_chooses_the_published_method(capsys, talker, document):
+    assert main(["generate", talker, document, "Who?", *SMALL, "--paper", "--json"]) == 0
+    settings = json.loads(capsys.readouterr().out)["settings"]
+    assert settings == vars(sfi_cuda.Config.paper(budget=32, recent=32))
+
+
+def test_a_download_shows_its_progress(capsys, talker, document):
+    hub.enable_progress_bars()
+    answers(capsys, talker, document, "Who?")
+    assert not hub.are_progress_bars_disabled()
+
+
+def test_a_model_that_stays_quantized_can_be_compared(capsys, make_talker, document):
+    talker = make_talker("talker", hidden_size=128, num_attention_heads=4)
+    options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "dtype": "bfloat16"}
+    AutoModelForCausalLM.from_pretrained(talker, **options).save_pretrained(talker)
+    assert main(["compare", talker, document, "Who?", *SMALL]) == 0
+    assert "Verdict" in capsys.readouterr().out
+
+
+def test_gguf_leads_to_llama_cpp(capsys, document, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    (folder / "q4.gguf").write_bytes(b"GGUF")
+    for name in (folder, folder / "q4.gguf"):
+        assert "docs/llama-cpp.md" in refusal(capsys, "generate", name, document, "Why?")
 
 
 def test_a_prompt_cache_of_anything_else_is_refused_and_kept(capsys, make_talker, talker, document):
@@ -267,6 +336,9 @@ def test_a_broken_model(capsys, talker, document, command, damage, message):
         ("kernels --context 99999999999999999999", "--context is"),
         ("kernels --page-size 16000000", "memory"),
         ("decode MODEL --synthetic --context 16000000 --batch 9000 --steps 1", "memory"),
+        ("kernels --set scout=0 --ops dense_decode", "--set would be ignored"),
+        ("linear MODEL --budget 8", "--budget would be ignored"),
+        ("request MODEL --paper --modes stock dense", "--paper would be ignored"),
         ("decode MODEL --budget 0", "budget is 0"),
         ("decode MODEL --budget 8 --set budget=9", "--set names 'budget'"),
     ],
@@ -279,6 +351,7 @@ def test_bad_benchmarks(capsys, talker, arguments, message):
     ("option", "message"),
     [
         ("--temperature=nan", "--temperature is nan"),
+        ('--chat-template-kwargs={"think": false}', "takes no variable 'think'"),
         ("--top-p=0.5", "need a --temperature"),
         ("--prompt-cache=/no/such/file", "there is no folder /no/such"),
         ("--system=\udcff", "not valid Unicode"),

@@ -11,6 +11,9 @@ import pytest
 import torch
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
+from pypdf import PdfWriter
+from pypdf.annotations import FreeText
+from pypdf.generic import NameObject, TextStringObject
 
 from sfi_cuda import ops
 from sfi_cuda._native import kernels
@@ -54,6 +57,9 @@ def test_every_encoding_gives_the_same_text(tmp_path, data):
         ("これは日本語の文書です。", "shift_jis"),
         ("# coding: latin-1\né", "utf-8"),
         ("a" * 300_000 + "é", "utf-8"),
+        ("Line of text.\n" * 30_000 + "Le garçon a mangé une crème.", "cp1252"),
+        ("Line of text.\n" * 30_000 + "Привет, как дела? Это тестовый документ.", "cp1251"),
+        ("Wczoraj poszedłem do sklepu, żeby kupić chleb i masło, ale był już zamknięty.", "cp1250"),
     ],
     ids=lambda x: ascii(x[:12]),
 )
@@ -81,25 +87,63 @@ def test_a_pdf_gives_its_text_and_names_its_scans(tmp_path, capsys):
         read_document(str(path))
 
 
-def test_a_docx_gives_its_paragraphs_and_tables(tmp_path):
-    def paragraph(text):
-        return f"<w:p><w:r><w:t>{text}</w:t></w:r></w:p>"
+def test_a_pdf_gives_what_was_typed_into_it(tmp_path):
+    writer = PdfWriter(clone_from=io.BytesIO(pdf_of("Name of the boat:")))
+    fields = [{"/T": "boat", "/V": "Marigold"}, {"/T": "empty"}]
+    fields += [{"/T": "paid", "/V": "/Yes", "/AS": "/Yes"}, {"/T": "late", "/AS": "/Off"}]
+    for field in fields:
+        values = {
+            k: NameObject(x) if x[0] == "/" else TextStringObject(x) for k, x in field.items()
+        }
+        writer.add_annotation(0, values | {"/Subtype": NameObject("/Widget")})
+    writer.add_annotation(0, FreeText(text="Signed, Ilse", rect=(0, 0, 9, 9)))
+    writer.write(tmp_path / "form.pdf")
+    typed = read_document(str(tmp_path / "form.pdf")).splitlines()[1:]
+    assert typed == ["[field boat: Marigold]", "[field paid: Yes]", "Signed, Ilse"]
 
-    site, body = "http://schemas.openxmlformats.org", paragraph("Crème &amp; tea")
-    body += f"<w:tbl><w:tr><w:tc>{paragraph('at six')}</w:tc></w:tr></w:tbl>"
-    with zipfile.ZipFile(tmp_path / "a.docx", "w") as file:
+
+def run_of(text):
+    return f'<w:r><w:t xml:space="preserve">{text}</w:t></w:r>'
+
+
+def read_docx(path, body, footnote=""):
+    site, kinds = "http://schemas.openxmlformats.org", "officeDocument/2006/relationships"
+    names = f'xmlns:w="{site}/wordprocessingml/2006/main" xmlns:r="{site}/{kinds}" '
+    names += f'xmlns:a="{site}/drawingml/2006/main"'
+
+    def relations(**targets):
+        each = (f'Id="{n}" Type="{site}/{kinds}/{n}" Target="{x}"' for n, x in targets.items())
+        listed = "".join(f"<Relationship {x}/>" for x in each)
+        return f'<Relationships xmlns="{site}/package/2006/relationships">{listed}</Relationships>'
+
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr("_rels/.rels", relations(officeDocument="word/document.xml"))
         file.writestr(
-            "_rels/.rels",
-            f'<Relationships xmlns="{site}/package/2006/relationships"><Relationship Id="a" '
-            f'Type="{site}/officeDocument/2006/relationships/officeDocument" '
-            'Target="word/document.xml"/></Relationships>',
+            "word/document.xml", f"<w:document {names}><w:body>{body}</w:body></w:document>"
         )
-        file.writestr(
-            "word/document.xml",
-            f'<w:document xmlns:w="{site}/wordprocessingml/2006/main" xmlns:r="{site}/'
-            f'officeDocument/2006/relationships"><w:body>{body}</w:body></w:document>',
-        )
-    assert read_document(str(tmp_path / "a.docx")) == "Crème & tea\n\nat six"
+        if footnote:
+            own = relations(footnotes="footnotes.xml", image="media/image1.png")
+            file.writestr("word/_rels/document.xml.rels", own)
+            note = f'<w:footnote w:id="1"><w:p>{run_of(footnote)}</w:p></w:footnote>'
+            file.writestr("word/footnotes.xml", f"<w:footnotes {names}>{note}</w:footnotes>")
+    return read_document(str(path))
+
+
+def test_a_docx_gives_its_paragraphs_and_tables(tmp_path):
+    body = f"<w:p>{run_of('Crème &amp; tea')}</w:p>"
+    body += f"<w:tbl><w:tr><w:tc><w:p>{run_of('at six')}</w:p></w:tc></w:tr></w:tbl>"
+    assert read_docx(tmp_path / "a.docx", body) == "Crème & tea\n\nat six"
+
+
+def test_a_docx_gives_what_its_author_sees(tmp_path, capsys):
+    body = f"<w:moveFrom>{run_of('It is due. ')}</w:moveFrom>{run_of('The fee is ')}"
+    body += "<w:del><w:r><w:delText>4</w:delText><w:tab/></w:r></w:del>"
+    body += f"<w:ins>{run_of('9.')}</w:ins><w:moveTo>{run_of(' It is due.')}</w:moveTo>"
+    body += '<w:r><w:footnoteReference w:id="1"/></w:r>'
+    body += '<w:r><w:drawing><a:blip r:embed="image"/></w:drawing></w:r>'
+    text = read_docx(tmp_path / "a.docx", f"<w:p>{body}</w:p>", "In euros.")
+    assert text == "The fee is 9. It is due.[footnote 1]\n\n[footnote 1] In euros."
+    assert "images of" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`sfi-cuda compare`. Speeds reach its verdict only as given numbers here."""
 
 import json
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -26,7 +27,7 @@ def compare(talker, tmp_path, capsys):
     def run(data, *options):
         (tmp_path / "prompts").write_bytes(data)
         out = tmp_path / "out.json"
-        arguments = [talker, tmp_path / "prompts", *options, "--max-new-tokens=6", "--out", out]
+        arguments = [talker, tmp_path / "prompts", "--max-new-tokens=6", *options, "--out", out]
         status = main(["compare", *map(str, arguments)])
         return capsys.readouterr(), json.loads(out.read_text()) if status == 0 else status
 
@@ -96,6 +97,19 @@ def test_a_budget_that_loses_is_advised_against(compare):
     assert "diverges at token" in out
     assert "SFI loses badly on Who" in out
     assert "Dense:" in out
+
+
+def test_every_sparse_step_of_the_dense_answer_counts(compare, talker):
+    """They begin after 280 dense steps, which must not dilute them, and outlast the shared text."""
+    Path(talker, "generation_config.json").write_text('{"suppress_tokens": [256]}')  # its end
+    options = ["--max-new-tokens=320", "--budget=1", "--recent=2", "--set=dense_until=298"]
+    _, result = compare(b'"Hi"', *options)
+    (own,) = result["prompts"]
+    sparse = own["kl"][own["modes"]["sfi"]["stats"]["dense_steps"] :]
+    assert len(own["kl"]) == 319 > own["modes"]["sfi"]["shared_tokens"] + 10 > 280
+    assert sparse[1] > 1e-4 > max(own["kl"][:270])
+    assert result["kl"] == pytest.approx(sum(sparse) / len(sparse))
+    assert result["verdict"] == "use budget=None"
 
 
 def test_sampling_noise_is_shown_and_is_no_loss(compare):

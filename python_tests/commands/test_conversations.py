@@ -23,7 +23,7 @@ from sfi_cuda._tools.driver import Driver
 
 @pytest.fixture
 def run(capsys, monkeypatch):
-    def command(name, folder, *words, says=None, asks=""):
+    def command(name, folder, *words, says=None, asks="", status=0):
         tokenizer, prompts, generate = loading.tokenizer(folder), [], Driver.generate
 
         def steered(self, ids, **options):
@@ -40,7 +40,7 @@ def run(capsys, monkeypatch):
 
         monkeypatch.setattr(sys, "stdin", io.StringIO(asks))
         with mock.patch.object(Driver, "generate", steered):
-            assert main([name, folder, *map(str, words)]) == 0, capsys.readouterr().err
+            assert main([name, folder, *map(str, words)]) == status, capsys.readouterr().err
         out, err = capsys.readouterr()
         first = json.loads(out)["answers"][0] if "--json" in words else None
         return SimpleNamespace(out=out, err=err, prompts=prompts, answer=first)
@@ -79,7 +79,7 @@ def test_reasoning_is_shown_apart_and_is_neither_kept_nor_scored(run, reasoner, 
     assert (own["reasoning"], own["text"], own["finish_reason"]) == ("A dog?", "A cat.", "stop")
     run("compare", folder, document, "Who?", "--expected=dog", "--out", tmp_path / "o", says=says)
     assert json.loads((tmp_path / "o").read_text())["prompts"][0]["modes"]["sfi"]["right"] is False
-    cut = run("generate", folder, document, "Who?", "--max-new-tokens=4", says=says)
+    cut = run("generate", folder, document, "Who?", "--max-new-tokens=4", says=says, status=1)
     assert "The reasoning is cut off" in cut.err
 
 
@@ -186,7 +186,9 @@ def test_several_files_are_documents(run, talker, tmp_path, command):
         (tmp_path / name).write_text(f"All about {name}.")
     words = [tmp_path / "a", tmp_path / "b", *["Which?"] * (command != "chat")]
     (prompt,) = set(run(command, talker, *words, says="<end>", asks="Which?\n").prompts)
-    assert f"File: {tmp_path / 'b'}\n\nAll about b.\n\nQuestion: Which?" in prompt
+    assert (
+        "[Start of the file b]\n\nAll about b.\n\n[End of the file b]\n\nQuestion: Which?" in prompt
+    )
 
 
 class TestCheckpointsAsTheyAreShipped:
@@ -250,8 +252,30 @@ def test_the_stream_is_the_decoded_answer_where_a_decoder_strips_a_first_space()
     pieces.decoder = decoders.Sequence(list(steps))
     tokenizer, shown = transformers.PreTrainedTokenizerFast(tokenizer_object=pieces), []
     own = template.Template(tokenizer, None, build().config, {})
-    stream = answer._Stream(own, [0], [], answer.Answer(), lambda text, _: shown.append(text))
-    for token in (0, *range(7)):
-        stream.put(torch.tensor([token]))
+    stream = answer._Stream(
+        own, [0], [], answer.Answer(), lambda text, _: shown.append(text), answer.Rules()
+    )
+    for token in range(7):
+        stream.put(token)
     stream.end()
     assert shown == ["One", "\n", " two", "茶", " ."]
+
+
+def test_by_default_reasoning_does_not_count_against_the_answer(run, reasoner, document):
+    folder, says = reasoner
+    long = says.replace("A dog?", "hm " * 100)
+    assert run("generate", folder, document, "Who?", says=long).out == "A cat.\n"
+    endless = long.replace("<end>", "a" * 300)
+    cut = run("generate", folder, document, "Who?", "--json", says=endless).answer
+    assert (cut["finish_reason"], 120 < len(cut["text"]) <= 128) == ("length", True)
+    silent = says.replace("A cat.", "")
+    assert "gave no answer" in run("chat", folder, document, says=silent, asks="?\n", status=1).err
+
+
+def test_a_system_prompt_joins_a_logged_one(run, talker, tmp_path):
+    turns = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Who?"}]
+    (tmp_path / "log").write_text(json.dumps({"messages": turns}))
+    (prompt, *_) = run(
+        "compare", talker, tmp_path / "log", "--system=Be brief.", says="<end>"
+    ).prompts
+    assert prompt.startswith("system\nBe brief.\n\nBe kind.<end>")

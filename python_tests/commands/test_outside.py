@@ -5,9 +5,8 @@ import runpy
 from pathlib import Path
 from unittest import mock
 
+import outside_tasks
 import pytest
-
-from sfi_cuda._tools.ask.answer import Asker
 
 SCRIPT = str(Path(__file__).parents[2] / "benchmarks/outside.py")
 TEXT = "The cat sat on the mat. A dog ran by. " * 8
@@ -20,6 +19,9 @@ def run(talker, tmp_path, capsys):
         "fwe/validation.jsonl": {"input": TEXT, "answer_prefix": " So", "outputs": ["cat", "dog"]},
     }
     (tmp_path / "fwe").mkdir()
+    problems = [{"problem": TEXT[:n], "answer": "\\frac{1}{2}"} for n in (40, 70)]
+    problems.append({"question": TEXT[:55], "answer": "So it is 3.The answer is: 3"})
+    (tmp_path / "math500.jsonl").write_text("\n".join(map(json.dumps, problems)))
     for name, row in files.items():
         (tmp_path / name).write_text(json.dumps(row))
 
@@ -37,12 +39,13 @@ def run(talker, tmp_path, capsys):
 def test_it_resumes_and_scores_the_stored_answers(run):
     options = ("--tasks", "gsm100", "fwe", "--settings", "budget=16,recent=8")
     _, out = run(*options)
-    # Dense and sparse answers alternate.
-    texts = ["It is 2.", "2, or rather 3", "4", "So 4.0", "dog cat", "a cat"]
-    stored = map(json.loads, out.read_text().splitlines())
+    # For each task, the dense answers come first.
+    texts = ["It is 2.", "4", "2, or rather 3", "So 4.0", "dog cat", "a cat"]
+    stored = list(map(json.loads, out.read_text().splitlines()))
+    stored.sort(key=lambda x: (x["task"] == "fwe", x["settings"] != "budget=null", x["number"]))
     lines = [json.dumps(x | {"text": text}) for x, text in zip(stored, texts, strict=True)]
     out.write_text("\n".join(lines))
-    with mock.patch.object(Asker, "ask", side_effect=AssertionError):
+    with mock.patch("outside_batches.decode", side_effect=AssertionError):
         rows, _ = run(*options)
     assert [(x[0], x[2], x[3], x[4].split()[0]) for x in rows if x[1] == options[-1]] == [
         ("gsm100", "2", "50.0", "-50.0"),
@@ -54,3 +57,32 @@ def test_it_resumes_and_scores_the_stored_answers(run):
 def test_a_sparse_run_without_a_fast_step_is_refused(run):
     with pytest.raises(SystemExit, match="default took no fast step on fwe"):
         run("--tasks", "fwe")
+
+
+def test_a_batch_whose_rows_end_in_turn_gives_what_each_row_would_alone(run, talker):
+    Path(talker, "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(12)]}))
+    options = ["--tasks", "math500", "--kl=2", "--max-new-tokens=40"]
+    options += ["--settings", "budget=16,recent=8", "paper,budget=16,recent=8"]
+    results = []
+    for size in (1, 3):
+        with mock.patch.object(outside_tasks, "stored_text", lambda task, text: text):
+            rows, out = run(*options, f"--batch={size}")
+        results.append({x["key"]: x for x in map(json.loads, out.read_text().splitlines())})
+        out.unlink()
+    alone, batched = results
+    assert len(alone) == 3 * 3 + 2 * 2
+    assert len({x["tokens"] for x in alone.values()}) > 2
+    for key, own in alone.items():
+        assert (batched[key].get("text"), batched[key]["tokens"]) == (
+            own.get("text"),
+            own["tokens"],
+        )
+        assert batched[key].get("kl", []) == pytest.approx(own.get("kl", []), rel=1e-3)
+    assert "n=2" in rows[-1][2]
+
+
+def test_only_a_solutions_result_is_stored_and_any_form_of_it_is_right():
+    stored = outside_tasks.stored_text("math500", r"We halve 1, which gives $\boxed{0.5}$.")
+    assert "halve" not in stored
+    scores = [outside_tasks.score("math500", x, [r"\frac{1}{2}"]) for x in (stored, "2", "")]
+    assert scores == [1, 0, 0]

@@ -18,10 +18,10 @@ def _first_use(monkeypatch):
     cudnn._check.cache_clear()
 
 
-def attend(dim, queries, prefers_cudnn):
+def attend(dim, queries, prefers_cudnn, is_ragged=False):
     """A chunk after 30 cached tokens. Checks it against float64, and returns the kernels' names."""
     q, (k, v) = torch.randn(1, 4, queries, dim), torch.randn(2, 1, 2, 30 + queries, dim)
-    seen, options = list(range(31, 31 + queries)), AttentionOptions(0.1)
+    seen, options = list(range(31, 31 + queries)), AttentionOptions(0.1, is_ragged=is_ragged)
     with SecondDevice(prefers_cudnn) as device:
         out = causal_attention(*map(Elsewhere, (q, k, v)), seen, options).held
     mask = torch.ones(queries, 30 + queries, dtype=torch.bool).tril(30)
@@ -39,6 +39,10 @@ def attend(dim, queries, prefers_cudnn):
 )
 def test_it_takes_the_kernel_that_stock_would(queries, prefers_cudnn, kernels):
     assert attend(32, queries, prefers_cudnn) == kernels
+
+
+def test_the_rows_of_a_ragged_batch_get_no_plan_each():
+    assert attend(32, 20, True, is_ragged=True) == {"efficient"}
 
 
 def test_heads_are_padded_to_a_multiple_of_8():

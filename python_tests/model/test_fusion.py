@@ -95,6 +95,32 @@ def test_in_16_bits_they_are_as_near_to_fp32_as_eager_steps(cuda, family, dtype)
     assert (fused - exact)[:, -5:].norm() < 1.5 * (eager - exact)[:, -5:].norm()
 
 
+@pytest.mark.parametrize(("family", "launches"), [("llama", 1), ("gemma3_text", 2)])
+def test_a_16_bit_norm_loses_its_casts(family, launches):
+    norm, x = build(family).bfloat16().model.norm, torch.randn(2, 1, 96).bfloat16()
+    with torch.no_grad():
+        with Dataflow() as flow:
+            _kept_alive = norm(x)
+        with projection.Launches() as counted, Fusion(flow):
+            norm(x)
+    assert counted.count == launches
+
+
+def test_a_linear_state_advances_once_if_the_model_changes(cuda):
+    """Its graph changes that state in place, so it must not start before the model is checked."""
+    model, prompts = with_real_norms("qwen3_5_text").to(cuda.device), [prompt(60)]
+
+    def change(ids, scores):
+        model.model.norm.note = ids.shape[1] // 71
+        return scores
+
+    logits = []
+    for replays in (False, True):
+        with patch(model, SCOUTING, replay=replays):
+            logits.append(generate(model, prompts, 14, logits_processor=[change])[1])
+    assert_logits(*logits)
+
+
 def test_a_wrong_fusion_gives_way_to_the_plain_graph(cuda, monkeypatch):
     monkeypatch.setattr(patterns, "_GELU", 1.0)
     model, prompts, text = build("gemma3_text").to(cuda.device), [prompt(70)], prompt(13)

@@ -10,11 +10,15 @@ from torch.nn.attention import SDPBackend
 
 # cuDNN plans anew for each shape. Stock has one for a prompt, so a short one gets no second.
 _FEWEST_QUERIES = 1024
+# A row of a ragged batch has shapes of its own. It takes so many logits to pay for their plans.
+_FEWEST_LOGITS = 16384**2
 
 
-def is_chosen(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> bool:
+def is_chosen(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, is_ragged: bool) -> bool:
     """Whether stock torch would take it, under the user's settings. It is checked at first use."""
     if not (is_causal or q.shape[2] >= _FEWEST_QUERIES):
+        return False
+    if is_ragged and q.shape[2] * k.shape[2] < _FEWEST_LOGITS:
         return False
     is_grouped = k.shape[1] < q.shape[1]
     choice = torch._fused_sdp_choice(q, k, v, is_causal=is_causal, enable_gqa=is_grouped)

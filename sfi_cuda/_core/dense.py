@@ -127,7 +127,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, options: Attention
         blocks = list(_in_tiles(q, k, v, is_causal, options))
         return _Part(*(torch.cat(tensors, 2) for tensors in zip(*blocks, strict=True)))
 
-    if not q.is_cpu and cudnn.is_chosen(q, k, v, is_causal):
+    if not q.is_cpu and cudnn.is_chosen(q, k, v, is_causal, options.is_ragged):
         return _Part(*cudnn.attend(q, k, v, is_causal, options.scale))
     aten, inputs, scale = torch.ops.aten, _for_fused_kernels(q, k, v), options.scale
     if q.is_cpu:

@@ -31,6 +31,8 @@ class AttentionOptions(NamedTuple):
     sink_logits: Tensor | None = None
     v_dim: int | None = None
     """For MLA, where there is no `v`."""
+    is_ragged: bool = False
+    """Whether it is one of a prompt's rows, of which the others have other lengths."""
 
 
 def can_bind(tensor: Tensor) -> bool:

@@ -234,7 +234,7 @@ class DecodePlan(StepPlan):
         elif part.binding is None:
             out = part.run(layer, q, k, v, options)
         else:
-            scale, softcap, sink_logits, _ = options
+            scale, softcap, sink_logits, _, _ = options
             out = kernels._bound_layer_step(
                 q, k, v, part.binding, layer.binding, layer.v_dim, scale, softcap, sink_logits
             )

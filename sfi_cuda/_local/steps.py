@@ -185,7 +185,10 @@ class Prefill(Step):
     def _by_rows(
         self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, layer: Layer | None
     ) -> Tensor:
-        rows = []
+        lengths = {
+            (cached, seen[-1]) for cached, seen in zip(self._cached, self._seen, strict=True)
+        }
+        rows, options = [], options._replace(is_ragged=len(lengths) > 1)
         for b, seen in enumerate(self._seen):
             real = self._real[b].to(q.device) if seen[-1] < self.tokens else slice(None)
             keys, values = (x[b, None][:, :, real] for x in (k, v))
@@ -283,7 +286,7 @@ def _may_select(plan: StepPlan) -> bool:
 
 
 def _for_kernels(options: AttentionOptions) -> AttentionOptions:
-    scale, softcap, sink_logits, v_dim = options
+    scale, softcap, sink_logits, v_dim, _ = options
     return AttentionOptions(
         scale, softcap, None if sink_logits is None else sink_logits.detach(), v_dim
     )

@@ -53,6 +53,15 @@ class Fusion(BasicOps):
                     inner |= between
             needed |= {x.storage for x in inputs}
 
+    def warm_up(self) -> None:
+        """Runs each kind of replacement once, since torch may compile a kernel at first use."""
+        kinds = {
+            (own.run.__code__, *((x.shape, x.dtype) for x in own.inputs)): own
+            for own in self.replaced.values()
+        }
+        for inputs, run in kinds.values():
+            run({x: torch.zeros(x.shape, dtype=x.dtype, device=x.device) for x in inputs})
+
     def take(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         number, self._count = self._count, self._count + 1
         if number >= len(self._ops) or (listed := self._ops[number]).function is not op:

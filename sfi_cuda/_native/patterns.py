@@ -16,7 +16,7 @@ from sfi_cuda._native import kernels
 from sfi_cuda._native.dataflow import Value
 
 _aten = torch.ops.aten
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_FLOATS = {torch.float32, torch.bfloat16, torch.float16}
 _WIDEST_HEAD = 512
 _GELU = math.sqrt(8 / math.pi)
 
@@ -50,9 +50,11 @@ def _factors(x: Value) -> list[tuple[Value, Value]]:
 
 
 def _before_cast(x: Value) -> Value:
-    match _arguments(x, _aten._to_copy.default, dtype=x.dtype):
-        case [Value() as source] if source.dtype in _FLOATS and x.dtype in _FLOATS:
-            return source
+    place = {"layout": torch.strided, "device": x.device}  # as `type_as` gives it
+    for others in ({}, place):
+        match _arguments(x, _aten._to_copy.default, dtype=x.dtype, **others):
+            case [Value() as source] if {source.dtype, x.dtype} <= _FLOATS:
+                return source if source.device == x.device else x
     return x
 
 

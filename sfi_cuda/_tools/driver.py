@@ -17,9 +17,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 import sfi_cuda
 from sfi_cuda._tools.stock import cache_keyword, fastest_stock, stock_cache
-from sfi_cuda.integrations.transformers import shortcuts
+from sfi_cuda.integrations.transformers import generation, shortcuts
+from sfi_cuda.integrations.transformers.cache.unpaged import can_roll_back
 
 _HUGE_KL = 1e3  # in place of NaN and infinity, which JSON lacks
+# On CUDA each token of a pass saves every layer's selection and fit, so passes are shorter there.
+_PASS_TOKENS = {"cpu": 128, "cuda": 16}
 _SHOWN_TOKENS = 256  # A shorter reading needs no progress bar.
 
 
@@ -52,12 +55,14 @@ class Driver:
 
     def __init__(self, model: Any, config: sfi_cuda.Config | None, cache: Any = None) -> None:
         self.model, self.config = model, config
-        self.cache = DynamicCache(config=model.config) if cache is None else cache
+        self.cache: Any = DynamicCache(config=model.config) if cache is None else cache
         names = inspect.signature(model.forward).parameters
         self._keyword = cache_keyword(model)
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in names else {}
         self.forward: Callable[..., Any] = model
         self.context: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self.after_chunk: Callable[[], None] | None = None
+        """As in `generation.after_chunk`."""
 
     def continuing(self, other: Driver) -> Driver:
         """This model, over a copy of what the other has read."""
@@ -81,7 +86,7 @@ class Driver:
         if not ids:
             return
         prompt = torch.tensor([ids], device=self.model.device)
-        with _progress(self.model, self.cache, len(ids)):
+        with _progress(self.model, self.cache, len(ids)), generation.pausing(self.after_chunk):
             if self.config is None:
                 self.feed(prompt)
             else:
@@ -97,6 +102,16 @@ class Driver:
             logits: Tensor = self.forward(ids.to(self.model.device), **options).logits
         return logits if all_logits else logits[:, -1:]
 
+    def force(self, tokens: list[int]) -> Iterator[Tensor]:
+        """The logits after each token, in pieces. Each token takes its own decode step."""
+        length = int(self.cache.get_seq_length())
+        is_safe = can_roll_back(self.cache.layers) and not self.why_whole(1, length + len(tokens))
+        size = _PASS_TOKENS[self.model.device.type] if is_safe else 1
+        for first in range(0, len(tokens), size):
+            with sfi_cuda.decoding(self.model):
+                logits = self.feed(torch.tensor([tokens[first : first + size]]), all_logits=True)
+            yield logits[0]
+
     def generate(self, ids: list[int] | list[list[int]], **options: Any) -> None:
         """`ids` are whole prompts. A streamer or a stopping criterion gets the result."""
         prompt = torch.tensor(ids, device=self.model.device)
@@ -105,7 +120,8 @@ class Driver:
         fixed: dict[str, Any] = {"num_beams": 1, "use_cache": True, "cache_implementation": None}
         fixed |= {"num_return_sequences": 1, "prompt_lookup_num_tokens": None}
         fixed |= {"attention_mask": torch.ones_like(prompt), self._keyword: self.cache}
-        self.model.generate(prompt, **fixed | options)
+        with generation.pausing(self.after_chunk):
+            self.model.generate(prompt, **fixed | options)
 
     def stats(self) -> sfi_cuda.Stats | None:
         return None if self.config is None else sfi_cuda.stats(self.model)

@@ -16,6 +16,8 @@ from sfi_cuda._tools import int8
 if TYPE_CHECKING:
     from sfi_cuda._tools.driver import Models
 
+_GGUF = "run it in llama.cpp with this library's back end, as docs/llama-cpp.md shows"
+
 
 class Source(NamedTuple):
     """All that it takes to load a model, in this process or in another."""
@@ -103,8 +105,8 @@ def _weights(source: Source) -> Any:
 
 def require_vocabulary(config: Any, ids: list[int]) -> None:
     size = getattr(config.get_text_config(), "vocab_size", None)
-    if size is not None and max(ids, default=0) >= size:
-        raise ValueError(f"the tokenizer gives token {max(ids)}, but the model has only {size}")
+    if size is not None and (bad := [x for x in ids if not 0 <= x < size]):
+        raise ValueError(f"the prompt has token {max(bad)}, but the model has only {size}")
 
 
 def encode_start(tokenizer: Any, text: str, count: int) -> list[int]:
@@ -137,9 +139,19 @@ def _base_of(name: str) -> str:
 def _loading(part: str, name: str) -> Iterator[Any]:
     require_transformers()
     import transformers
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, enable_progress_bars
 
+    # transformers' switch also hides the hub's downloads, which can take minutes.
+    shows_downloads = not are_progress_bars_disabled()
     transformers.logging.disable_progress_bar()
+    if shows_downloads:
+        enable_progress_bars()
     path = Path(name)
+    has_only_gguf = (
+        path.is_dir() and any(path.glob("*.gguf")) and not (path / "config.json").exists()
+    )
+    if has_only_gguf or path.suffix == ".gguf":
+        raise ValueError(f"{name} is in GGUF: {_GGUF}")
     if path.is_file():
         raise ValueError(f"{name} is a file, but must be a model's folder or a name on the hub")
     if not path.is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
@@ -150,4 +162,5 @@ def _loading(part: str, name: str) -> Iterator[Any]:
         raise
     except Exception as error:  # Each file format and each download has errors of its own.
         where = name if path.is_dir() else f"{name}, which is not a local folder,"
-        raise ValueError(f"the {part} of {where} cannot be loaded: {error}") from error
+        advice = f". If it is in GGUF, {_GGUF}" if "gguf" in path.name.lower() else ""
+        raise ValueError(f"the {part} of {where} cannot be loaded: {error}{advice}") from error

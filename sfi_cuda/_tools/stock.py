@@ -21,7 +21,8 @@ _TIMED_STEPS = 3
 
 def fastest_stock(model: Any, prompt_tokens: int, new_tokens: int, cached: int = 0) -> Any:
     """The unpatched `model` or its fp32 copy, whichever is faster for a request of this size."""
-    if model.device.type != "cpu" or model.dtype is torch.float32:
+    is_quantized = getattr(model, "is_quantized", False)  # It cannot change its dtype.
+    if model.device.type != "cpu" or model.dtype is torch.float32 or is_quantized:
         return model
     try:
         require_room(4 * model.num_parameters(), model.device)

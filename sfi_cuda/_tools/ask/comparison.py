@@ -7,10 +7,11 @@ import re
 import time
 import unicodedata
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sfi_cuda._tools.ask.answer import Answer, Asker, Show
@@ -21,7 +22,6 @@ from sfi_cuda._tools.memory import peak, start_over
 from sfi_cuda.config import Config
 
 _START, _END = r"(?<![^\W\u0e00-\uffff])", r"(?![^\W\u0e00-\uffff])"
-_JUDGED_STEPS = 256  # whose logits are kept
 
 
 @dataclass
@@ -31,7 +31,6 @@ class Outcome:
     """The bytes of the cache and of decoding, above the loaded model."""
     is_right: bool | None
     """None if nothing is expected, or if the answer was cut off before it was right."""
-    logits: list[Tensor] = field(default_factory=list)
 
 
 @dataclass
@@ -42,8 +41,14 @@ class Result:
     has_expected: bool
     modes: dict[str, Outcome]
     kl: list[float]
-    """SFI's from dense mode, at each step that follows the same text."""
+    """SFI's from dense mode, at each step of dense mode's answer."""
     is_prompt_changed: bool = False
+    exact_steps: int = 0
+    """The first steps, in which SFI was still dense."""
+
+    @property
+    def lossy_kl(self) -> list[float]:
+        return self.kl if self.is_prompt_changed else self.kl[self.exact_steps :]
 
     @property
     def is_lossy(self) -> bool:
@@ -79,7 +84,7 @@ class Reading:
     def __init__(
         self, driver: Driver, read: Callable[[Driver], None], is_judged: bool = False
     ) -> None:
-        """If it `is_judged`, its answers come with their memory and their logits."""
+        """If it `is_judged`, its answers come with their memory."""
         self.driver, self.is_judged = driver, is_judged
         before, began = self._in_use(), time.perf_counter()
         read(driver)
@@ -90,21 +95,14 @@ class Reading:
     def answer(
         self, asker: Asker, prompt: Prompt, ids: list[int], seed: int, show: Show | None = None
     ) -> Outcome:
-        logits: list[Tensor] = []
-
-        def keep(input_ids: Tensor, scores: Tensor) -> Tensor:
-            if len(logits) < _JUDGED_STEPS and self.is_judged and self.driver.config:
-                logits.append(scores.clone())
-            return scores
-
         before = self._in_use()
-        answer = asker.ask(self.driver.fork(), ids, seed, show, logits_processor=[keep])
+        answer = asker.ask(self.driver.fork(), ids, seed, show)
         most = peak(self.driver.model.device) if self.is_judged else 0
-        memory = self._held + most - before - sum(x.nbytes for x in logits)
+        memory = self._held + most - before
         answer.first_token_s, self._unreported_s = answer.first_token_s + self._unreported_s, 0
         is_right = any(contains(answer.text, x) for x in prompt.expected)
         is_scored = prompt.expected and (is_right or answer.finish_reason == "stop")
-        return Outcome(answer, max(memory, 0), is_right if is_scored else None, logits)
+        return Outcome(answer, max(memory, 0), is_right if is_scored else None)
 
     def _in_use(self) -> int:
         return start_over(self.driver.model.device) if self.is_judged else 0
@@ -132,7 +130,7 @@ def compare(
 
     The second of those has another seed, and so shows what sampling alone changes.
     """
-    read, limit = partial(Driver.read, ids=start), asker.sampling["max_new_tokens"]
+    read, limit = partial(Driver.read, ids=start), asker.usual_tokens
     stock = Reading(models.stock_driver(len(start or prompts[0][1]), limit), read, is_judged=True)
     first = [stock.answer(asker, *prompt, seed) for prompt in prompts]
     del stock
@@ -149,14 +147,28 @@ def compare(
         result.is_prompt_changed = bool(config.cache_dtype) or (
             len(ids) > (config.prompt_budget or len(ids))
         )
-        # The first token comes from the prompt alone.
-        first_step = 0 if config.prompt_budget else 1
-        steps = list(zip(modes["dense"].logits, modes["sfi"].logits, strict=False))
-        for pair in steps[first_step : result.shared_tokens("sfi") + 1]:
-            result.kl += divergence(*pair)
-        for outcome in modes.values():
-            outcome.logits.clear()
+        result.kl, result.exact_steps = _along(dense, sfi, ids, modes["dense"].answer.tokens)
+        if not config.prompt_budget:  # The first token comes from the prompt alone.
+            del result.kl[0]
         yield result
+
+
+def _along(
+    dense: Reading, sfi: Reading, ids: list[int], answer: list[int]
+) -> tuple[list[float], int]:
+    """SFI's KL for each token of the dense answer, and its number of dense steps."""
+
+    def logits(driver: Driver) -> Iterator[Tensor]:
+        # A pass of one token would be a decode step, and the prompt's last is none.
+        driver.read(ids[: min(int(driver.cache.get_seq_length()), len(ids) - 2)])
+        yield driver.feed(torch.tensor([ids[int(driver.cache.get_seq_length()) :]]))[0]
+        yield from driver.force(answer[:-1])
+
+    pieces = zip(logits(dense.driver.fork()), logits(ours := sfi.driver.fork()), strict=True)
+    kl = [x for pair in pieces for x in divergence(*pair)]
+    stats = ours.stats()
+    assert stats is not None
+    return kl, stats.dense_steps
 
 
 def contains(text: str, expected: str) -> bool:

@@ -73,7 +73,7 @@ def _prompt(name: str, given: dict[str, Any]) -> Prompt:
     messages = given.get("messages", [{"role": "user", "content": given.get("prompt")}])
     if not (isinstance(messages, list) and messages and all(map(_has_role, messages))):
         raise ValueError('"messages" must be a list of objects with a "role" and a "content"')
-    messages = list(map(_message, messages))
+    messages = list(map(message_of, messages))
     if messages[-1]["role"] == "assistant":
         raise ValueError('its last message is an answer: give that as "expected"')
     tools = given.get("tools") or []
@@ -87,12 +87,12 @@ def _prompt(name: str, given: dict[str, Any]) -> Prompt:
     return Prompt(name, messages, expected, tools)
 
 
-def _message(given: dict[str, Any]) -> Message:
+def message_of(given: dict[str, Any]) -> Message:
     """As chat templates expect it: the content is a string, and a call's arguments are parsed."""
     message = {key: x for key, x in given.items() if x is not None and x != []}
-    if message["role"] not in _ROLES:
-        raise ValueError(f"a role is {message['role']!r}, but must be one of: {', '.join(_ROLES)}")
-    content = message.get("content", "" if "tool_calls" in message else None)
+    if (role := message.get("role")) not in _ROLES:
+        raise ValueError(f"a role is {role!r}, but must be one of: {', '.join(_ROLES)}")
+    content = message.get("content", "" if role == "assistant" else None)
     if isinstance(content, list):
         for part in content:
             if not (isinstance(part, dict) and isinstance(part.get("text"), str)):

@@ -1,35 +1,36 @@
-"""Turns messages into tokens, and knows how the model marks the parts of its answer."""
+"""Turns messages into tokens, through the model's chat template."""
 
 from __future__ import annotations
 
+import copy
 import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 from jinja2 import TemplateError  # torch needs it too
 from torch.utils._pytree import tree_map_only
 
+from sfi_cuda._tools.ask.response import (
+    CALL_CLOSING,
+    CALL_OPENING,
+    REASONING_FIELDS,
+    ResponseFormat,
+)
 from sfi_cuda._tools.loading import context_of, encode_start, require_vocabulary
 
 Message = dict[str, Any]
 
-REASONING_FIELDS = ("reasoning_content", "thinking")
 # A document cannot hold NUL, so no text is taken for this mark. It also passes through JSON.
 _MARK = re.compile(r"(?:\0|\\u0000)sfi(\d+)(?:\0|\\u0000)")
 _NOW = re.compile(r"""strftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 _SYSTEM_ROLES = ("system", "developer")
-_REASONING_MARKS = {
-    "</think>": ("<think>", "</think>"),
-    "<|channel|>final": (
-        r"<\|channel\|>analysis<\|message\|>",
-        r"<\|end\|><\|start\|>assistant<\|channel\|>final<\|message\|>",
-    ),
-}
+# `apply_chat_template` has arguments of these names.
+_OWN_VARIABLES = {"messages", "conversation", "chat_template", "tools", "add_generation_prompt"}
+_OWN_VARIABLES |= {"tokenize", "continue_final_message", "self"}
 _PROBE = "Xylophones quiver"
 
 
@@ -46,9 +47,13 @@ class Template:
         self.tokenizer, self._config, self.context = tokenizer, config, context_of(config)
         self._system = [{"role": "system", "content": system}] if system else []
         self._is_chat = tokenizer.chat_template is not None
-        self._variables = variables
+        self._source, self._variables = str(tokenizer.chat_template or ""), dict[str, Any]()
+        self._variables = self.with_variables(variables)._variables
+        self.response = ResponseFormat(tokenizer, config)
+        self.date = (date or datetime.now()) if _NOW.search(self._source) else None
+        """None if the model is not told the date."""
         # A new date at midnight would change the start of the prompt.
-        dated = partial(_with_date, date or datetime.now())
+        dated = partial(_with_date, self.date or datetime.min)
         tokenizer.chat_template = tree_map_only(str, dated, tokenizer.chat_template)
         added = tokenizer.added_tokens_decoder.values()
         self._special = sorted({x.content for x in added if x.special}, key=len, reverse=True)
@@ -66,19 +71,35 @@ class Template:
         one, other = (self.encode([self.question(x, document)]) for x in "A1")
         return one[: max(shared_length(one, other) - 1, 0)]
 
+    def reads(self, variable: str) -> bool:
+        """Whether the chat template has a use for it."""
+        return re.search(rf"\b{re.escape(variable)}\b", self._source) is not None
+
+    def with_variables(self, variables: dict[str, Any]) -> Template:
+        for name in variables:
+            if name in _OWN_VARIABLES or not (name.isidentifier() and self.reads(name)):
+                raise ValueError(f"the model's chat template takes no variable {name!r}")
+        other = copy.copy(self)
+        other._variables = self._variables | variables
+        return other
+
+    def shows_names(self) -> bool:
+        """Whether the model would see who wrote a user's message."""
+        return _PROBE in self._render([{"role": "user", "content": "?", "name": _PROBE}])
+
     def encode(self, messages: list[Message], tools: Sequence[Any] | None = None) -> list[int]:
         """It refuses a prompt that leaves no room for an answer, a huge one without reading it."""
-        if messages[0]["role"] not in _SYSTEM_ROLES:
-            messages = self._system + messages
-        for text in (message["content"] for message in messages):
-            start = text[: 64 * self.context]
-            if len(text) > 8 * self.context and (
-                len(encode_start(self.tokenizer, _checked(start), self.context)) > self.context
-            ):
-                raise TooLongError(
-                    f"the text is longer than the model's context, {self.context} tokens"
-                )
-        ids = self._tokens(messages, tools)
+        messages = self._system + messages
+        for message in messages:
+            self._require_not_huge(message["content"])
+        return self.fitting(self._tokens(messages, tools))
+
+    def encode_text(self, text: str) -> list[int]:
+        """The same for a text that is to be continued, with the special tokens that it spells."""
+        self._require_not_huge(text)
+        return self.fitting(self.tokenizer.encode(_checked(text), verbose=False))
+
+    def fitting(self, ids: list[int]) -> list[int]:
         require_vocabulary(self._config, ids)
         if not ids:
             raise ValueError("the prompt has no tokens")
@@ -106,34 +127,10 @@ class Template:
                 ends.append(self.tokenizer.convert_tokens_to_ids(closing[0]))
         return sorted({x for x in ends if x is not None})
 
-    def response_parser(self, prompt: list[int]) -> Any:
-        """transformers' parser for reasoning and the answer. None if the model has no template."""
-        from transformers.cli.serving.utils import get_response_template
-
-        # One version of transformers takes a model here, and another its config.
-        model = SimpleNamespace(config=self._config, model_type=self._config.model_type)
-        template = get_response_template(self.tokenizer, model) or self._usual_response()
-        if template is None:
-            return None
-        wanted = (*REASONING_FIELDS, "content")  # So a tool call stays in the answer, as text.
-        fields = {name: x for name, x in template["fields"].items() if name in wanted}
-        is_thinker = (
-            "<think>" in f"{self.tokenizer.chat_template}{self.tokenizer.added_tokens_encoder}"
-        )
-        if not is_thinker and any(x.get("open") == "<think>" for x in fields.values()):
-            return None  # transformers gives Qwen2 the template of Qwen3.
-        prefix = self.tokenizer.decode(prompt[-256:])
-        return self.tokenizer.get_response_parser(template | {"fields": fields}, prefix=prefix)
-
-    def _usual_response(self) -> dict[str, Any] | None:
-        """A response template for the two usual ways to mark reasoning."""
-        for sign, (opening, closing) in _REASONING_MARKS.items():
-            if sign in str(self.tokenizer.chat_template):
-                reasoning = {"open_pattern": opening, "close_pattern": closing, "content": "text"}
-                fields = {"reasoning_content": reasoning, "content": {"content": "text"}}
-                # The template may have opened the reasoning itself, at the very end of the prompt.
-                return {"start_anchor_pattern": r"(?s)\A.*?(?=(?:<think>\s*)?\Z)", "fields": fields}
-        return None
+    def _require_not_huge(self, text: str) -> None:
+        start, most = text[: 64 * self.context], self.context
+        if len(text) > 8 * most and len(encode_start(self.tokenizer, _checked(start), most)) > most:
+            raise TooLongError(f"the text is longer than the model's context, {most} tokens")
 
     def _tokens(self, messages: list[Message], tools: Sequence[Any] | None) -> list[int]:
         """Where a text spells a special token, such as the end of a turn, it stays text."""
@@ -143,8 +140,11 @@ class Template:
 
         messages, tools = tree_map_only(str, marked, (messages, tools or None))
         messages = self._with_one_system_turn(messages)
+        if self.response.has_json_calls and not self.reads("tool_calls"):
+            messages = list(map(_with_calls_as_text, messages))
         rendered = self._render(messages, tools)
         self._require_whole(rendered, messages, tools)
+        self._require_not_huge(_MARK.sub("", rendered))
         ids: list[int] = []
         for number, part in enumerate(_MARK.split(rendered)):
             is_quoted, adds = number % 2 == 1, not (number or self._is_chat)
@@ -193,7 +193,7 @@ class Template:
         options |= {"add_generation_prompt": opens, "tokenize": False}
         try:
             return str(self.tokenizer.apply_chat_template(messages, **options))
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, RecursionError) as error:
             raise ValueError(f"the model's chat template refuses the messages: {error}") from error
 
     def _after_probe(self, *roles: str, probed: int = 0) -> str:
@@ -214,6 +214,16 @@ def shared_length(one: list[int], other: list[int]) -> int:
     """How many of their first tokens are the same."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((n for n, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    """SmolLM3's template asks for calls in this form, but shows only a message's content."""
+    rest = {name: x for name, x in message.items() if name != "tool_calls"}
+    parts = [message["content"]] if message["content"] else []
+    for function in (call["function"] for call in message.get("tool_calls", ())):
+        call = {"name": function["name"], "arguments": function.get("arguments", {})}
+        parts.append(f"{CALL_OPENING}\n{json.dumps(call, ensure_ascii=False)}\n{CALL_CLOSING}")
+    return rest | {"content": "\n".join(parts)}
 
 
 def _with_date(date: datetime, template: str) -> str:

@@ -66,7 +66,7 @@ def verdict(results: list[Result], config: Config) -> Verdict:
 
 def mean_divergence(results: list[Result]) -> float:
     lossy = (x for x in results if x.is_lossy)
-    return fmean([kl for x in lossy for kl in x.kl] or [0])
+    return fmean([kl for x in lossy for kl in x.lossy_kl] or [0])
 
 
 def _quality(results: list[Result]) -> tuple[bool, list[str]]:
@@ -74,8 +74,9 @@ def _quality(results: list[Result]) -> tuple[bool, list[str]]:
     worst = max(results, key=_badness)
     loses = _badness(worst) > 1
     text = f"SFI loses badly on {worst.name}" if loses else f"The worst prompt is {worst.name}"
-    text += f": its KL divergence from dense mode is {fmean(worst.kl or [0]):.4f} on average, and "
-    text += f"{max(worst.kl, default=0):.2f} at worst. 0 means identical predictions. Over "
+    kl = worst.lossy_kl or [0]
+    text += f": its KL divergence from dense mode is {fmean(kl):.4f} on average, and "
+    text += f"{max(kl):.2f} at worst. 0 means identical predictions. Over "
     reasons = [
         text + f"{_MOST_MEAN_KL} on average, or {_MOST_STEP_KL:.0f} at worst, counts as a loss."
     ]
@@ -99,7 +100,7 @@ def _quality(results: list[Result]) -> tuple[bool, list[str]]:
         reasons.append(f"Counted as wrong, though SFI's answer was only cut off: {cut}.")
     if not marks:
         reasons.append("Correctness was not checked, because no expected answers were given.")
-    steps = sum(len(x.kl) for x in results)
+    steps = sum(len(x.lossy_kl) for x in results)
     if not loses and (len(results) < _ENOUGH_PROMPTS or steps < _ENOUGH_STEPS):
         thin = f"The evidence is thin (long prompts: {len(results)}; steps compared: {steps})"
         reasons.append(f"{thin}, so it could detect only a large loss.")
@@ -109,4 +110,6 @@ def _quality(results: list[Result]) -> tuple[bool, list[str]]:
 def _badness(result: Result) -> float:
     """Above 1, the prompt loses badly."""
     most = _TIE_KL if result.is_lost else _MOST_STEP_KL
-    return max(fmean(result.kl or [0]) / _MOST_MEAN_KL, max(result.kl, default=0) / most)
+    return max(
+        fmean(result.lossy_kl or [0]) / _MOST_MEAN_KL, max(result.lossy_kl, default=0) / most
+    )

@@ -22,7 +22,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     module, function = args.run.split(":")
     try:
-        status: int = getattr(import_module(f"{__name__}.{module}"), function)(args)
+        from sfi_cuda.integrations.transformers.shortcuts import own_program
+
+        with own_program():
+            status: int = getattr(import_module(f"{__name__}.{module}"), function)(args)
     except BrokenPipeError:  # The reader has left, so Python must not flush to it either.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from sfi_cuda._native import device as _device
 from sfi_cuda._tools import loading
 from sfi_cuda._tools.ask.template import Template
 from sfi_cuda._tools.cli import options
+from sfi_cuda._tools.cli.parser import REASONING_TOKENS
 from sfi_cuda._tools.terminal import note, printable
 
 if TYPE_CHECKING:
@@ -39,19 +41,21 @@ class Setup:
         require_transformers()
 
     def template(self) -> Template:
-        from sfi_cuda._tools.ask.prompt_cache import saved_dtype
+        from sfi_cuda._tools.ask.prompt_cache import saved_date, saved_dtype
 
         args, config = self._args, loading.model_config(self._args.model)
         self._dtype = options.dtype(
             args, config, self._device, self._file and saved_dtype(self._file)
         )
-        self._template = Template(
-            loading.tokenizer(args.model), args.system, config, self._variables
-        )
+        date = saved_date(self._file) if self._file else None
+        tokenizer = loading.tokenizer(args.model)
+        self._template = Template(tokenizer, args.system, config, self._variables, date)
+        if date and self._template.date and date.date() != datetime.now().date():
+            note(f"The model is told that today is {date:%Y-%m-%d}, as it was in {self._file}.")
         return self._template
 
     def load(self) -> tuple[Models, Asker]:
-        from sfi_cuda._tools.ask.answer import Asker
+        from sfi_cuda._tools.ask.answer import Asker, Rules
 
         name = self._args.model
         note(f"Loading {name}, for {_device.describe(self._device)}")
@@ -60,7 +64,11 @@ class Setup:
         ).load()
         own = models.stock.generation_config.repetition_penalty or 1.0
         self._sampling.setdefault("repetition_penalty", float(own))
-        return models, Asker(self._template, self._sampling)
+        rules = Rules()
+        if self._args.max_new_tokens is None and self._template.response.reasoning:
+            rules = Rules(text_tokens=self._args.usual_tokens)
+            self._sampling["max_new_tokens"] += REASONING_TOKENS
+        return models, Asker(self._template, self._sampling, rules)
 
     def shared(self, models: Models, start: list[int], prompts: list[list[int]]) -> list[int]:
         """The part of `start` that may be prefilled once for all prompts: all of it, or nothing."""
@@ -79,7 +87,7 @@ class Setup:
             driver.read(start)
         else:
             own = self._template.tokenizer.encode(document, add_special_tokens=False, verbose=False)
-            read_through(self._file, driver, start, own)
+            read_through(self._file, driver, start, own, self._template.date)
 
     def facts(self) -> dict[str, Any]:
         """The head of a JSON document."""
@@ -102,7 +110,8 @@ def _sampling(args: argparse.Namespace) -> dict[str, Any]:
         if not 0.01 <= penalty <= 100:
             raise ValueError(f"--repetition-penalty is {penalty}, but must be 0.01 to 100")
         given["repetition_penalty"] = penalty
-    return {"max_new_tokens": args.max_new_tokens, "do_sample": bool(args.temperature)} | given
+    limit = args.max_new_tokens or args.usual_tokens
+    return {"max_new_tokens": limit, "do_sample": bool(args.temperature)} | given
 
 
 class Screen:
@@ -127,7 +136,9 @@ def summary(answer: Answer) -> str:
         )
     text = f"{rate}, {read}; the first token took {answer.first_token_s:.2f} s"
     if answer.finish_reason == "length":
-        part = "reasoning" if answer.reasoning and not answer.text else "answer"
+        part = "reasoning" if answer.is_missing else "answer"
         limit = "which is all that --max-new-tokens and the model's context allow"
         return f"The {part} is cut off after {len(answer.tokens)} tokens, {limit}.\n{text}"
-    return "Stopped." if answer.finish_reason == "interrupted" else text
+    if answer.finish_reason == "interrupted":
+        return "Stopped."
+    return "The model reasoned, but gave no answer.\n" * answer.is_missing + text

@@ -18,7 +18,7 @@ from sfi_cuda._native import device as _device
 from sfi_cuda._selftest.workload import Workload
 from sfi_cuda._tools import loading
 from sfi_cuda._tools.bench import kernels, layer
-from sfi_cuda._tools.bench.names import MODES
+from sfi_cuda._tools.bench.names import MODES, STEPS
 from sfi_cuda._tools.bench.report import Row, report
 from sfi_cuda._tools.bench.timing import WARM_UP, Machine
 from sfi_cuda._tools.cli import options
@@ -37,6 +37,8 @@ def run_kernels(args: argparse.Namespace) -> int:
     options.at_least(args, batch=1, context=1, page_size=1, rounds=1)
     shapes = {name: options.heads(name) for name in args.shape}
     _check_shares(args.keep, args.context)
+    if not set(args.ops) & set(STEPS):
+        _refuse_settings(args, f"only to {', '.join(STEPS)}")
     config, machine = options.config(args), Machine(_device.choose(args.device))
 
     def rows() -> Iterator[Row]:
@@ -46,7 +48,7 @@ def run_kernels(args: argparse.Namespace) -> int:
                 yield dict(zip(_CASE, case, strict=True)) | row
 
     pages = f"{args.page_size} tokens, {'token' if args.token_major else 'head'}-major, shuffled"
-    facts = {"pages": pages, "settings": args.set}
+    facts = {"pages": pages, "settings": ["paper"] * args.paper + args.set}
     report(rows(), _CASE | kernels.COLUMNS, facts, machine.device, args.json)
     return 0
 
@@ -145,6 +147,7 @@ def run_memory(args: argparse.Namespace) -> int:
 
 def run_linear(args: argparse.Namespace) -> int:
     options.at_least(args, batch=1, rounds=1)
+    _refuse_settings(args, "to no linear layer")
     source = _source(args)
     if source.device.type != "cpu":
         raise ValueError("the linear kernel is for the CPU: pass --device cpu")
@@ -154,6 +157,12 @@ def run_linear(args: argparse.Namespace) -> int:
     rows = (linear.measure(model, source.dtype, n, machine, args.rounds) for n in args.batch)
     report(rows, linear.COLUMNS, _model_facts(args, source), source.device, args.json)
     return 0
+
+
+def _refuse_settings(args: argparse.Namespace, use: str) -> None:
+    for name in ("set", "paper", "budget"):
+        if getattr(args, name, None):
+            raise ValueError(f"--{name} would be ignored: it applies {use}")
 
 
 def _refuse_decode_modes(args: argparse.Namespace) -> None:
@@ -188,16 +197,19 @@ def _config(args: argparse.Namespace) -> Config:
 
 def _configs(args: argparse.Namespace, modes: list[str]) -> dict[str, Config | None]:
     given = _config(args)
-    paper = Config.paper(budget=given.budget)
+    if not ({"sfi", "paper"} & set(modes) or (args.bench == "decode" and args.engine)):
+        _refuse_settings(args, "only to the modes sfi and paper")
+    paper = Config.paper(**_settings(args))
     dense = Config(budget=None)
     configs = dict(zip(MODES, (None, dense, given, paper, None, dense), strict=True))
     return {mode: configs[mode] for mode in modes}
 
 
 def _settings(args: argparse.Namespace) -> dict[str, Any]:
-    return options.settings(args) | (
-        {} if args.budget is None else {"budget": _config(args).budget}
-    )
+    """Those that the options name."""
+    paper = {n: x for n, x in vars(Config.paper()).items() if x != getattr(Config, n)}
+    budget = {} if args.budget is None else {"budget": _config(args).budget}
+    return (paper if args.paper else {}) | options.settings(args) | budget
 
 
 def _source(args: argparse.Namespace) -> loading.Source:
@@ -211,7 +223,11 @@ def _source(args: argparse.Namespace) -> loading.Source:
 def _model_facts(args: argparse.Namespace, source: loading.Source) -> Row:
     facts = {"model": args.model, "weights": "random" if args.random_weights else "trained"}
     facts |= options.quantization(args)
-    settings = args.set + [f"budget={_config(args).budget}"] * (args.budget is not None)
+    settings = (
+        ["paper"] * args.paper
+        + args.set
+        + [f"budget={_config(args).budget}"] * (args.budget is not None)
+    )
     return facts | {"dtype": loading.name_of(source.dtype), "settings": settings}
 
 

@@ -25,12 +25,14 @@ def run(args: argparse.Namespace) -> int:
     shared = setup.shared(models, start, [])
     setup.read(driver := models.driver(setup.config), shared, document)
     # Earlier turns give way to an answer, but keep half of what the document leaves.
-    longest = template.context - min(args.max_new_tokens, (template.context - len(start)) // 2)
+    longest = template.context - min(
+        asker.sampling["max_new_tokens"], (template.context - len(start)) // 2
+    )
     note("Ask about the document. Ctrl-C stops an answer, and Ctrl-D ends the chat.")
     if isinstance(sys.stdin, io.TextIOWrapper):  # A bad byte then costs only its question.
         sys.stdin.reconfigure(errors="surrogateescape")
     turns: Turns = []
-    seed = args.seed
+    seed, status = args.seed, 0
     while (line := _next_question()) is not None:
         try:
             kept, ids = _fitted(template, document, turns, line, longest)
@@ -46,10 +48,11 @@ def run(args: argparse.Namespace) -> int:
             continue
         print(flush=True)
         note(summary(answer))
+        status |= answer.is_missing and answer.finish_reason != "interrupted"
         driver = driver if answer.finish_reason == "interrupted" or shared != start else own
         if answer.text.strip():
             turns, seed = [*kept, (line, answer.text.replace("\0", ""))], seed + 2
-    return 0
+    return status
 
 
 def _fitted(

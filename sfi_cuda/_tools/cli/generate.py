@@ -41,11 +41,11 @@ def run(args: argparse.Namespace) -> int:
     if args.compare:
         dense = dense_reading(models, sfi, start)
         own = _QUESTION_TOKENS if start else len(prompts[0])
-        empty = models.stock_driver(own, args.max_new_tokens, cached=len(start))
+        empty = models.stock_driver(own, asker.usual_tokens, cached=len(start))
         stock = Reading(empty.continuing(dense.driver), lambda _: None)
         dtype = name_of(stock.driver.model.dtype)
 
-    results = []
+    results, status = [], 0
     for question, ids in zip(args.questions, prompts, strict=True):
         prompt = Prompt(question, [], [])
         ours = shown(f"\n{question}\n\nSlow-Fast Inference:", sfi, prompt, ids)
@@ -56,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
             and not ours.stats.fast_steps
         ):
             note("Every step was dense, since the context is shorter than dense_until.")
+        status |= ours.is_missing
         results.append({"question": question, "prompt_tokens": len(ids)} | ours.as_json())
         if args.compare:
             exact = dense.answer(asker, prompt, ids, args.seed).answer
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
             results[-1] |= {"dense": exact.as_json(), "stock": theirs.as_json()}
     if args.json:
         print(json.dumps(setup.facts() | {"answers": results}, indent=2))
-    return 0
+    return status
 
 
 def _agreement(ours: Answer, stock: Answer) -> str:

@@ -59,7 +59,9 @@ def config(args: argparse.Namespace, **own: Any) -> Config:
         name: None if x == "none" else x for name, x in own.items() if x is not None
     }
     try:
-        return with_settings(Config(), settings(args, *own) | given)
+        return with_settings(
+            Config.paper() if args.paper else Config(), settings(args, *own) | given
+        )
     except TypeError as error:
         raise ValueError(error) from error
 

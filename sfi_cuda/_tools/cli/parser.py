@@ -19,6 +19,7 @@ from sfi_cuda._tools.terminal import one_line
 from sfi_cuda.config import Config
 
 EVAL_LENGTH = 8192
+REASONING_TOKENS = 8192
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DOCUMENT = "a text, PDF or .docx file"
 _LIKE_A_FILE = re.compile(r"\S+\.(txt|md|pdf|docx|rst|csv|html?|json|log)", re.IGNORECASE)
@@ -144,7 +145,9 @@ def _add_chat_model(parser: argparse.ArgumentParser) -> None:
 def _add_answering(parser: argparse.ArgumentParser, tokens: int = 128) -> None:
     _add_chat_model(parser)
     add = parser.add_argument
-    add("--max-new-tokens", type=int, default=tokens, metavar="N", help="default: %(default)s")
+    parser.set_defaults(usual_tokens=tokens)
+    text = f"reasoning included (default: {tokens}, after up to {REASONING_TOKENS} of reasoning)"
+    add("--max-new-tokens", type=int, metavar="N", help=text)
     add("--system", metavar="TEXT", help="a system prompt")
     add("--temperature", type=float, default=0, metavar="T", help="default: 0, which is greedy")
     add("--top-p", type=float, metavar="P", help="with a temperature (default: the model's)")
@@ -189,6 +192,8 @@ def _add_device(parser: argparse.ArgumentParser) -> None:
 def _add_settings(parser: argparse.ArgumentParser) -> None:
     text = "any other field of Config, such as scout=0; may be repeated"
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help=text)
+    text = "start from the published method, Config.paper(), in place of the defaults"
+    parser.add_argument("--paper", action="store_true", help=text)
 
 
 def _add_eval(commands: Any) -> None:

@@ -1,15 +1,16 @@
-"""`sfi-cuda serve`: `transformers serve`, with its model patched."""
+"""`sfi-cuda serve`: a patched model behind the OpenAI API."""
 
 from __future__ import annotations
 
 import argparse
-import json
 import socket
 
 from sfi_cuda._extras import require
 from sfi_cuda._native import device as _device
 from sfi_cuda._tools import loading
+from sfi_cuda._tools.ask.template import Template
 from sfi_cuda._tools.cli import options
+from sfi_cuda._tools.terminal import note
 
 
 def run(args: argparse.Namespace) -> int:
@@ -18,32 +19,23 @@ def run(args: argparse.Namespace) -> int:
     if args.port > 65535:
         raise ValueError(f"--port is {args.port}, but must be at most 65535")
     variables, device = options.template_variables(args), _device.choose(args.device)
-    dtype = options.dtype(args, loading.model_config(args.model), device)
-    loading.Source(args.model, args.model, dtype, device, quantized=args.quantized).check()
-    for module in ("accelerate", "fastapi", "openai", "uvicorn"):
+    for module in ("fastapi", "llguidance", "uvicorn"):
         require(module, "serve")
     try:  # The server itself would find out only after loading the model.
         family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
         socket.create_server((args.host, args.port), family=family).close()
     except OSError as error:
         raise OSError(f"cannot listen on {args.host}, port {args.port}: {error}") from error
-    from transformers.cli.serve import Serve
-    from transformers.cli.serving import model_manager
+    name, model_config = args.model, loading.model_config(args.model)
+    template = Template(loading.tokenizer(name), None, model_config, variables)
+    dtype = options.dtype(args, model_config, device)
+    note(f"Loading {name}, for {_device.describe(device)}")
+    models = loading.Source(name, name, dtype, device, quantized=args.quantized).load()
+    import uvicorn
 
-    from sfi_cuda._tools.served import STOCK_LOADER, PatchingLoader
+    from sfi_cuda._tools.serve.app import make_app
+    from sfi_cuda._tools.serve.model import Model
 
-    PatchingLoader.settings = {"config": config, "prefix_cache": args.prefix_cache}
-    PatchingLoader.is_int8 = bool(args.quantized)
-    setattr(model_manager, STOCK_LOADER.__name__, PatchingLoader)
-    try:
-        Serve(
-            args.model,
-            device=str(device),
-            dtype=loading.name_of(dtype),
-            chat_template_kwargs=json.dumps(variables),
-            host=args.host,
-            port=args.port,
-        )
-    except RuntimeError as error:  # What went wrong in the model's process comes as text.
-        raise OSError(str(error)) from error
+    app = make_app(name, Model(models.stock, template, config, args.prefix_cache))
+    uvicorn.run(app, host=args.host, port=args.port, timeout_graceful_shutdown=1)
     return 0

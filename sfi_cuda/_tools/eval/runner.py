@@ -11,8 +11,6 @@ from torch import Tensor
 import sfi_cuda
 from sfi_cuda._tools.driver import Driver, Models
 
-# On CUDA each token of a pass saves every layer's selection and fit, so passes are shorter there.
-_PASS_TOKENS = {"cpu": 128, "cuda": 16}
 _OPENING = 16  # the prompt's last tokens, which make each setting's first selection
 
 
@@ -35,11 +33,7 @@ class Runner:
 
     def force(self, tokens: list[int]) -> Iterator[Tensor]:
         """The log-probabilities after each token, in pieces."""
-        size = _PASS_TOKENS[self._driver.model.device.type]
-        for first in range(0, len(tokens), size):
-            with sfi_cuda.decoding(self._driver.model):
-                result = self._feed(tokens[first : first + size])
-            yield result
+        return (x.float().log_softmax(1) for x in self._driver.force(tokens))
 
     def step(self, token: int) -> tuple[Tensor, float]:
         """One decode step, and its seconds."""

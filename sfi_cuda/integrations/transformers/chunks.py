@@ -21,9 +21,8 @@ Chunk = tuple[Inputs, int]  # with the number of tokens after it
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def chunks(decoder: Any, setup: Setup, inputs: Inputs) -> tuple[list[Chunk], str | None]:
     """Also returns the reason if a long prompt stays whole."""
-    (batch, count), parts = inputs.tokens.shape, []
-    size = (CUDA_TOKENS if _device.is_async_device(inputs.tokens) else CPU_TOKENS) // min(batch, 4)
-    starts = range(0, count - size // 2, size)  # The last chunk takes up a short rest.
+    count, parts = inputs.tokens.shape[1], []
+    starts = chunk_starts(inputs.tokens)
     reason = _why_whole(decoder, setup, inputs) if len(starts) > 1 else None
     if reason or len(starts) < 2:
         return [(inputs, 0)], reason
@@ -39,9 +38,21 @@ def chunks(decoder: Any, setup: Setup, inputs: Inputs) -> tuple[list[Chunk], str
     return parts, None
 
 
+def chunk_starts(tokens: torch.Tensor) -> range:
+    """The last chunk takes up a short rest."""
+    size = (CUDA_TOKENS if _device.is_async_device(tokens) else CPU_TOKENS) // min(len(tokens), 4)
+    return range(0, tokens.shape[1] - size // 2, size)
+
+
+def why_whole_is_better(setup: Setup) -> str | None:
+    if setup.is_latent:
+        return "MLA is slower in chunks"
+    return None if setup.config.cache_dtype is None else "chunks would read fp8 keys"
+
+
 def _why_whole(decoder: Any, setup: Setup, inputs: Inputs) -> str | None:
-    if setup.is_latent or setup.config.cache_dtype is not None:
-        return "MLA is slower in chunks" if setup.is_latent else "chunks would read fp8 keys"
+    if reason := why_whole_is_better(setup):
+        return reason
     if not can_roll_back(inputs.cache.layers):
         return "its linear layers or static windows could not undo a chunk"
     if not shortcuts.rotates_alike(decoder.config, 1, sys.maxsize):

@@ -18,7 +18,7 @@ from sfi_cuda._core.stats import Tally
 from sfi_cuda._core.trace import Trace
 from sfi_cuda._local.cache import LocalCache
 from sfi_cuda._local.steps import Decode, DraftSteps, Step, steps_of
-from sfi_cuda._native.device import is_async_device, is_capturing
+from sfi_cuda._native import device as _device
 from sfi_cuda._native.faults import CHANGED_MASK, STEP_CAUSES
 from sfi_cuda.integrations.transformers import generation, masks
 from sfi_cuda.integrations.transformers.attention import NAMES
@@ -72,7 +72,7 @@ class DecoderForward(Override):
         """One new token in each row. A static cache's step has no `mask` of a growing width."""
         # A GPU starts on the recorded step at once, and works while the host does the rest.
         may_replay, is_launched = not (self.traces or is_compiling()), False
-        if may_replay and mask is not None and is_async_device(mask):
+        if may_replay and mask is not None and _device.is_async_device(mask):
             is_launched = self.replayer.launch(inputs, state, mask, self._tokens(inputs.ids, 0))
         # Grow the cache, and run the schedule, which makes each row slow, fast or dense.
         if mask is None:
@@ -158,7 +158,7 @@ class DecoderForward(Override):
     ) -> tuple[CacheState, list[Any], Tensor, int]:
         """Pages the cache if need be. Also returns the layers that it is to hold, the padding of
         all its tokens, and the column from which new tokens are decode steps."""
-        if is_capturing(inputs.tokens):
+        if _device.is_capturing(inputs.tokens):
             raise ValueError("only a decode step with a StaticCache can be captured as a graph")
         if state is not None:
             state.kv.require_whole()
@@ -189,7 +189,7 @@ class DecoderForward(Override):
         width = end - inputs.tokens.shape[1]
         prompt_end, faults = min(max(prompt_end, width), end), None
         # On CUDA, comparing the masks on the host would make a decode step wait.
-        if prompt_end == width and is_async_device(mask):
+        if prompt_end == width and _device.is_async_device(mask):
             faults = (mask[:, :width] != kv.mask).any(1).int() * CHANGED_MASK
         else:
             ops.check_faults()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -43,12 +43,27 @@ def current() -> Generation | None:
 
 
 @contextmanager
+def pausing(call: Callable[[], None] | None) -> Iterator[None]:
+    """Sets `after_chunk`."""
+    token = after_chunk.set(call)
+    try:
+        yield
+    finally:
+        after_chunk.reset(token)
+
+
+@contextmanager
 def running(call: Generation) -> Iterator[None]:
     token = _current.set(call)
     try:
         yield
     finally:
         _current.reset(token)
+
+
+after_chunk: ContextVar[Callable[[], None] | None] = ContextVar("sfi_after_chunk", default=None)
+"""If it is set, each chunk of a long prompt is a pass of its own, and is followed by this call. So
+the cache keeps the chunks so far if that raises, or if a later chunk is interrupted."""
 
 
 def of(decoder: nn.Module, cache: Any) -> Generation | None:

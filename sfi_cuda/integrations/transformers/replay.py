@@ -74,6 +74,8 @@ class Replayer:
         replay = self._replays.get(state)
         if replay is None or self._obstacle(inputs, state):
             return False
+        if not unpaged.can_roll_back(inputs.cache.layers):  # A graph changes such states in place.
+            return False
         return replay.launch(inputs, state, mask, tokens)
 
     def run(
@@ -199,6 +201,7 @@ class _Replay:
         flow, plain.flow = plain.flow, None
         if flow is None or not (fusion := Fusion(flow)).replaced:
             return
+        fusion.warm_up()
         try:
             fused = _Recording(self._decoder, run, step, inputs, state, fusion)
         except CaptureError as error:

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -48,6 +49,22 @@ _PACKAGES |= {"accelerate", "einops", "huggingface_hub", "kernels", "numpy", "sa
 _PACKAGES |= {"compressed_tensors", "typing_extensions", *sys.stdlib_module_names}
 _HARMLESS = ("use_cache", "return_dict", "tokenizer")  # arguments
 _COMPILED = ("__compiled_fn", "__resume_at")  # torch.compile leaves these in a model's file.
+
+
+_is_own_program = False
+
+
+@contextmanager
+def own_program() -> Iterator[None]:
+    """For the commands, in whose process no user's code runs. A function that has been replaced
+    there is a profiler's or a test's. Modules, hooks and weights come from a checkpoint, and count.
+    """
+    global _is_own_program
+    before, _is_own_program = _is_own_program, True
+    try:
+        yield
+    finally:
+        _is_own_program = before
 
 
 def why_not_skip(module: nn.Module, cache: object, is_decoder: bool) -> str | None:
@@ -202,7 +219,7 @@ def _all_in(objects: Iterable[Any], listed: tuple[str, ...]) -> bool:
 
 def is_library_function(code: Any) -> bool:
     """A library's decorator proves nothing about the function inside it."""
-    while code is not None:
+    while code is not None and not _is_own_program:
         if _name_of(code).partition(".")[0] not in _PACKAGES:
             return False
         if isinstance(code, partial):

@@ -28,7 +28,7 @@ def flash_for(layer: LayerShape, has_sinks: bool, device: torch.device) -> Flash
         return None
 
     def flash(tokens: Tokens, k: Tensor, v: Tensor, chunks: Ragged) -> Tensor:
-        scale, softcap, sinks, _ = tokens.options
+        scale, softcap, sinks, _, _ = tokens.options
         paged = {"seqused_k": chunks.seq_lens, "block_table": chunks.table}
         keys = {"cu_seqlens_k": chunks.starts} if chunks.table is None else paged
         _, lse = fa_utils.flash_attn_varlen_func(

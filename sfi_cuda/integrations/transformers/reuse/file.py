@@ -11,6 +11,7 @@ The file's metadata holds JSON under `sfi_cuda`, with these fields:
     windows            for each layer that transformers keeps, its sliding window, or null
     media              a digest of the prompt's images; empty for text, and null if unknown
     tensors            the names below
+    date               optional, from `--prompt-cache`: the one that the chat template has shown
     capacity, origin   0; null
 
 The tensors are these, where N is a layer's number:
@@ -58,7 +59,7 @@ from sfi_cuda.integrations.transformers.reuse import checkpoints, identity
 _KEY = "sfi_cuda"
 
 
-def save(model: Any, cache: Any, path: Path) -> None:
+def save(model: Any, cache: Any, path: Path, date: str | None = None) -> None:
     if stock_class(cache) not in (DynamicCache, StaticCache):
         raise TypeError(
             f"cache is a {type(cache).__name__}, but must be a DynamicCache or a StaticCache"
@@ -84,6 +85,7 @@ def save(model: Any, cache: Any, path: Path) -> None:
         if checkpoints.keeps_keys(layer) and not hasattr(layer, "conv_states")
         if not layer.is_compileable
     }
+    header |= {"date": date} if date else {}
     header["checksum"] = _checksum(header, tensors)
     with replacing(path, is_private=True) as draft:
         try:

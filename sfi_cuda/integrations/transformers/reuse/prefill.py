@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from sfi_cuda._local.cache import LocalCache
-from sfi_cuda.integrations.transformers import generation, shortcuts
+from sfi_cuda.integrations.transformers import chunks, generation, shortcuts
 from sfi_cuda.integrations.transformers.cache import convert, edits
 from sfi_cuda.integrations.transformers.cache.paged import PagedLayer, find_state
 from sfi_cuda.integrations.transformers.generation import Generation
@@ -67,7 +67,7 @@ class PromptPrefill(Override):
 
         is_whole = length == ids.shape[-1] and kwargs.get("inputs_embeds") is None
         if not (is_whole and (call.is_cache_given or self._prefixes)):
-            return self._feed(call, cache, prompt.media, feed, [], takes=True)
+            return self._feed(call, cache, prompt.media, feed, {}, takes=True)
         known = {self._keyword, "attention_mask", *_PER_TOKEN, *self._media.names_in(kwargs)}
         known -= {"position_ids"} if call.arguments.get("position_ids") is not None else set()
         known |= {"logits_to_keep"} if kwargs.get("logits_to_keep") == 1 else set()
@@ -110,7 +110,7 @@ class PromptPrefill(Override):
 
     def _reuse(self, call: Generation, cache: Any, prompt: Prompt, most: int, feed: Feed) -> Any:
         """At `most` columns are reused: `generate` needs the last for its logits, `prefill` not."""
-        state, common, width = find_state(cache), 0, prompt.ids.shape[1]
+        state, common = find_state(cache), 0
         if state is not None:
             state.kv.require_whole()
             if state.kv.batch == len(prompt.ids):
@@ -126,10 +126,7 @@ class PromptPrefill(Override):
             if not prompt.media:
                 self._media.resume(kv)
 
-        stops: list[int] = []
-        is_kept = call.is_cache_given or call.uses_prefixes or most == width
-        if is_kept and not call.whole_prefill and self._needs_stops(cache, prompt):
-            stops = [x for x in sorted({common, width - _TAIL}) if kept + _TAIL < x < width]
+        stops = self._stops(call, cache, prompt, kept, common, most)
         try:
             return self._feed(call, cache, prompt.media, feed, stops, takes_media)
         except ValueError:
@@ -139,7 +136,7 @@ class PromptPrefill(Override):
                 raise
         rewind(self.owner, self._media, kv, cache.layers, prompt, most=0)
         call.reused = 0
-        return self._feed(call, cache, prompt.media, feed, [], takes=True)
+        return self._feed(call, cache, prompt.media, feed, {}, takes=True)
 
     def _rewind(
         self, call: Generation, kv: LocalCache, cache: Any, prompt: Prompt, most: int
@@ -164,15 +161,39 @@ class PromptPrefill(Override):
             )
         return common
 
+    def _stops(
+        self, call: Generation, cache: Any, prompt: Prompt, kept: int, common: int, most: int
+    ) -> dict[int, bool]:
+        """The columns at which the prefill pauses, each with whether it makes a checkpoint."""
+        width, stops = prompt.ids.shape[1], {}
+        if generation.after_chunk.get() and not chunks.why_whole_is_better(self._setup):
+            stops = {kept + x: False for x in chunks.chunk_starts(prompt.ids[:, kept:])[1:]}
+        is_kept = call.is_cache_given or call.uses_prefixes or most == width
+        if is_kept and self._has_unpaged_layers(cache):
+            wanted = {common, width - _TAIL}
+            if self._prefixes and call.uses_prefixes:
+                wanted |= self._prefixes.last_resorts(width)
+            stops |= {x: True for x in wanted if kept + _TAIL < x < width}
+        return stops if stops and not call.whole_prefill and self._can_split(prompt) else {}
+
     def _feed(
-        self, call: Generation, cache: Any, media: str, feed: Feed, stops: list[int], takes: bool
+        self,
+        call: Generation,
+        cache: Any,
+        media: str,
+        feed: Feed,
+        stops: dict[int, bool],
+        takes: bool,
     ) -> Any:
-        """Makes a checkpoint at each stop and at the end. If it `takes` media, it feeds them."""
-        for end in (*stops, None):
+        """It also makes a checkpoint at the end. If it `takes` media, it feeds them."""
+        for end, is_checkpoint in (*sorted(stops.items()), (None, True)):
             output = feed(end, takes)
             if (call.is_cache_returned or call.uses_prefixes) and (state := find_state(cache)):
-                checkpoints.take_checkpoint(state.kv, cache.layers)
+                if is_checkpoint:
+                    checkpoints.take_checkpoint(state.kv, cache.layers)
                 self._media.note(state.kv, media if takes else "")
+            if end is not None and (after_chunk := generation.after_chunk.get()):
+                after_chunk()
         return output
 
     def _start_from_prefix(self, call: Generation, cache: Any, prompt: Prompt, most: int) -> int:
@@ -191,14 +212,14 @@ class PromptPrefill(Override):
             edits.install(cache, layers)
         return match.common
 
-    def _needs_stops(self, cache: Any, prompt: Prompt) -> bool:
-        """Whether the cache has layers that need checkpoints, and this prompt can give them."""
+    def _has_unpaged_layers(self, cache: Any) -> bool:
         layers, numbers = convert.layers_of(cache, self._decoder.config)
-        is_paged = all(n in numbers and not hasattr(x, "conv_states") for n, x in enumerate(layers))
+        return any(n not in numbers or hasattr(x, "conv_states") for n, x in enumerate(layers))
+
+    def _can_split(self, prompt: Prompt) -> bool:
         size = len(self.owner.get_input_embeddings().weight)
         return not (
-            is_paged
-            or prompt.media
+            prompt.media
             or not prompt.mask.all()
             or ((prompt.ids < 0) | (prompt.ids >= size)).any()  # It must fail before any is fed.
             or not shortcuts.rotates_alike(self._decoder.config, 1, prompt.ids.shape[1])

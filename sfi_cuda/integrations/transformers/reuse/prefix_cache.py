@@ -80,6 +80,11 @@ class PrefixCache:
             kv.transcript = kv.transcript._replace(media="", shifts=None)
         return Match(kv, state._replace(rows=state.rows * len(rows)), common)
 
+    def last_resorts(self, width: int) -> set[int]:
+        """A prompt that may not fit needs earlier checkpoints, whose own size is not yet known."""
+        fits = width <= self._tokens // 2
+        return set() if fits else {self._tokens * eighths // 8 for eighths in (4, 7)}
+
     def keep(self, key: object, kv: LocalCache, layers: list[Any]) -> None:
         unpaged, mask = checkpoints.unpaged_tensors(layers, kv.width), kv.mask.cpu()
         with self._lock:

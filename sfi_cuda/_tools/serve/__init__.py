@@ -1,0 +1,1 @@
+"""`sfi-cuda serve`: one model behind the OpenAI API."""
