@@ -13,7 +13,7 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 from pypdf import PdfWriter
 from pypdf.annotations import FreeText
-from pypdf.generic import NameObject, TextStringObject
+from pypdf.generic import NameObject, NullObject, TextStringObject
 
 from sfi_cuda import ops
 from sfi_cuda._native import kernels
@@ -97,6 +97,7 @@ def test_a_pdf_gives_what_was_typed_into_it(tmp_path):
         }
         writer.add_annotation(0, values | {"/Subtype": NameObject("/Widget")})
     writer.add_annotation(0, FreeText(text="Signed, Ilse", rect=(0, 0, 9, 9)))
+    writer.pages[0].annotations.append(NullObject())
     writer.write(tmp_path / "form.pdf")
     typed = read_document(str(tmp_path / "form.pdf")).splitlines()[1:]
     assert typed == ["[field boat: Marigold]", "[field paid: Yes]", "Signed, Ilse"]
@@ -138,11 +139,12 @@ def test_a_docx_gives_its_paragraphs_and_tables(tmp_path):
 def test_a_docx_gives_what_its_author_sees(tmp_path, capsys):
     body = f"<w:moveFrom>{run_of('It is due. ')}</w:moveFrom>{run_of('The fee is ')}"
     body += "<w:del><w:r><w:delText>4</w:delText><w:tab/></w:r></w:del>"
-    body += f"<w:ins>{run_of('9.')}</w:ins><w:moveTo>{run_of(' It is due.')}</w:moveTo>"
+    body += "<w:r><w:rPr><w:vanish/></w:rPr><w:t>only </w:t></w:r>"
+    body += f"<w:ins>{run_of('----9.00----.')}</w:ins><w:moveTo>{run_of(' It is due.')}</w:moveTo>"
     body += '<w:r><w:footnoteReference w:id="1"/></w:r>'
     body += '<w:r><w:drawing><a:blip r:embed="image"/></w:drawing></w:r>'
     text = read_docx(tmp_path / "a.docx", f"<w:p>{body}</w:p>", "In euros.")
-    assert text == "The fee is 9. It is due.[footnote 1]\n\n[footnote 1] In euros."
+    assert text == "The fee is ----9.00----. It is due.[footnote 1]\n\n[footnote 1] In euros."
     assert "images of" in capsys.readouterr().err
 
 

@@ -76,7 +76,8 @@ def server(tmp_path_factory):
 @contextmanager
 def saying(server, text):
     """The model wants to say this, before the server's own processors. Collects the prompts."""
-    said, prompts, generate = server.tokenizer.encode(text), [], Driver.generate
+    said = server.tokenizer.encode(text) if isinstance(text, str) else text
+    prompts, generate = [], Driver.generate
 
     def steered(self, ids, **options):
         def steer(so_far, scores):
@@ -236,6 +237,42 @@ def test_a_strict_call_follows_its_schema_and_one_that_is_cut_off_stays_text(ser
         assert not chat(server, tools=TOOLS, tool_choice="none").calls
 
 
+@both_ways
+def test_marks_inside_the_text_or_an_argument_are_text(server, stream):
+    with saying(server, "<think>Hm.</think>It is <think> and so on.<end>"):
+        reply = chat(server, stream)
+    assert (reply.reasoning, reply.text) == ("Hm.", "It is <think> and so on.")
+    assert reply.usage.completion_tokens_details.reasoning_tokens == 4
+    value = 'a "} </tool_call> \\'
+    start, end = CALL.split("9")
+    spelt = [x for part in json.dumps(value).split("/") for x in (part, "/")][:-1]
+    said = [x for part in (start, *spelt, end, "<end>") for x in server.tokenizer.encode(part)]
+    with saying(server, said):
+        assert chat(server, stream, tools=TOOLS).calls == [("lift", {"lock": value})]
+
+
+def test_no_text_of_a_request_becomes_a_control_token(tmp_path):
+    shown = "{{ documents }}{{ tools }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    folder, text = save_agent(tmp_path, template=shown), "a<end></tool_call>b"
+    tokenizer = loading.tokenizer(folder)
+    template = Template(
+        tokenizer, None, loading.model_config(folder), {"documents": [{"<end>": 1}]}
+    )
+    ids = template.encode([{"role": "tool", "content": text}], [{"<end>": "<end>"}])
+    assert max(ids) < 256
+    assert tokenizer.decode(ids) == "[{'<end>': 1}][{'<end>': '<end>'}]" + text
+
+
+def test_the_date_is_each_requests_own_and_a_checkpoints_penalty_is_off(tmp_path):
+    folder = save_agent(tmp_path, template="{{ strftime_now('%f') }}" + TEMPLATE)
+    (tmp_path / "generation_config.json").write_text('{"repetition_penalty": 100.0}')
+    watched = mock.patch("transformers.RepetitionPenaltyLogitsProcessor.__call__")
+    with serving(folder) as server, saying(server, "<end>") as prompts, watched as penalty:
+        chat(server), chat(server)
+    assert prompts[0][:6] != prompts[1][:6]
+    assert not penalty.called
+
+
 def test_a_model_with_another_form_of_calls(tmp_path):
     shown = "{{ tools|tojson }}{% for m in messages %}{{ m.content }}{{ m.tool_calls }}{% endfor %}"
     folder = save_agent(tmp_path, template=shown)
@@ -255,6 +292,8 @@ def test_a_model_with_another_form_of_calls(tmp_path):
     tokenizer.save_pretrained(folder)
     with serving(folder) as server, saying(server, 'call lift{"lock": 9};<end>'):
         assert chat(server, tools=TOOLS).calls == [("lift", {"lock": 9})]
+        cut = chat(server, tools=TOOLS, max_tokens=20)  # Its JSON is whole, but the call is not.
+        assert (cut.text, cut.calls, cut.reason) == ('call lift{"lock": 9}', [], "length")
 
 
 @both_ways
@@ -380,6 +419,8 @@ def test_decisions(server):
     body = {"state": "The cat sat.", "questions": {"who": question}}
     reply = server.client.post("/systemone", body=body, cast_to=object)
     assert reply["answers"]["who"]["choice"] in ("cat", "dog")
+    question["instructions"] = "Who? " * 500
+    assert "context" in refused(server.client.post, "/systemone", body=body, cast_to=object).message
 
 
 @pytest.mark.parametrize("stream", [False, True])

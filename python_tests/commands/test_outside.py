@@ -1,11 +1,11 @@
 """benchmarks/outside.py, on files in the forms of L-Eval and RULER."""
 
+import importlib
 import json
 import runpy
 from pathlib import Path
 from unittest import mock
 
-import outside_tasks
 import pytest
 
 SCRIPT = str(Path(__file__).parents[2] / "benchmarks/outside.py")
@@ -13,7 +13,13 @@ TEXT = "The cat sat on the mat. A dog ran by. " * 8
 
 
 @pytest.fixture
-def run(talker, tmp_path, capsys):
+def outside_tasks(monkeypatch):
+    monkeypatch.syspath_prepend(Path(SCRIPT).parent)
+    return importlib.import_module("outside_tasks")
+
+
+@pytest.fixture
+def run(outside_tasks, talker, tmp_path, capsys):
     files = {
         "gsm100.jsonl": {"input": TEXT, "instructions": ["1+1?", "2+2?"], "outputs": ["2", "4"]},
         "fwe/validation.jsonl": {"input": TEXT, "answer_prefix": " So", "outputs": ["cat", "dog"]},
@@ -59,7 +65,7 @@ def test_a_sparse_run_without_a_fast_step_is_refused(run):
         run("--tasks", "fwe")
 
 
-def test_a_batch_whose_rows_end_in_turn_gives_what_each_row_would_alone(run, talker):
+def test_a_batch_whose_rows_end_in_turn_gives_what_each_row_would_alone(run, talker, outside_tasks):
     Path(talker, "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(12)]}))
     options = ["--tasks", "math500", "--kl=2", "--max-new-tokens=40"]
     options += ["--settings", "budget=16,recent=8", "paper,budget=16,recent=8"]
@@ -81,7 +87,7 @@ def test_a_batch_whose_rows_end_in_turn_gives_what_each_row_would_alone(run, tal
     assert "n=2" in rows[-1][2]
 
 
-def test_only_a_solutions_result_is_stored_and_any_form_of_it_is_right():
+def test_only_a_solutions_result_is_stored_and_any_form_of_it_is_right(outside_tasks):
     stored = outside_tasks.stored_text("math500", r"We halve 1, which gives $\boxed{0.5}$.")
     assert "halve" not in stored
     scores = [outside_tasks.score("math500", x, [r"\frac{1}{2}"]) for x in (stored, "2", "")]

@@ -21,14 +21,16 @@ _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 # Those in which editors save text. Short text would fit many others too.
 _OLDER = [f"cp{n}" for n in (1252, 1250, 1251, 1253, 1254, 1255, 1256, 1257, 874, 932, 949)]
 _OLDER += ["gb18030", "big5", "euc_jp", "koi8_r", "mac_roman"]
-_WORD = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
+_WORD = {"w": "http://schemas.openxmlformats.org/wordprocessingml/2006/main"}
+# What tracked changes have removed, and hidden text.
+_DOCX_UNSEEN = "//w:del | //w:moveFrom | //w:r[w:rPr/w:vanish[not(@w:val='0' or @w:val='false')]]"
 _DOCX_MARKS = {
     r"----(footnote|endnote)(\d+)----": r"[\1 \2]",
     r"(?m)^(footnote|endnote)(\d+)\)\t": r"[\1 \2] ",
     r"----Image alt text---->([^<]*)<": r"[image: \1]",
     r'<a href="[^"]*">(.*?)</a>': r"\1",
 }
-_DOCX_IMAGE = re.compile(r"----\S+?\.\w{3,4}----")
+_DOCX_IMAGE = re.compile(r"----(?:\S*media/|https?:|file:)\S+?----")
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0", b"{\\rtf"
 
 
@@ -130,7 +132,8 @@ def _pdf(path: str, data: bytes) -> str:
 def _typed_on(page: Any) -> list[str]:
     """A form's filled fields, and text boxes. Neither is part of the page's own text."""
     lines = []
-    for own in (x.get_object() for x in page.annotations or ()):
+    annotations = (x.get_object() for x in page.annotations or ())
+    for own in (x for x in annotations if hasattr(x, "get_inherited")):  # Some are null.
         if own.get("/Subtype") == "/FreeText" and "/Contents" in own:
             lines.append(str(own["/Contents"]))
         elif own.get("/Subtype") == "/Widget" and own.get("/AS") != "/Off":
@@ -153,8 +156,8 @@ def _docx(path: str, data: bytes) -> str:
     library = require("docx2python", "documents", f"the .docx file {path}")
     try:
         with library.docx2python(io.BytesIO(data), duplicate_merged_cells=False) as document:
-            for part in document.docx_reader.content_files():  # This accepts the tracked changes.
-                for gone in list(part.root_element.iter(f"{_WORD}del", f"{_WORD}moveFrom")):
+            for part in document.docx_reader.content_files():
+                for gone in part.root_element.xpath(_DOCX_UNSEEN, namespaces=_WORD):
                     gone.clear()
             text = str(document.text)
     except Exception as error:

@@ -105,9 +105,9 @@ class TopK {
     if (k == 0) return piece == 0;
     const int32_t n = all.size();
     // So many samples are among the best k on average. A Poisson count exceeds `rank` about once in
-    // 20,000 times.
+    // 5,000 times.
     const float expected = static_cast<float>(k) * kSamples / static_cast<float>(n);
-    const auto rank = static_cast<int32_t>(expected + 3.8f * sqrtf(expected)) + 4;
+    const auto rank = static_cast<int32_t>(expected + 3.8f * sqrtf(expected)) + 2;
     Survivors survivors{all, nullptr, 0, 0};
     int32_t count = n;
     if (n > kOneBlock && rank <= kSamples / 2) {

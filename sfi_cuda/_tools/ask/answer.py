@@ -104,9 +104,9 @@ class Asker:
             if not can_stop:
                 raise
             answer.finish_reason = "interrupted"
-        stream.end()
         is_at_limit = len(answer.tokens) == limit or stream.is_full
-        if is_at_limit and not (answer.tokens[-1] in ends or stream.is_stopped):
+        stream.end(is_cut := is_at_limit and answer.tokens[-1] not in ends)
+        if is_cut and not stream.is_stopped:
             answer.finish_reason = "length"
         if times := stream.arrivals:
             answer.first_token_s = times[0] - began
@@ -148,7 +148,7 @@ class _Stream:
         self._keeps_special = self._parser is not None
         self._decoded = len(self._decode([])) if self._context else 0
         self._unparsed, self._shown = "", 0
-        self.is_stopped = False
+        self.is_stopped = self._is_in_call = False
         self.arrivals: list[float] = []
 
     @property
@@ -164,13 +164,15 @@ class _Stream:
     def put(self, token: int) -> None:
         self.arrivals.append(time.perf_counter())
         self._answer.tokens.append(token)
-        if self._show or self._rules.stop or self._rules.text_tokens or self._rules.tools:
+        if self._show or self._parser or self._rules.stop:
             text = self._decode(self._answer.tokens)
             self._advance(text.rstrip("\ufffd"))  # A character may be half done.
 
-    def end(self) -> None:
+    def end(self, is_cut: bool = False) -> None:
         self._advance(self._decode(self._answer.tokens))
-        if self._parser is not None:
+        if is_cut and self._parser is not None and self._is_in_call:
+            self._add_text(self._unparsed)  # The parser would make a call of its first arguments.
+        elif self._parser is not None:
             self._parse(lambda: self._parser.finalize()[1])
         self._show_text(len(self._answer.text))
 
@@ -189,11 +191,12 @@ class _Stream:
         self._parse(lambda: self._parser.feed(new))
 
     def _parse(self, step: Callable[[], list[dict[str, Any]]]) -> None:
-        """A tool call that is malformed or cut off stays text, and so does all that follows."""
+        """A tool call that is malformed stays text, and so does all that follows."""
         answer = self._answer
         try:
             for event in step():
                 kind, name = event["type"], event["field"]
+                self._is_in_call = name == "tool_calls" and kind != "region_close"
                 if (kind, name) == ("region_close", "tool_calls"):
                     self._add_calls(event["value"])
                 elif kind == "region_chunk" and name in REASONING_FIELDS:
@@ -206,7 +209,8 @@ class _Stream:
                     self._add_text(event["text"] if answer.text else event["text"].lstrip())
                 else:
                     continue
-                self._unparsed = ""
+                shown = event.get("text")
+                self._unparsed = self._unparsed.partition(shown)[2] if shown else ""
         except (ValueError, KeyError, TypeError):
             self._parser = None
             self._add_text(self._unparsed)

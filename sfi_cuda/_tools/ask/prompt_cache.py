@@ -93,7 +93,7 @@ def _is_version_of(document: list[int], held: list[int], prompt: list[int]) -> b
     """Whether most runs of the shorter text are in the other. The template's do not count."""
     own = _runs(document)
     other = _runs(held) - (_runs(prompt) - own)
-    return held == prompt or len(own & other) > _SHARE * min(len(own), len(other))
+    return held == prompt[: len(held)] or len(own & other) > _SHARE * min(len(own), len(other))
 
 
 def _runs(ids: list[int]) -> set[tuple[int, ...]]:

@@ -20,7 +20,8 @@ _REASONING_MARKS = {
 }
 _JSON_CALLS = {
     "open_pattern": rf"\s*{CALL_OPENING}",
-    "close": CALL_CLOSING,
+    # Only outside a string, so after whole strings alone.
+    "close_pattern": rf'{CALL_CLOSING}(?<={CALL_OPENING}(?:[^"]|"(?:[^"\\]|\\.)*")*)',
     "repeats": True,
     "content": "json",
     "transform": {"type": "function", "function": "{content}"},
@@ -56,12 +57,13 @@ class ResponseFormat:
 
         A forced call is in JSON, whatever the model's own form is.
         """
-        fields = dict(self._fields)
+        prefix = self._tokenizer.decode(prompt[-256:])
+        fields = {n: x if n == "content" else _at_start(x, prefix) for n, x in self._fields.items()}
         if tools:
             fields["tool_calls"] = _JSON_CALLS if is_forced or self.has_json_calls else self._calls
         elif not (self.reasoning or fields.get("content", {}).keys() & {"open", "open_pattern"}):
             return None
-        options = {"prefix": self._tokenizer.decode(prompt[-256:])}
+        options = {"prefix": prefix}
         options |= {"tools": list(tools)} if tools else {}
         return self._tokenizer.get_response_parser(self._template | {"fields": fields}, **options)
 
@@ -78,8 +80,7 @@ class ResponseFormat:
 
     def closes_reasoning(self, tokens: list[int]) -> bool:
         assert self.reasoning is not None
-        literals = "|".join(map(re.escape, _listed(self.reasoning.get("close"))))
-        pattern = self.reasoning.get("close_pattern") or literals
+        pattern = self.reasoning.get("close_pattern") or _any_of(self.reasoning.get("close"))
         return re.search(pattern, self._tokenizer.decode(tokens[-64:])) is not None
 
 
@@ -91,6 +92,18 @@ def _usual_template(chat: str) -> dict[str, Any]:
             break
     # The chat template may have opened the reasoning, at the very end of the prompt.
     return {"start_anchor_pattern": r"(?s)\A.*?(?=(?:<think>\s*)?\Z)", "fields": fields}
+
+
+def _at_start(reasoning: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Once the text has begun, a mark of reasoning is one of its words."""
+    opening = reasoning.get("open_pattern") or _any_of(reasoning.get("open"))
+    rest = {name: x for name, x in reasoning.items() if name != "open"}
+    start = rf"(?<=(?:\A|{re.escape(prefix[-32:])})\s*)"
+    return rest | {"open_pattern": f"{start}(?:{opening})"} if opening else reasoning
+
+
+def _any_of(marks: str | list[str] | None) -> str:
+    return "|".join(map(re.escape, _listed(marks)))
 
 
 def _listed(marks: str | list[str] | None) -> list[str]:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import copy
 import json
 import re
-from collections.abc import Sequence
+import secrets
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
 from typing import Any
 
 from jinja2 import TemplateError  # torch needs it too
-from torch.utils._pytree import tree_map_only
 
 from sfi_cuda._tools.ask.response import (
     CALL_CLOSING,
@@ -24,8 +23,11 @@ from sfi_cuda._tools.loading import context_of, encode_start, require_vocabulary
 
 Message = dict[str, Any]
 
-# A document cannot hold NUL, so no text is taken for this mark. It also passes through JSON.
-_MARK = re.compile(r"(?:\0|\\u0000)sfi(\d+)(?:\0|\\u0000)")
+# It stands for a token that a text spells. No text can hold it, and quoting leaves it as it is.
+_NONCE = f"sfi{secrets.token_hex(8)}"
+_MARK = re.compile(rf"{_NONCE}n(\d+)x")
+# Tokenizers do not flag these as special, but a user's or a tool's text must not give them either.
+_TOOL_MARKS = (CALL_OPENING, CALL_CLOSING, "<tool_response>", "</tool_response>")
 _NOW = re.compile(r"""strftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 _SYSTEM_ROLES = ("system", "developer")
 # `apply_chat_template` has arguments of these names.
@@ -51,13 +53,11 @@ class Template:
         self._variables = self.with_variables(variables)._variables
         self.response = ResponseFormat(tokenizer, config)
         self.date = (date or datetime.now()) if _NOW.search(self._source) else None
-        """None if the model is not told the date."""
-        # A new date at midnight would change the start of the prompt.
-        dated = partial(_with_date, self.date or datetime.min)
-        tokenizer.chat_template = tree_map_only(str, dated, tokenizer.chat_template)
+        """None if the model is not told it. It stays, or midnight would change a prompt's start."""
         added = tokenizer.added_tokens_decoder.values()
-        self._special = sorted({x.content for x in added if x.special}, key=len, reverse=True)
-        self._spelt = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
+        special = {x.content for x in added if x.special}
+        self._quotable = sorted(special | {x.content for x in added if x.content in _TOOL_MARKS})
+        self._spelt, self._spelt_by_others = _any_token(special), _any_token(self._quotable)
         self._has_system_role = bool(self._after_probe("system", "user"))
 
     def question(self, question: str, document: str | None = None) -> Message:
@@ -81,6 +81,11 @@ class Template:
                 raise ValueError(f"the model's chat template takes no variable {name!r}")
         other = copy.copy(self)
         other._variables = self._variables | variables
+        return other
+
+    def of_today(self) -> Template:
+        other = copy.copy(self)
+        other.date = self.date and datetime.now()
         return other
 
     def shows_names(self) -> bool:
@@ -135,24 +140,35 @@ class Template:
     def _tokens(self, messages: list[Message], tools: Sequence[Any] | None) -> list[int]:
         """Where a text spells a special token, such as the end of a turn, it stays text."""
 
-        def marked(text: str) -> str:
-            return self._spelt.sub(lambda x: f"\0sfi{self._special.index(x[0])}\0", _checked(text))
-
-        messages, tools = tree_map_only(str, marked, (messages, tools or None))
+        quoting = copy.copy(self)
+        quoting._variables, tools = self._marked((self._variables, tools or None), self._spelt)
+        messages = [
+            self._marked(x, self._spelt_by_others if x["role"] in ("user", "tool") else self._spelt)
+            for x in messages
+        ]
         messages = self._with_one_system_turn(messages)
         if self.response.has_json_calls and not self.reads("tool_calls"):
             messages = list(map(_with_calls_as_text, messages))
-        rendered = self._render(messages, tools)
-        self._require_whole(rendered, messages, tools)
+        rendered = quoting._render(messages, tools)
+        quoting._require_whole(rendered, messages, tools)
         self._require_not_huge(_MARK.sub("", rendered))
         ids: list[int] = []
         for number, part in enumerate(_MARK.split(rendered)):
             is_quoted, adds = number % 2 == 1, not (number or self._is_chat)
-            text = self._special[int(part)] if is_quoted else part
-            ids += self.tokenizer.encode(
-                text, add_special_tokens=adds, split_special_tokens=is_quoted, verbose=False
-            )
+            text = self._quotable[int(part)] if is_quoted else part
+            # No option makes a tokenizer split a token that is not special.
+            for piece in (text[0], text[1:]) if is_quoted and text in _TOOL_MARKS else (text,):
+                ids += self.tokenizer.encode(
+                    piece, add_special_tokens=adds, split_special_tokens=is_quoted, verbose=False
+                )
         return ids
+
+    def _marked(self, x: Any, spelt: re.Pattern[str]) -> Any:
+        if isinstance(x, str):
+            return spelt.sub(lambda own: f"{_NONCE}n{self._quotable.index(own[0])}x", _checked(x))
+        if isinstance(x, dict):
+            return dict(self._marked(list(x.items()), spelt))
+        return [self._marked(own, spelt) for own in x] if isinstance(x, list | tuple) else x
 
     def _with_one_system_turn(self, messages: list[Message]) -> list[Message]:
         """If the template has no system role, the instructions open the first turn."""
@@ -191,6 +207,9 @@ class Template:
             return "".join(parts).removeprefix("\n\n")
         options = {"tools": tools or None} | self._variables
         options |= {"add_generation_prompt": opens, "tokenize": False}
+        if self.date is not None:
+            source = self.tokenizer.get_chat_template(tools=tools or None)
+            options["chat_template"] = _with_date(self.date, source)
         try:
             return str(self.tokenizer.apply_chat_template(messages, **options))
         except (TemplateError, TypeError, RecursionError) as error:
@@ -224,6 +243,10 @@ def _with_calls_as_text(message: Message) -> Message:
         call = {"name": function["name"], "arguments": function.get("arguments", {})}
         parts.append(f"{CALL_OPENING}\n{json.dumps(call, ensure_ascii=False)}\n{CALL_CLOSING}")
     return rest | {"content": "\n".join(parts)}
+
+
+def _any_token(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
 def _with_date(date: datetime, template: str) -> str:

@@ -129,7 +129,7 @@ class _Exchange:
             else:
                 self._send([reply.whole(model.answer(job, None, self._check))])
         except Exception as error:
-            if not isinstance(error, ValueError | MemoryError | _ClientLeft):
+            if not isinstance(error, ValueError | MemoryError | RecursionError | _ClientLeft):
                 note(traceback.format_exc())
             self._send([error.with_traceback(None)])  # Its frames would keep a KV cache alive.
 
@@ -179,6 +179,8 @@ def _error(error: BaseException) -> tuple[Json, int]:
     """In OpenAI's form, with its status."""
     if isinstance(error, ValidationError):
         error = next(_refusals(error))
+    if isinstance(error, RecursionError):
+        error = ValueError("the request is nested too deeply")
     status, message = 500, f"the server failed with {type(error).__name__}: see its log"
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail

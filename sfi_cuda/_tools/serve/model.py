@@ -94,18 +94,19 @@ class Model:
             raise Refusal(name, "it is not supported")
         for name in {"state", "questions"} - request.keys():
             raise Refusal(name, "it is required")
-        self._template.encode_text(str(request["state"]))  # It must fit the context.
         pipeline = transformers.DecisionPipeline(
             model=self._model, tokenizer=self._template.tokenizer, device=self._model.device
         )
         inputs = pipeline.preprocess({name: request[name] for name in ("state", "questions")})
-        tokens = sum(x["input_ids"].shape[-1] for x, _ in inputs["prompts"])
+        prompts = (x["input_ids"].flatten().tolist() for x, _ in inputs["prompts"])
+        tokens = sum(len(self._template.fitting(ids)) for ids in prompts)
         answers = pipeline.postprocess(pipeline.forward(inputs))
         return {"answers": answers, "usage": {"input_tokens": tokens, "output_tokens": 0}}
 
     def _job(self, request: Sampling, ids: list[int], limit: int | None, **rules: Any) -> Job:
         sampling = sampling_options(request, self._model.generation_config)
-        sampling["max_new_tokens"] = limit or self.context
+        # A checkpoint's own penalty would count the prompt's tokens, and no field turns it off.
+        sampling |= {"max_new_tokens": limit or self.context, "repetition_penalty": 1.0}
         stop = [request.stop] if isinstance(request.stop, str) else request.stop
         asker = Asker(self._template, sampling, Rules(stop=stop, **rules))
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**63
@@ -164,7 +165,7 @@ class Model:
         return None
 
     def _template_for(self, request: Chat) -> Template:
-        template, effort = self._template, request.reasoning_effort
+        template, effort = self._template.of_today(), request.reasoning_effort
         if effort is not None and template.reads("reasoning_effort"):
             template = template.with_variables({"reasoning_effort": effort})
         elif effort in ("none", "medium") and template.reads("enable_thinking"):

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 _HARMLESS = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key")
+_ITEM_FIELDS = {"type", "role", "content", "id", "status"}
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Count = Annotated[int, Field(ge=1)]
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -171,6 +172,8 @@ class Responses(Sampling):
         for item in items:
             kind, call = item.get("type", "message"), item.get("call_id")
             if kind == "message":
+                for name in {n for n, x in item.items() if x is not None} - _ITEM_FIELDS:
+                    raise Refusal("input", f"a message's {name!r} is not supported")
                 messages.append(_turn(item.get("role"), item.get("content")))
             elif kind == "function_call_output":
                 messages.append(_turn("tool", item.get("output")) | {"tool_call_id": call})
