@@ -17,8 +17,9 @@ set(architectures "${CMAKE_CUDA_ARCHITECTURES}")
 if(NOT "$ENV{CUDAARCHS}" STREQUAL "")
   set(architectures "$ENV{CUDAARCHS}")
 endif()
-# Only for CMake's test of the compiler. Without this it would keep CUDAARCHS for all later builds.
+# Only for CMake's test of the compiler. It would cache CUDAARCHS for all later builds.
 set(CMAKE_CUDA_ARCHITECTURES 80)
+unset(ENV{CUDAARCHS})
 enable_language(CUDA)
 find_package(CUDAToolkit 12.0 REQUIRED)
 if(NOT architectures)
