@@ -115,6 +115,14 @@ class Decoding:
                     yield {"context": context, "batch": batch} | row
 
 
+def compare_drivers(drivers: dict[str, Driver], tokens: Tensor) -> dict[str, Row]:
+    """The same for drivers that have read a prompt. The first `WARM_UP` tokens are not timed."""
+    for driver in (x for x in drivers.values() if x.config is not None):
+        driver.context = partial(sfi_cuda.decoding, driver.model)  # as in `generate`
+    rows = _compare({name: _Local(x) for name, x in drivers.items()}, tokens[None])
+    return {row["mode"]: row for row in rows}
+
+
 def _compare(runners: dict[str, _Local | Engine], fed: Tensor) -> Iterator[Row]:
     times: dict[str, list[float]] = {name: [] for name in runners}
     for step, ids in enumerate(fed.split(1, dim=1), -WARM_UP):

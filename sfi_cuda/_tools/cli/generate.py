@@ -7,8 +7,11 @@ import json
 from functools import partial
 from typing import TYPE_CHECKING
 
+import torch
+
 from sfi_cuda._tools.ask.prompts import Prompt
 from sfi_cuda._tools.ask.template import shared_length
+from sfi_cuda._tools.bench.timing import WARM_UP
 from sfi_cuda._tools.cli.answering import Screen, Setup, summary
 from sfi_cuda._tools.documents import read_documents
 from sfi_cuda._tools.loading import name_of
@@ -16,8 +19,10 @@ from sfi_cuda._tools.terminal import note
 
 if TYPE_CHECKING:
     from sfi_cuda._tools.ask.answer import Answer
+    from sfi_cuda._tools.ask.comparison import Reading
 
 _QUESTION_TOKENS = 32  # of a usual one
+_TIMED_STEPS = 72  # two rounds of fast steps, each with its slow one
 
 
 def run(args: argparse.Namespace) -> int:
@@ -63,8 +68,11 @@ def run(args: argparse.Namespace) -> int:
             heading = f"\nStock transformers, in {dtype} (its fastest dtype here)"
             heading += ", from the same prefill:" if start else ":"
             theirs = shown(heading, stock, prompt, ids)
-            note(f"\n{_agreement(ours, theirs)}{_gain(args.quantized, ours, exact, theirs)}")
+            note(f"\n{_agreement(ours, theirs)}")
             results[-1] |= {"dense": exact.as_json(), "stock": theirs.as_json()}
+    if args.compare:
+        readings = {"sfi": sfi, "dense": dense, "stock": stock}
+        note(_gain(args.quantized, readings, start, template.context))
     if args.json:
         print(json.dumps(setup.facts() | {"answers": results}, indent=2))
     return status
@@ -76,12 +84,21 @@ def _agreement(ours: Answer, stock: Answer) -> str:
     return f"The two answers diverge after {shared_length(ours.tokens, stock.tokens)} tokens."
 
 
-def _gain(quantized: str | None, *answers: Answer) -> str:
-    ours, dense, stock = (answer.tokens_per_s for answer in answers)
-    if not (ours and dense and stock):
-        return ""
-    gain = f"\nSlow-Fast Inference decoded at {ours / stock:.2f}x the stock speed"
-    if not (answers[0].stats and answers[0].stats.fast_steps):
+def _gain(
+    quantized: str | None, readings: dict[str, Reading], start: list[int], context: int
+) -> str:
+    """Answers are too short to time, and a machine's load drifts. So the modes take turns."""
+    from sfi_cuda._tools.bench.decode import compare_drivers
+
+    count = WARM_UP + _TIMED_STEPS
+    if not count <= len(start) <= context - count:
+        return f"Speeds are compared only after a shared prefill of {count} tokens, with room left."
+    note(f"\nTiming {_TIMED_STEPS} decode steps after the document, with the modes in turns.")
+    drivers = {name: x.driver.fork() for name, x in readings.items()}
+    rows = compare_drivers(drivers, torch.tensor(start[-count:]))
+    ours, dense, stock = (row["tokens_s"] for row in rows.values())
+    gain = f"Slow-Fast Inference decoded at {ours / stock:.2f}x the stock speed"
+    if not ((stats := drivers["sfi"].stats()) and stats.fast_steps):
         return f"{gain}, without sparsity."
     cause = "faster kernels and int8" if quantized else "faster kernels, which are exact"
     return (
