@@ -206,12 +206,13 @@ def test_an_agents_turns(server, stream):
     assert (first.reasoning, first.text, first.reason) == ("Both.", "I look.", "tool_calls")
     assert first.calls == [("lift", {"lock": 9}), ("lift", {"lock": 7})]
     messages = [*ASK, {"role": "assistant", "content": None, "tool_calls": first.raw_calls}]
+    messages[-1]["reasoning_content"] = first.reasoning
     for call, result in zip(first.raw_calls[::-1], ("7: 1 m", "9: 3 m"), strict=True):
         messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
     with saying(server, "3 m.<end>") as prompts:
         second = chat(server, stream, messages=messages, tools=TOOLS)
     assert (second.text, second.reason) == ("3 m.", "stop")
-    assert f"assistant\n{CALL}\n<tool_call>" in prompts[0]
+    assert f"assistant\n<think>\nBoth.\n</think>\n{CALL}\n<tool_call>" in prompts[0]
     assert prompts[0].endswith("tool\n9: 3 m<end>tool\n7: 1 m<end>assistant\n")
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
 

@@ -236,9 +236,14 @@ def shared_length(one: list[int], other: list[int]) -> int:
 
 
 def _with_calls_as_text(message: Message) -> Message:
-    """SmolLM3's template asks for calls in this form, but shows only a message's content."""
+    """SmolLM3's template asks for calls in this form, but shows only a message's content.
+
+    Without the reasoning that led to a call, that model tends to repeat the call.
+    """
     rest = {name: x for name, x in message.items() if name != "tool_calls"}
     parts = [message["content"]] if message["content"] else []
+    if "tool_calls" in message and (thought := message.get("reasoning_content")):
+        parts.insert(0, f"<think>\n{str(thought).strip()}\n</think>")
     for function in (call["function"] for call in message.get("tool_calls", ())):
         call = {"name": function["name"], "arguments": function.get("arguments", {})}
         parts.append(f"{CALL_OPENING}\n{json.dumps(call, ensure_ascii=False)}\n{CALL_CLOSING}")
