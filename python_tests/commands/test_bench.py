@@ -80,6 +80,7 @@ def test_profile_records_one_op(capsys, op):
 
 def test_layer_follows_the_text(capsys, folder):
     options = ["--tokenizer", folder, "--text", folder / "text", "--steps", 16]
+    options += ["--set", "recent=256"]  # The paper's mode takes it too.
     _, paper = bench(capsys, "layer", *SMALL, *SETTINGS, *options)["rows"]
     assert (paper["mode"], paper["slow"]) == ("paper", 1 / 8)
     assert paper["fewer_bytes"] == pytest.approx(504 / (504 / 8 + 292 * 7 / 8), rel=0.02)
