@@ -135,7 +135,7 @@ def test_planning_a_replay_never_reads_the_device():
 
 def paged_attention(tokens, keys, values, chunks):
     """What a flash kernel promises."""
-    starts, (scale, _, sinks, _), totals = chunks.starts.tolist(), tokens.options, []
+    starts, (scale, _, sinks, _, _), totals = chunks.starts.tolist(), tokens.options, []
     lengths = chunks.starts.diff() if chunks.table is None else chunks.seq_lens
     assert (chunks.largest, chunks.longest) == (chunks.starts.diff().max(), lengths.max())
     for b, length in enumerate(lengths.tolist()):
