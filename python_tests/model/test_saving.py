@@ -1,6 +1,7 @@
 """`torch.save` and `save_cache`: a loaded cache goes on as the saved one does."""
 
 import copy
+import hashlib
 import io
 import json
 import os
@@ -24,6 +25,8 @@ from transformers import AutoModelForCausalLM, Cache, DynamicCache, StaticCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 import sfi_cuda
+from sfi_cuda._tools.ask import prompt_cache
+from sfi_cuda._tools.driver import Driver
 from sfi_cuda.integrations.transformers.reuse import checkpoints, file, identity
 
 HERE = Path(__file__).parent
@@ -473,3 +476,20 @@ def test_format_1_checks_the_samples_of_its_weights(tmp_path):
     EDITS[2](model)
     with pytest.raises(ValueError, match=r"k_proj\.weight differ"):
         sfi_cuda.load_cache(model, tmp_path / "cache")
+
+
+def test_a_prompt_cache_of_format_1_still_opens(tmp_path):
+    """It knows its tokens only by their digest."""
+    model, (ids,) = format_1_model()
+    with safetensors.safe_open(HERE / "cache_format_1.safetensors", "pt") as file:
+        header = json.loads(file.metadata()["sfi_cuda"])
+        tensors = {name: file.get_tensor(name) for name in header["tensors"]}
+    header["prompt"] = hashlib.sha256(repr(ids).encode()).hexdigest()
+    safetensors.torch.save_file(
+        tensors, path := tmp_path / "cache", {"sfi_cuda": json.dumps(header)}
+    )
+    stored, driver = path.read_bytes(), Driver(model, SCOUTING)
+    prompt_cache.read_through(path, driver, ids, ids, prompt_cache.saved_date(path))
+    assert (driver.cache.get_seq_length(), path.read_bytes()) == (70, stored)
+    with pytest.raises(ValueError, match="another document"):
+        prompt_cache.read_through(path, driver, ids[1:], ids, None)
