@@ -44,17 +44,21 @@ def print_kl(series: Results) -> None:
     print_table(("Task", "Settings", "KL", *names, "Growth"), rows)
 
 
+def ratio_cell(ratios: Sequence[float]) -> str:
+    """Their geometric mean, with its interval."""
+    return _cell([math.exp(x) for x in _interval([math.log(x) for x in ratios])], ".2f")
+
+
 def _scores(ours: list[Any], dense: list[Any]) -> list[str]:
     right, exact = ([x["score"] for x in run] for run in (ours, dense))
     pairs = list(zip(ours, dense, strict=True))
     ratios = [a["tokens"] / b["tokens"] for a, b in pairs if not (a["is_cut"] or b["is_cut"])]
-    length = _interval([math.log(x) for x in ratios])
     return [
         str(len(ours)),
         f"{100 * fmean(right):.1f}",
         "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * x for x in paired_difference(right, exact))),
         f"{fmean(a['text'] == b['text'] for a, b in pairs):.0%}",
-        _cell([math.exp(x) for x in length], ".2f") + f", n={len(ratios)}",
+        f"{ratio_cell(ratios)}, n={len(ratios)}",
         str(sum(x["is_cut"] for x in ours)),
         str(sum(x["is_sparse"] for x in ours)),
         f"{fmean(x['read'] for x in ours):.0%}",

@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(?:<!-- (needs .*?) -->\n)?```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # These cannot run inside a test. The scripts among them must exist.
 ELSEWHERE = {
-    "python benchmarks/outside": "it needs data that is not in the repository",
+    "python benchmarks/(outside|throughput)": "it needs a large model and data; test_outside.py",
     r"ncu |nsys |scripts/gpu|PYTHONPATH=\S+ python -m emulator": "it needs a GPU; scripts/gpu",
     r"vllm serve|vllm=": "it needs vLLM; scripts/test-vllm",
     r"sfi-cuda serve": "it runs until it is stopped; test_serve.py",

@@ -1,4 +1,4 @@
-"""benchmarks/outside.py, on files in the forms of L-Eval and RULER."""
+"""benchmarks/outside.py, on files in the forms of L-Eval, RULER and MATH-500, and throughput.py."""
 
 import importlib
 import json
@@ -7,6 +7,8 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+
+from sfi_cuda._tools.driver import Driver
 
 SCRIPT = str(Path(__file__).parents[2] / "benchmarks/outside.py")
 TEXT = "The cat sat on the mat. A dog ran by. " * 8
@@ -92,3 +94,31 @@ def test_only_a_solutions_result_is_stored_and_any_form_of_it_is_right(outside_t
     assert "halve" not in stored
     scores = [outside_tasks.score("math500", x, [r"\frac{1}{2}"]) for x in (stored, "2", "")]
     assert scores == [1, 0, 0]
+
+
+def test_throughput_pairs_its_rounds_and_reads_the_text_once(
+    outside_tasks, talker, tmp_path, capsys
+):
+    (tmp_path / "text").write_text(TEXT * 20)
+    arguments = [talker, tmp_path / "text", "--dtype=float32", "--context", 300, 200, "--batch=2"]
+    arguments += ["--rounds=2", "--steps=4", "--settings", "budget=16,recent=8"]
+    script = str(Path(SCRIPT).with_name("throughput.py"))
+
+    def made_up_time(step, device):
+        step()
+        return 0.1 if step.func.__self__.config.budget else 0.3
+
+    with (
+        mock.patch("sys.argv", [script, *map(str, arguments)]),
+        mock.patch.object(Driver, "feed", autospec=True, side_effect=Driver.feed) as feed,
+        mock.patch("sfi_cuda._tools.bench.decode.wall_time", made_up_time),
+    ):
+        runpy.run_path(script, run_name="__main__")
+    rows = [x.split("|")[1:6] for x in capsys.readouterr().out.splitlines() if "|" in x][2:]
+    dense, sparse = ["budget=null", "300", "6.7", ""], ["budget=16,recent=8", "100", "20.0"]
+    assert [[cell.strip() for cell in row] for row in rows] == [
+        [context, *row]
+        for context in ("200", "300")
+        for row in (dense, [*sparse, "3.00 (3.00 to 3.00)"])
+    ]
+    assert [n for x in feed.call_args_list if (n := x.args[1].shape[1]) > 16] == [160, 100]

@@ -116,10 +116,10 @@ class Decoding:
 
 
 def compare_drivers(drivers: dict[str, Driver], tokens: Tensor) -> dict[str, Row]:
-    """The same for drivers that have read a prompt. The first `WARM_UP` tokens are not timed."""
+    """Times drivers that have read a prompt, on [batch, WARM_UP + steps] tokens."""
     for driver in (x for x in drivers.values() if x.config is not None):
         driver.context = partial(sfi_cuda.decoding, driver.model)  # as in `generate`
-    rows = _compare({name: _Local(x) for name, x in drivers.items()}, tokens[None])
+    rows = _compare({name: _Local(x) for name, x in drivers.items()}, tokens)
     return {row["mode"]: row for row in rows}
 
 

@@ -95,7 +95,7 @@ def _gain(
         return f"Speeds are compared only after a shared prefill of {count} tokens, with room left."
     note(f"\nTiming {_TIMED_STEPS} decode steps after the document, with the modes in turns.")
     drivers = {name: x.driver.fork() for name, x in readings.items()}
-    rows = compare_drivers(drivers, torch.tensor(start[-count:]))
+    rows = compare_drivers(drivers, torch.tensor([start[-count:]]))
     ours, dense, stock = (row["tokens_s"] for row in rows.values())
     gain = f"Slow-Fast Inference decoded at {ours / stock:.2f}x the stock speed"
     if not ((stats := drivers["sfi"].stats()) and stats.fast_steps):
