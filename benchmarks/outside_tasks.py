@@ -12,7 +12,7 @@ from typing import NamedTuple
 from math_verify import parse, verify
 
 from sfi_cuda._tools.ask.comparison import contains
-from sfi_cuda._tools.ask.template import Template, shared_length
+from sfi_cuda._tools.ask.template import Template
 
 MATH, _GSM = "math500", "gsm100"
 _LIMITS = {MATH: 3072, _GSM: 400}
@@ -73,7 +73,6 @@ def score(task: str, text: str, expected: list[str]) -> float:
 
 def _problem(row: dict[str, str], template: Template) -> Question:
     """Copies of the data differ: `answer` is the result, or a solution that ends with it."""
-    texts = (row.get("problem") or row["question"], "A", "1")
-    ids, one, other = (template.encode([template.question(x + _INSTRUCTION)]) for x in texts)
-    start = one[: max(shared_length(one, other) - 1, 0)]
-    return Question(start, ids, [row["answer"].rpartition("The answer is: ")[2]])
+    problem = row.get("problem") or row["question"]
+    ids = template.encode([template.question(problem + _INSTRUCTION)])
+    return Question(template.shared_start(), ids, [row["answer"].rpartition("The answer is: ")[2]])

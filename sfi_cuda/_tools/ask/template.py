@@ -66,8 +66,8 @@ class Template:
         text = f"{document}\n\n{text}" if document else text
         return {"role": "user", "content": text if self._is_chat else f"{text}\nAnswer:"}
 
-    def shared_start(self, document: str) -> list[int]:
-        """The tokens that come before any question about the document."""
+    def shared_start(self, document: str | None = None) -> list[int]:
+        """The tokens that come before any question about the document, if there is one."""
         one, other = (self.encode([self.question(x, document)]) for x in "A1")
         return one[: max(shared_length(one, other) - 1, 0)]
 

@@ -44,6 +44,7 @@ _WORTH_IT = 16  # replays. After a recording that served fewer, the next waits t
 _FUSED_AFTER = 12
 # How far a fused step may be from an eager one, in units of its dtype's rounding.
 _FUSED_ROUNDING = 8
+_LEAST_ROUNDING = 1e-5  # In fp32, the errors of a whole step far exceed one operation's.
 _NOT_YET = "it was not yet recorded and checked, or its shapes still changed"
 # A tape keeps every intermediate tensor. It may take this much, plus an eighth of the weights.
 _TAPE_BYTES = 128 << 20
@@ -344,7 +345,7 @@ def _described(x: Any) -> object:
 def _rounding_of(dtype: torch.dtype) -> float:
     device = "cuda" if torch.is_autocast_enabled("cuda") else "cpu"
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
-    return max(torch.finfo(dtype).eps, 1e-5)
+    return max(torch.finfo(dtype).eps, _LEAST_ROUNDING)
 
 
 def _agree(ours: Any, theirs: Any, allowed: float) -> bool:
@@ -354,5 +355,7 @@ def _agree(ours: Any, theirs: Any, allowed: float) -> bool:
     if ours.shape != theirs.shape or not ours.is_floating_point():
         return torch.equal(ours, theirs)
     a, b = (x.float().nan_to_num(0, 0, 0) for x in (ours, theirs))
-    is_close = (a - b).norm() <= max(torch.finfo(ours.dtype).eps, 1e-5, allowed) * b.norm()
+    is_close = (a - b).norm() <= max(
+        torch.finfo(ours.dtype).eps, _LEAST_ROUNDING, allowed
+    ) * b.norm()
     return bool(is_close) and torch.equal(ours.isfinite(), theirs.isfinite())
