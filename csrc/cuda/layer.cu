@@ -6,6 +6,9 @@
 //   refresh        for slow rows: selects, packs and fits
 //
 // An fp8 cache adds exact_keys before attend. sfi_decode and sfi_select run as steps of one op.
+//
+// All run on the caller's stream. On a second stream, refresh could overlap the model's small ops,
+// but each layer would then need a workspace of its own.
 #include <algorithm>
 
 #include "cuda/launch.h"

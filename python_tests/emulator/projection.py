@@ -1,6 +1,17 @@
-"""Projects a decode step's time on a chip from the emulator's counts. docs/cuda.md has the method.
+"""Projects a decode step's time on a chip from the emulator's counts.
 
 PYTHONPATH=python_tests python -m emulator.projection benchmarks/qwen3-4b --chip h100
+
+A launch costs `LAUNCH`, plus the larger of its memory and instruction times, plus its waiting:
+
+- Memory: the 32-byte sectors that come from DRAM and from L2.
+- Instructions: memory, tensor-core and warp operations, scaled up to all instructions by the
+  kernel's machine code.
+- Waiting: the longest chain of dependent reads, and blocks that must wait for a multiprocessor.
+
+No waiting overlaps other work, so short kernels are probably overstated. A sparse step is a mean,
+in which each row is slow once in 37 steps, independently of the others. A whole step adds one read
+of the weights, and the model's own launches. Our prefill also copies and merges between chunks.
 """
 
 import argparse

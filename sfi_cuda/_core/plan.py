@@ -227,7 +227,11 @@ class DecodePlan(StepPlan):
     def attend(
         self, layer: Layer, q: Tensor, k: Tensor, v: Tensor | None, options: AttentionOptions
     ) -> Tensor:
-        """Stores the tokens, returns their attention, and selects anew for the slow rows."""
+        """Stores the tokens, returns their attention, and selects anew for the slow rows.
+
+        Eager steps bind the op's arguments once, since converting them in every layer is slow with
+        cold CPU caches. Compiled steps cannot: a compiler must see every tensor that is written.
+        """
         part = self._devices.get(layer.device) or self._on(layer.device)
         if self.reads is not None:
             out = self._attend_traced(self.reads, layer, q, k, v, options)

@@ -1,7 +1,8 @@
 """Records a function's work on the CPU, so that it can be replayed without its Python.
 
 Every tensor of the recorded run stays alive, so views cost nothing. The tape has kernels only for
-what gives torch's very bits, and the rest runs torch's own.
+what gives torch's very bits, and the rest runs torch's own: different rounding would soon select
+different tokens. So an op also runs on torch's threads wherever those can change its rounding.
 """
 
 from __future__ import annotations

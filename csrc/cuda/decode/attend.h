@@ -1,4 +1,13 @@
-// The main loop of dense, scored, sparse and packed decode. docs/cuda.md explains its shape.
+// The main loop of dense, scored, sparse and packed decode.
+//
+// The grid is fixed, and fills the GPU. Each block computes its equal share of all tiles from the
+// lengths on the device, so one slow row spreads over all multiprocessors. The last block to finish
+// a head merges it.
+//
+// Tiles of 64 tokens, or 32 for a head_dim above 128, arrive by cp.async in two to four stages. Up
+// to 16 queries of a KV head fill the M dimension of mma.m16n8k16; every further 16 read K and V
+// again. Four warps split Q K^T by tokens and P V by channels. That costs a second barrier for each
+// tile, but each thread holds only a quarter of the accumulators.
 #pragma once
 
 #include "cuda/decode/count.h"

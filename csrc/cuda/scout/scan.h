@@ -1,4 +1,6 @@
 // One block scores a run of a list's groups. Each warp streams its records through two stages.
+// Its instructions bound it, not its bytes. int8 products would halve the masks, but rounding the
+// weights costs as much as that saves.
 #pragma once
 
 #include "cuda/cache/rows.h"

@@ -26,7 +26,7 @@
 #define SFI_API __attribute__((visibility("default")))
 
 #define SFI_VERSION_MAJOR 0
-#define SFI_VERSION_MINOR 2
+#define SFI_VERSION_MINOR 3
 #define SFI_VERSION_PATCH 0
 #define SFI_VERSION (SFI_VERSION_MAJOR * 10000 + SFI_VERSION_MINOR * 100 + SFI_VERSION_PATCH)
 

@@ -2,6 +2,14 @@
 
 Each step is still planned and committed eagerly. Only its tensors reach the recording, as copies.
 On CUDA, a graph that has served for a while is captured again, with its small ops fused.
+
+A step changes no shape or address until the cache moves. But even code that `shortcuts` allows can
+do what a recording cannot repeat, so there are four guards:
+
+- The recorder refuses an op that reads a tensor's values, or draws random numbers.
+- The first replay must equal an eager step, which catches a number that changes in every step.
+- Each step compares a signature of its shapes, padding, modes and addresses.
+- In each step, `Watch` looks for a replaced weight, module, hook or function.
 """
 
 from __future__ import annotations

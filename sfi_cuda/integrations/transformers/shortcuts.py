@@ -5,6 +5,10 @@ parts. Both are right only for code that has no side effects and treats each tok
 pass begins or ends. No inspection can prove that, so such code is listed here by name, and each
 adapter and quantizer has a test in test_shortcuts.py. Anything else runs as in a stock model.
 
+The check trusts what is listed, so a torch module that mixes tokens passes if a user inserts one.
+It does not look at transformers' registries, such as a replaced attention or experts function, or
+at objects that a listed module merely holds.
+
 The functions return the reason against a shortcut, which `stats` shows, or None.
 """
 
