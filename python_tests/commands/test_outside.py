@@ -105,8 +105,12 @@ def test_throughput_pairs_its_rounds_and_reads_the_text_once(
     script = str(Path(SCRIPT).with_name("throughput.py"))
 
     def made_up_time(step, device):
+        driver = step.func.__self__
+        before = driver.stats().replayed_steps
         step()
-        return 0.1 if step.func.__self__.config.budget else 0.3
+        if driver.config.budget:
+            return 0.1
+        return 0.3 if driver.stats().replayed_steps > before else 9  # It must be warmed up.
 
     with (
         mock.patch("sys.argv", [script, *map(str, arguments)]),

@@ -43,6 +43,7 @@ COLUMNS = {
 class _Local:
     def __init__(self, driver: Driver) -> None:
         self._driver, self.dense = driver, driver.config is None or driver.config.budget is None
+        self.is_patched = driver.config is not None
         self._fast: list[tuple[float, float]] = []
 
     def step(self, ids: Tensor) -> float:
@@ -128,8 +129,9 @@ def _compare(runners: dict[str, _Local | Engine], fed: Tensor) -> Iterator[Row]:
     for step, ids in enumerate(fed.split(1, dim=1), -WARM_UP):
         for name, runner in runners.items():
             # Our dense modes need all of the warm-up to record their step.
+            records = step < 0 and isinstance(runner, _Local) and runner.is_patched
             skips = step % _DENSE_TURN or step < -2 * _DENSE_TURN
-            if runner.dense and skips and not (step < 0 and name in ("dense", "paged")):
+            if runner.dense and skips and not records:
                 continue
             if step == 0 and isinstance(runner, _Local):
                 runner.start_counting()

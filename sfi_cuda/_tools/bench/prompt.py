@@ -31,14 +31,15 @@ class Prompt:
         synthetic: bool,
         shorter: Prompt | None = None,
     ) -> None:
-        """`shorter` is a real prompt with the start of `ids`, which is then not read again."""
+        """`shorter` is a real prompt with the start of `ids`, which is reused if that is safe."""
         c = models.stock.config.get_text_config()
         limit = getattr(c, "max_position_embeddings", length + steps)
         if length + steps > limit and not getattr(c, "rope_parameters", None):
             raise ValueError(f"--context is {length + steps}, but the model has {limit} positions")
         head, self._context = max(length - _REAL_TOKENS, 1), length + steps
         reader = models.driver(sfi_cuda.Config(budget=None))
-        reader = reader if shorter is None else reader.continuing(shorter._read)
+        if shorter is not None and not reader.why_whole(1, length):
+            reader = reader.continuing(shorter._read)
         if len(new := ids[reader.cache.get_seq_length() : 1 if synthetic else head]):
             reader.feed(new[None])
         self._read = Driver(models.stock, None, stock_cache(reader.cache, models.stock.dtype))
