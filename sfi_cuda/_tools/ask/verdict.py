@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sfi_cuda._tools.ask.comparison import Result
 from sfi_cuda.config import Config
 
-# In docs/quality.md, settings that keep their facts stay below a mean KL of 0.02.
+# Settings that kept their facts in `eval` had a mean KL of up to about 0.04.
 _MOST_MEAN_KL = 0.05
 _MOST_STEP_KL = 1.0  # Here a token that was nearly certain has fallen to about a third.
 _TIE_KL = 0.1  # Below this, texts part only where two tokens were about as likely.
