@@ -42,7 +42,8 @@ class Prompt:
             reader = reader.continuing(shorter._read)
         if len(new := ids[reader.cache.get_seq_length() : 1 if synthetic else head]):
             reader.feed(new[None])
-        self._read = Driver(models.stock, None, stock_cache(reader.cache, models.stock.dtype))
+        held = stock_cache(reader.cache, models.stock.dtype)
+        self._read: Driver = Driver(models.stock, None, held)
         self._tail = ids[-(length - head) :] if length > head else None
         self._random_tokens = head - 1 if synthetic else 0
 
