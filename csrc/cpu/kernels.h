@@ -138,6 +138,8 @@ struct Linear {
   char* out;
 };
 
+// Up to this many rows, the weights stream through the registers.
+constexpr int32_t kStreamedRows = 16;
 // A panel of rows has this many with the widest vectors, and a divisor of it with others.
 constexpr int kWidestPanel = 48;
 // A linear layer for many rows works on blocks of at most this size.

@@ -6,9 +6,6 @@
 
 namespace sfi::cpu {
 
-// Up to this many rows, memory is the limit, and the weights stream through the registers.
-constexpr int32_t kStreamedRows = 16;
-
 // A row's result depends on neither the number of threads nor the other rows, except that its
 // rounding differs on the two sides of kStreamedRows.
 // All the layers must `share_input`.

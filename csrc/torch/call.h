@@ -80,11 +80,14 @@ class Context {
   // For another call with the same workspace. That call may come from a team, inside which torch's
   // own loops would run on one thread.
   void reuse() {
-    const sfi_context now = torch_threads();
-    context_.threads = now.threads;
-    context_.parallel_for = now.parallel_for, context_.pool = now.pool;
-    if (context_.backend != SFI_CUDA) return;
-    context_.stream = current_stream(context_.device), context_.workspace = address_of(*workspace_);
+    if (context_.backend == SFI_CUDA) {
+      context_.stream = current_stream(context_.device);
+      context_.workspace = address_of(*workspace_);
+    } else {
+      const sfi_context now = torch_threads();
+      context_.threads = now.threads;
+      context_.parallel_for = now.parallel_for, context_.pool = now.pool;
+    }
   }
 
   template <class Op, class Params>

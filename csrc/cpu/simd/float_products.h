@@ -17,6 +17,27 @@ SFI_INLINE typename Dot<Format>::Operand read_at_most(const char* from, int64_t 
   return Dot<Format>::read(padded, 0, Flag<false>{});
 }
 
+// Where a pass over the weights starts to prefetch some streams, and by how many bytes it moves on
+// for each line that it reads.
+template <int Streams>
+struct Ahead {
+  const char* const* streams;
+  int64_t offset, pace;
+
+  SFI_INLINE void next_line() {
+    SFI_UNROLL
+    for (int o = 0; o < Streams; ++o) prefetch(streams[o] + offset);
+    offset += pace;
+  }
+};
+
+// AVX2 has registers for eight sums, so it takes three or four rows in two passes.
+constexpr int passes_for(int rows) {
+  return kStreams * rows <= kLanes ? 1 : kStreams * kQuad / kLanes;
+}
+
+// A register tile multiplies each weight with a quad of rows. x is kept as [quad, step, row of the
+// quad].
 template <class Weights>
 struct FloatProducts {
   using Operand =
@@ -65,6 +86,43 @@ struct FloatProducts {
     SFI_UNROLL
     for (int i = 0; i < kSums; i += kLanes) store(out + i, sum_each(sums + i));
   }
+
+  template <int Rows>
+  [[gnu::noinline]] static void multiply_quad(const char* const* weights, const Operand* x,
+                                              int64_t in_features, int64_t offset, int64_t pace,
+                                              float* out) {
+    constexpr int kPasses = passes_for(Rows), kOutputs = kStreams / kPasses;
+    const int64_t row_bytes = in_features * kBytes;
+    float sums[kStreams * kQuad + kLanes];  // as [stream, row]
+    for (int o = 0; o < kStreams; o += kOutputs) {
+      const auto pass = [&](auto ahead) __attribute__((always_inline)) {
+        tile<kOutputs, Rows>(weights + o, x, in_features, ahead, sums + o * Rows);
+      };
+      // A single quad waits for memory, so no stream may pause. Several wait for arithmetic, and
+      // prefetching all streams in each pass would slow them.
+      if (kPasses > 1 && pace == kLine) {
+        pass(Ahead<kStreams>{weights, offset + row_bytes * o / kStreams, kLine / kPasses});
+      } else {
+        pass(Ahead<kOutputs>{weights + o, offset, pace});
+      }
+    }
+    for (int i = 0; i < kStreams * Rows; ++i) out[i % Rows * kStreams + i / Rows] = sums[i];
+  }
+
+  SFI_INLINE static void multiply(const char* const* weights, const Operand* x, int rows,
+                                  int64_t in_features, float* out) {
+    static constexpr decltype(&multiply_quad<1>) kBySize[] = {multiply_quad<1>, multiply_quad<2>,
+                                                              multiply_quad<3>, multiply_quad<4>};
+    const int quads = (rows + kQuad - 1) / kQuad;
+    const int64_t row_bytes = in_features * kBytes, least = prefetch_bytes(rows);
+    // Where the weights take several passes, each prefetches its share of the next ones.
+    const int64_t distance = quads > 1 || passes_for(rows) > 1 ? max(row_bytes, least) : least;
+    for (int quad = 0; quad < quads; ++quad) {
+      kBySize[min(rows - quad * kQuad, kQuad) - 1](
+          weights, x + quad * kQuad * operands_in(in_features), in_features,
+          distance + row_bytes * quad / quads, kLine / quads, out + quad * kQuad * kStreams);
+    }
+  }
 };
 
 template <class Format, class Weights>
@@ -111,20 +169,22 @@ void float_operands(const Linear& p, float* operands) {
   with_formats(p, [&](auto format, auto weights) {
     using Format = decltype(format);
     using Products = FloatProducts<decltype(weights)>;
-    for_operands(p.rows, Products::operands_in(p.in_features),
-                 [&](int row, int64_t step, int64_t to) {
-                   const int64_t channel = step * kStep,
-                                 count = min<int64_t>(p.in_features - channel, kStep);
-                   const char* from =
-                       p.x + (row * p.in_features + channel) * sizeof(typename Format::Scalar);
-                   if constexpr (std::is_same_v<decltype(weights), Int8>) {
-                     for (int i = 0; i < kStep; ++i)
-                       operands[to * kStep + i] = i < count ? read_one<Format>(from, i) : 0;
-                   } else {
-                     reinterpret_cast<typename Products::Operand*>(operands)[to] =
-                         read_at_most<Format>(from, count);
-                   }
-                 });
+    const int64_t steps = Products::operands_in(p.in_features);
+    for (int row = 0; row < p.rows; ++row) {
+      const int first = row / kQuad * kQuad, quad_rows = min(p.rows - first, kQuad);
+      for (int64_t step = 0; step < steps; ++step) {
+        const int64_t to = first * steps + step * quad_rows + row % kQuad;
+        const int64_t channel = step * kStep, count = min<int64_t>(p.in_features - channel, kStep);
+        const char* from = p.x + (row * p.in_features + channel) * sizeof(typename Format::Scalar);
+        if constexpr (std::is_same_v<decltype(weights), Int8>) {
+          for (int i = 0; i < kStep; ++i)
+            operands[to * kStep + i] = i < count ? read_one<Format>(from, i) : 0;
+        } else {
+          reinterpret_cast<typename Products::Operand*>(operands)[to] =
+              read_at_most<Format>(from, count);
+        }
+      }
+    }
   });
 }
 

@@ -169,10 +169,12 @@ void round_block(const char* row, int64_t first, int64_t channels, Block& block)
 SFI_INLINE Bits read_weights(const char* row, int64_t channel, int64_t channels) {
   if (__builtin_expect(channel + kVectorChannels <= channels, 1)) return load<Bits>(row + channel);
   Bits padded{};
-  __builtin_memcpy(&padded, row + channel, channels - channel);
+  if (channel < channels) __builtin_memcpy(&padded, row + channel, channels - channel);
   return padded;
 }
 
+// A block of weights stays in half of the registers while all rows pass. So x, which is kept as
+// [block, row] and often exceeds the L1 cache, is read from L2 only once for all streams.
 struct IntegerProducts {
   using Operand = Block;
   static constexpr int kBytes = 1;
@@ -180,45 +182,57 @@ struct IntegerProducts {
     return (channels + kBlockChannels - 1) / kBlockChannels;
   }
 
-  template <int Outputs, int Rows, int Streams>
-  SFI_INLINE static void tile(const char* const* weights, const Block* x, int64_t in_features,
-                              Ahead<Streams> ahead, float* out) {
-    constexpr int kSums = (Outputs * Rows + kLanes - 1) / kLanes * kLanes;
-    Vec totals[kSums] = {};
-    for (int64_t first = 0; first < in_features; first += kBlockChannels, x += Rows) {
-      Ints sums[Outputs * Rows];
+  static constexpr int kHeldStreams = (kLanes < 16 ? 8 : 16) / kBlockVectors;
+
+  // Adds a block's products to `totals`. `read` takes a stream and a vector's number.
+  template <class Read>
+  SFI_INLINE static void add_block(const Block* x, int rows, Vec* totals, Read read) {
+    SFI_UNROLL
+    for (int first = 0; first < kStreams; first += kHeldStreams) {
+      Ints bytes[kBlockVectors][kHeldStreams];
       SFI_UNROLL
-      for (int i = 0; i < Outputs * Rows; ++i) sums[i] = x[i % Rows].start;
-      const auto step = [&](int v, auto read) __attribute__((always_inline)) {
-        Ints bytes[Outputs];
-        SFI_UNROLL
-        for (int o = 0; o < Outputs; ++o)
-          bytes[o] = raised(read(weights[o], first + v * kVectorChannels));
-        SFI_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          const Ints own = held(x[r].words[v]);
-          SFI_UNROLL
-          for (int o = 0; o < Outputs; ++o)
-            sums[o * Rows + r] = Integers::add(sums[o * Rows + r], own, bytes[o]);
-        }
-      };
-      if (__builtin_expect(first + kBlockChannels <= in_features, 1)) {
+      for (int i = 0; i < kBlockVectors * kHeldStreams; ++i) {
+        const int o = i / kBlockVectors, v = i % kBlockVectors;
+        bytes[v][o] = held(raised(read(first + o, v)));
+      }
+      _Pragma("GCC unroll 4") for (int r = 0; r < rows; ++r) {
+        Ints sums[kHeldStreams];
         SFI_UNROLL
         for (int v = 0; v < kBlockVectors; ++v) {
-          if (v * kVectorChannels % kLine == 0) ahead.next_line();
-          step(v, [](const char* row, int64_t at) { return load<Bits>(row + at); });
+          const Ints own = held(x[r].words[v]);
+          SFI_UNROLL
+          for (int o = 0; o < kHeldStreams; ++o)
+            sums[o] = Integers::add(v ? sums[o] : x[r].start, own, bytes[v][o]);
         }
-      } else {
-        _Pragma("GCC unroll 1") for (int v = 0; first + v * kVectorChannels < in_features; ++v)
-            step(v,
-                 [&](const char* row, int64_t at) { return read_weights(row, at, in_features); });
+        SFI_UNROLL
+        for (int o = 0; o < kHeldStreams; ++o)
+          totals[r * kStreams + first + o] += Integers::total(sums[o], x[r].scale);
       }
-      SFI_UNROLL
-      for (int i = 0; i < Outputs * Rows; ++i)
-        totals[i] += Integers::total(sums[i], x[i % Rows].scale);
     }
-    SFI_UNROLL
-    for (int i = 0; i < kSums; i += kLanes) store(out + i, sum_each(totals + i));
+  }
+
+  [[gnu::noinline]] static void multiply(const char* const* weights, const Block* x, int rows,
+                                         int64_t in_features, float* out) {
+    Vec totals[kStreamedRows * kStreams];
+    for (int i = 0; i < rows * kStreams; i += kLanes) {
+      SFI_UNROLL
+      for (int j = 0; j < kLanes; ++j) totals[i + j] = held(Vec{});
+    }
+    const int64_t distance = prefetch_bytes(rows);
+    int64_t first = 0;
+    for (; first + kBlockChannels <= in_features; first += kBlockChannels, x += rows) {
+      add_block(x, rows, totals, [&](int o, int v) __attribute__((always_inline)) {
+        const char* from = weights[o] + first + v * kVectorChannels;
+        if (v * kVectorChannels % kLine == 0) prefetch(from + distance);
+        return load<Bits>(from);
+      });
+    }
+    if (first < in_features) {
+      add_block(x, rows, totals, [&](int o, int v) {
+        return read_weights(weights[o], first + v * kVectorChannels, in_features);
+      });
+    }
+    for (int i = 0; i < rows * kStreams; i += kLanes) store(out + i, sum_each(totals + i));
   }
 };
 
@@ -241,7 +255,7 @@ struct IntegerPanels {
                                float* to) {
     for (int i = 0; i < words; i += kLanes) {
       const int64_t channel = (first + i) * kChannels;
-      store(to + i, raised(channel < channels ? read_weights(row, channel, channels) : Bits{}));
+      store(to + i, raised(read_weights(row, channel, channels)));
     }
   }
 
@@ -308,10 +322,11 @@ void round_block(const Linear& p, int64_t row, int64_t number, Block& block) {
 }
 
 void integer_operands(const Linear& p, float* operands) {
-  for_operands(p.rows, IntegerProducts::operands_in(p.in_features),
-               [&](int row, int64_t i, int64_t to) {
-                 round_block(p, row, i, reinterpret_cast<Block*>(operands)[to]);
-               });
+  const int64_t count = IntegerProducts::operands_in(p.in_features);
+  for (int row = 0; row < p.rows; ++row) {
+    for (int64_t i = 0; i < count; ++i)
+      round_block(p, row, i, reinterpret_cast<Block*>(operands)[i * p.rows + row]);
+  }
 }
 
 void integer_linear(const Linear& p, const float* operands, int64_t begin, int64_t end) {
