@@ -16,31 +16,20 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
 import xxhash
+from options import DENSE, config_of, load, parser_for
 from outside_batches import Readings, can_batch, decode
 from outside_report import KL_BIN, print_kl, print_scores
 from outside_tasks import Question, questions_of, score, stored_text, token_limit
 
-from sfi_cuda import Config
-from sfi_cuda._tools import loading
 from sfi_cuda._tools.ask.answer import parts_of
 from sfi_cuda._tools.ask.template import Template
 from sfi_cuda._tools.bench.report import hardware
 from sfi_cuda._tools.driver import Models
 
-_DENSE = "budget=null"
 _DAY = datetime(2026, 1, 1)  # Some chat templates tell the model the date.
 
 Numbered = tuple[int, Question]
-
-
-def config_of(settings: str) -> Config:
-    """As in `budget=256,recent=64`, `default` or `paper,budget=256`."""
-    parts = settings.split(",")
-    pairs = (x.split("=") for x in parts if x not in ("default", "paper"))
-    given = {name: json.loads(value) for name, value in pairs}
-    return Config.paper(**given) if "paper" in parts else Config(**given)
 
 
 class Run:
@@ -66,8 +55,8 @@ class Run:
         for start, own in groupby(self.questions, lambda x: x[1].start):
             readings = Readings(self._models, start)
             for has_kl, alike in groupby(own, lambda x: x[0] < args.kl):
-                for batch, name in product(_batches(alike, size), (_DENSE, *args.settings)):
-                    followers = args.settings if has_kl and name == _DENSE else []
+                for batch, name in product(_batches(alike, size), (DENSE, *args.settings)):
+                    followers = args.settings if has_kl and name == DENSE else []
                     wanted = [("answer", name), *(("kl", x) for x in followers)]
                     if left := [x for x in batch if not all(self.find(*y, x[1]) for y in wanted)]:
                         self._answer(readings, left, name, followers)
@@ -118,28 +107,22 @@ def _batches(questions: Iterator[Numbered], size: int) -> Iterator[list[Numbered
 
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, ["default"])
     add = parser.add_argument
-    add("model")
     add("folder", type=Path, help="where the data is")
     add("--tasks", nargs="+", required=True)
-    add("--settings", nargs="+", default=["default"], help=config_of.__doc__)
     add("--questions", type=int, help="the most of each task")
     add("--max-new-tokens", type=int, help="default: the task's")
     add("--batch", type=int, default=12, help="the most rows at once (default: %(default)s)")
     add("--kl", type=int, default=0, metavar="N", help="KL along the first N dense answers")
-    add("--dtype", default="bfloat16")
-    add("--int8", action="store_const", const="int8-dynamic", dest="quantized")
-    add("--device", default="cpu")
     add("--out", type=Path, default=Path("outside.jsonl"))
     return parser.parse_args()
 
 
 def main() -> None:
     args = _arguments()
-    configs = {name: config_of(name) for name in (_DENSE, *args.settings)}
-    dtype, device = getattr(torch, args.dtype), torch.device(args.device)
-    models = loading.Source(args.model, args.model, dtype, device, quantized=args.quantized).load()
+    configs = {name: config_of(name) for name in (DENSE, *args.settings)}
+    models = load(args)
     template = Template(models.tokenizer, None, models.stock.config, {}, _DAY)
     args.out.touch()
     answers: dict[tuple[str, str], list[Any]] = defaultdict(list)
@@ -153,7 +136,7 @@ def main() -> None:
             answers[task, name].append(
                 found | {"score": score(task, found["text"], question.expected)}
             )
-            if number < args.kl and name != _DENSE:
+            if number < args.kl and name != DENSE:
                 series[task, name].append(run.find("kl", name, question))
     for (task, name), own in answers.items():
         if configs[name].budget is not None and not any(x["is_sparse"] for x in own):
@@ -161,7 +144,7 @@ def main() -> None:
     if len(args.tasks) > 1:
         for task, name in product(args.tasks, configs):
             answers["all", name] += answers[task, name]
-    print_scores(answers, _DENSE)
+    print_scores(answers, DENSE)
     if series:
         print_kl(series)
 

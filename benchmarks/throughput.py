@@ -12,8 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
-import torch
-from outside import config_of
+from options import DENSE, config_of, load, parser_for
 from outside_report import ratio_cell
 from torch import Tensor
 
@@ -25,7 +24,6 @@ from sfi_cuda._tools.bench.timing import WARM_UP
 from sfi_cuda._tools.documents import read_document
 from sfi_cuda._tools.driver import Driver
 
-_DENSE = "budget=null"
 _COLUMNS = {
     "context": ("Context", "{}"),
     "settings": ("Settings", "{}"),
@@ -47,25 +45,20 @@ def measure(prompt: Prompt, drivers: dict[str, Driver], rounds: Tensor) -> Itera
     for name, own in timed.items():
         means = {key: fmean(x[key] for x in own) for key in ("ms", "slow", "read") if key in own[0]}
         row: Row = {"settings": name, "tokens_s": 1e3 * rounds.shape[1] / means["ms"]} | means
-        if name != _DENSE:
-            pairs = zip(timed[_DENSE], own, strict=True)
+        if name != DENSE:
+            pairs = zip(timed[DENSE], own, strict=True)
             row["over_dense"] = ratio_cell([dense["ms"] / ours["ms"] for dense, ours in pairs])
         yield row
 
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, ["default", "paper"])
     add = parser.add_argument
-    add("model")
     add("text", type=Path, help="its start is the prompt, and each row is fed a later passage")
-    add("--settings", nargs="+", default=["default", "paper"], help=config_of.__doc__)
     add("--context", type=int, nargs="+", default=[4096, 8192, 16384], help="with the steps")
     add("--batch", type=int, default=8, help="default: %(default)s")
-    add("--rounds", type=int, default=4, help="default: %(default)s")
-    add("--steps", type=int, default=72, help="timed in each round (default: %(default)s)")
-    add("--dtype", default="bfloat16")
-    add("--int8", action="store_const", const="int8-dynamic", dest="quantized")
-    add("--device", default="cpu")
+    add("--rounds", type=int, default=3, help="default: %(default)s")
+    add("--steps", type=int, default=36, help="timed in each round (default: %(default)s)")
     args = parser.parse_args()
     if min(args.batch, args.rounds, args.steps, min(args.context) - WARM_UP - args.steps) < 1:
         parser.error(f"sizes must be positive, and --context more than --steps plus {WARM_UP}")
@@ -74,16 +67,18 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = _arguments()
-    configs = {name: config_of(name) for name in (_DENSE, *args.settings)}
+    configs = {name: config_of(name) for name in (DENSE, *args.settings)}
     steps, longest = WARM_UP + args.steps, max(args.context)
     needed = longest + args.rounds * args.batch * steps
-    ids = loading.encode_start(loading.tokenizer(args.model), read_document(str(args.text)), needed)
-    if len(ids) < needed:
-        raise SystemExit(f"{args.text} has {len(ids)} tokens, but this needs {needed}")
-    text = torch.tensor(ids[:needed])
+    try:
+        ids = loading.encode_at_least(
+            loading.tokenizer(args.model), read_document(str(args.text)), needed
+        )
+    except (OSError, ValueError) as error:
+        raise SystemExit(str(error)) from None
+    text = ids[:needed]
     fed = text[longest:].view(args.rounds, args.batch, steps)
-    dtype, device = getattr(torch, args.dtype), torch.device(args.device)
-    models = loading.Source(args.model, args.model, dtype, device, quantized=args.quantized).load()
+    models = load(args)
     drivers = {name: models.driver(config) for name, config in configs.items()}
 
     def rows() -> Iterator[Row]:
@@ -94,7 +89,7 @@ def main() -> None:
             yield from ({"context": context} | row for row in measure(prompt, drivers, fed))
 
     facts = {name: getattr(args, name) for name in ("model", "dtype", "quantized", "batch")}
-    report(rows(), _COLUMNS, facts, device, as_json=False)
+    report(rows(), _COLUMNS, facts, models.stock.device, as_json=False)
 
 
 if __name__ == "__main__":

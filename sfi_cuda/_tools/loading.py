@@ -119,6 +119,13 @@ def encode_start(tokenizer: Any, text: str, count: int) -> list[int]:
     return list(ids if size >= len(text) else ids[:-8])  # The cut may have split a word.
 
 
+def encode_at_least(tokenizer: Any, text: str, count: int) -> torch.Tensor:
+    """As `encode_start`, but a text with fewer tokens is refused."""
+    if len(ids := encode_start(tokenizer, text, count)) < count:
+        raise ValueError(f"the text has {len(ids)} tokens, but this needs {count}")
+    return torch.tensor(ids)
+
+
 def _lacks_tokenizer(name: str) -> bool:
     files = ("tokenizer*", "vocab*", "*.model", "tekken.json")
     return Path(name).is_dir() and not any(any(Path(name).glob(x)) for x in files)

@@ -234,7 +234,4 @@ def _model_facts(args: argparse.Namespace, source: loading.Source) -> Row:
 def _text(args: argparse.Namespace, name: str, needed: int) -> tuple[Any, Tensor]:
     text = read_document(args.text) if args.text else "".join(topics.values())
     tokenizer = loading.tokenizer(name)
-    ids = torch.tensor(loading.encode_start(tokenizer, text, needed))
-    if len(ids) < needed:
-        raise ValueError(f"the text has {len(ids)} tokens, but this needs {needed}")
-    return tokenizer, ids
+    return tokenizer, loading.encode_at_least(tokenizer, text, needed)
