@@ -19,6 +19,14 @@ namespace sfi::binding {
 
 using torch::stable::Tensor;
 
+// Python should see a refusal as ValueError. But later versions of torch make RuntimeError of all
+// that an op can throw in the stable ABI. So sfi_cuda._native recognises a refusal by this message.
+inline thread_local std::string last_refusal;
+
+[[noreturn]] inline void throw_refusal(const std::string& message) {
+  throw std::invalid_argument(last_refusal = message);
+}
+
 class Arguments {
  public:
   Arguments() = default;
@@ -57,9 +65,8 @@ class Arguments {
   }
 
   // Refusals wait until here, because a tensor that is left on the stack would never be freed.
-  // Python sees std::invalid_argument as ValueError.
   void finish() const {
-    if (!refusal_.empty()) throw std::invalid_argument(refusal_);
+    if (!refusal_.empty()) throw_refusal(refusal_);
   }
 
   const std::string& schema() const { return schema_; }

@@ -16,7 +16,7 @@ namespace sfi::binding {
 inline void check(sfi_status status) {
   if (status == SFI_INTERNAL_ERROR || status == SFI_DEVICE_ERROR)
     throw std::runtime_error(sfi_last_error());
-  if (status != SFI_OK) throw std::invalid_argument(sfi_last_error());
+  if (status != SFI_OK) throw_refusal(sfi_last_error());
 }
 
 // This thread's time inside the C API and tapes. Benchmarks take it from the time around them.

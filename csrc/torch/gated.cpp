@@ -23,10 +23,10 @@ sfi_status gated_activation(const sfi_context* context, const cuda::GatedParams*
   const bool is_float =
       out.dtype == SFI_FLOAT32 || out.dtype == SFI_BFLOAT16 || out.dtype == SFI_FLOAT16;
   if (context->backend != SFI_CUDA || !is_float || !is_alike(p->gate) || !is_alike(p->up))
-    throw std::invalid_argument("gate and up must be CUDA matrices of floats, and like out");
+    throw_refusal("gate and up must be CUDA matrices of floats, and like out");
   if (!is_alike(out) || (out.shape[1] | out.stride[0]) % 2 ||
       reinterpret_cast<uintptr_t>(out.data) % 8)
-    throw std::invalid_argument("out must have an even width, and aligned rows");
+    throw_refusal("out must have an even width, and aligned rows");
   cuda::run(*context, *p);
   return SFI_OK;
 }

@@ -119,10 +119,9 @@ struct Bound : Part {
     auto* bound = static_cast<Bound*>(bytes.data_ptr());
     if (!bytes.is_cpu() || bytes.numel() != sizeof(Bound) || !bytes.is_contiguous() ||
         bound->self != bound)
-      throw std::invalid_argument("plan and layer must come from _bind_plan and _bind_layer");
+      throw_refusal("plan and layer must come from _bind_plan and _bind_layer");
     if (const Device own = bound->arguments.device(); own != device) {
-      throw std::invalid_argument("q is on device " + device.name() + ", but the cache is on " +
-                                  own.name());
+      throw_refusal("q is on device " + device.name() + ", but the cache is on " + own.name());
     }
     bound->arguments.reuse();
     return *bound;

@@ -9,7 +9,7 @@ namespace {
 using torch::headeronly::ScalarType;
 
 void require(bool holds, const char* message) {
-  if (!holds) throw std::invalid_argument(message);
+  if (!holds) throw_refusal(message);
 }
 
 int32_t dtype_of(const Tensor& x) {

@@ -75,6 +75,7 @@ PYBIND11_MODULE(_C, m) {
   m.attr("STREAMED_ROWS") = sfi::cpu::kStreamedRows;
   m.def("is_boundary",
         [](const std::string& utf8) { return sfi_is_boundary(utf8.data(), utf8.size()) != 0; });
+  m.def("last_refusal", [] { return sfi::binding::last_refusal; });
   m.def("kernel_seconds", [] { return sfi::binding::kernel_time.count(); });
   m.def("available_isas", [] {
     py::list names;

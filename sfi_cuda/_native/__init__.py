@@ -1,6 +1,8 @@
 """Loads the extension, which registers `torch.ops.sfi_cuda.*`, and adds the fake kernels."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -17,8 +19,26 @@ extension = _C
 
 OP_NAMES = tuple(sorted(extension.op_names()))
 
-# Naming the overload saves its look-up at each call.
-kernels = SimpleNamespace(**{name: getattr(torch.ops.sfi_cuda, name).default for name in OP_NAMES})
+
+def _overload(name: str) -> Any:
+    return getattr(torch.ops.sfi_cuda, name).default
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    op = _overload(name)  # Naming it saves its look-up at each call.
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return op(*args, **kwargs)
+        except RuntimeError as error:
+            if str(error) == extension.last_refusal():  # See csrc/torch/arguments.h.
+                raise ValueError(str(error)) from None
+            raise
+
+    return call
+
+
+kernels = SimpleNamespace(**{name: _kernel(name) for name in OP_NAMES})
 
 # The private ops of an eager step. Their callers deal with gradients, so they skip autograd's
 # fallback.
@@ -27,11 +47,11 @@ _library = torch.library.Library("sfi_cuda", "IMPL")
 for _name in (*BOUND_OP_NAMES, "_linear", "_prefill_attention"):
     for _key in ("Autograd", "ADInplaceOrView"):
         _library.impl(_name, torch.library.fallthrough_kernel, _key)
-    setattr(kernels, _name, getattr(torch.ops.sfi_cuda, _name).default)
+    setattr(kernels, _name, _kernel(_name))
 
 
 def _register_fake(name: str) -> None:
-    arguments = [argument.name for argument in getattr(kernels, name)._schema.arguments]
+    arguments = [argument.name for argument in _overload(name)._schema.arguments]
 
     def fake(*values: object) -> None:
         # The ops only write into their arguments, so there are no results to shape. But one meta
