@@ -18,7 +18,9 @@ DENSE = "budget=null"
 def config_of(settings: str) -> Config:
     """As in `budget=256,recent=64`, `default` or `paper,budget=256`."""
     parts = settings.split(",")
-    pairs = (x.split("=") for x in parts if x not in ("default", "paper"))
+    pairs = [x.partition("=")[::2] for x in parts if x not in ("default", "paper")]
+    if bare := [name for name, value in pairs if not value]:
+        raise ValueError(f"{bare[0]} has no value")
     given = {name: json.loads(value) for name, value in pairs}
     return Config.paper(**given) if "paper" in parts else Config(**given)
 

@@ -1,4 +1,4 @@
-"""Quality on data that others made: L-Eval, RULER and MATH-500. docs/quality.md has the commands.
+"""Quality on data that others made: L-Eval, RULER and MATH-500. Commands: docs/{quality,paper}.md.
 
 It decodes greedily, in batches, and reads each document once for all settings that share its keys.
 Each answer is added to --out at once, and the same command resumes, on any machine.
@@ -116,7 +116,10 @@ def _arguments() -> argparse.Namespace:
     add("--batch", type=int, default=12, help="the most rows at once (default: %(default)s)")
     add("--kl", type=int, default=0, metavar="N", help="KL along the first N dense answers")
     add("--out", type=Path, default=Path("outside.jsonl"))
-    return parser.parse_args()
+    args = parser.parse_args()
+    if any(x is not None and x < 1 for x in (args.batch, args.questions, args.max_new_tokens)):
+        parser.error("--batch, --questions and --max-new-tokens must be positive")
+    return args
 
 
 def main() -> None:

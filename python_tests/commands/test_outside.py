@@ -128,8 +128,10 @@ def test_throughput_pairs_its_rounds_and_reads_the_text_once(
     assert [n for x in feed.call_args_list if (n := x.args[1].shape[1]) > 16] == [160, 100]
 
 
-@pytest.mark.parametrize("bad", ["--settings=budget", "--settings=bugdet=1", "--dtype=int4"])
+@pytest.mark.parametrize(
+    "bad", ["--settings=budget", "--settings=bugdet=1", "--dtype=int4", "--batch=0"]
+)
 def test_a_bad_option_is_named_before_the_model_loads(run, capsys, bad):
     with pytest.raises(SystemExit, match="2"):
         run("--tasks", "math500", bad)
-    assert bad.split("=", 1)[1] in capsys.readouterr().err.splitlines()[-1]
+    assert bad.split("=")[0] in capsys.readouterr().err.splitlines()[-1]

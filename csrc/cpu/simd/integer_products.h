@@ -173,8 +173,9 @@ SFI_INLINE Bits read_weights(const char* row, int64_t channel, int64_t channels)
   return padded;
 }
 
-// A block of weights stays in half of the registers while all rows pass. So x, which is kept as
-// [block, row] and often exceeds the L1 cache, is read from L2 only once for all streams.
+// Each block of weights is held in registers while all rows pass. x is kept as [block, row]. It
+// often exceeds the L1 cache, and in this order each of its blocks comes from L2 once for all
+// streams.
 struct IntegerProducts {
   using Operand = Block;
   static constexpr int kBytes = 1;
@@ -182,6 +183,7 @@ struct IntegerProducts {
     return (channels + kBlockChannels - 1) / kBlockChannels;
   }
 
+  // Their blocks take half of the registers on x86.
   static constexpr int kHeldStreams = (kLanes < 16 ? 8 : 16) / kBlockVectors;
 
   // Adds a block's products to `totals`. `read` takes a stream and a vector's number.

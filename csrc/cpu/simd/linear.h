@@ -20,10 +20,10 @@ SFI_INLINE float read_one(const char* array, int64_t i) {
 
 constexpr int kStreams = 4;
 
-// With AVX2, one row is faster at half the distance.
+// One row is faster at half the distance with AVX2, and narrower vectors do the same.
 constexpr int64_t prefetch_bytes(int rows) { return kLanes < 16 && rows == 1 ? 512 : 1024; }
 
-// A tile takes one output from each of `kStreams` stretches, so that each of its rows of weights
+// Each turn takes one output from each of `kStreams` stretches, so that each of its rows of weights
 // continues a long stream: memory delivers more from several of those than from one.
 template <class Format, class Products>
 void linear_as(const Linear& p, const float* operands, int64_t begin, int64_t end) {
