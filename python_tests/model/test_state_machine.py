@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import Phase, settings
+from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -252,10 +252,15 @@ def test_any_order_of_calls(family, reference):
     patched = stock if reference is Unshared else copy.deepcopy(stock)
     dtype = "fp8" if reference is Unshared else None
     patch(patched, sfi_cuda.Config() if reference is Stock else SCOUTING, cache_dtype=dtype)
-    run_state_machine_as_test(
-        lambda: Machine(stock, patched, reference, seen),
-        settings=settings(max_examples=12, stateful_step_count=16, phases=[Phase.generate]),
-    )
-    assert min(seen["shared"], seen["loaded"]) > 0
-    assert (seen["repeated"] > 0) == (reference is not Unshared)
-    assert (seen["fast"] > 0) == (reference is not Stock)
+    wanted = {"shared", "loaded", "repeated", "fast"}
+    wanted -= {Unshared: {"repeated"}, Stock: {"fast"}}.get(reference, set())
+    # Hypothesis also draws constants from the imported modules, so a seed alone does not fix what
+    # a run covers. Further runs make up for one that misses a case.
+    for number in range(6):
+        run_state_machine_as_test(
+            seed(number)(lambda: Machine(stock, patched, reference, seen)),
+            settings=settings(max_examples=12, stateful_step_count=16, phases=[Phase.generate]),
+        )
+        if set(+seen) >= wanted:
+            break
+    assert set(+seen) == wanted
