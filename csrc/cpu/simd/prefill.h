@@ -185,16 +185,25 @@ class BlockAttention {
     Vec* logits = logits_;
     const float* keys = keys_;
     for (int v = 0; v < Vectors; ++v) highest[v] = splat(kLowest);
+    // A sum's rounding error grows with its length, so a wide head, as MLA's, is summed in pieces.
+    constexpr int64_t kPiece = 64;
+    const int64_t last = words > 2 * kPiece ? (words - 1) / kPiece * kPiece : 0;
     for (int t = 0; t < tokens; t += kTileColumns) {
-      PanelTile<Vectors> tile;
-      int64_t word = 0;
-      do {
-        tile.template add<Words>(q + word * kPanelVectors, keys + t * stride + word, stride);
-      } while (++word < words);
+      const auto sum = [&](int64_t word, int64_t end, auto body) __attribute__((always_inline)) {
+        PanelTile<Vectors> tile;
+        do {
+          tile.template add<Words>(q + word * kPanelVectors, keys + t * stride + word, stride);
+        } while (++word < end);
+        tile.for_each(logits + t * kPanelVectors, body);
+      };
+      for (int64_t first = 0; first < last; first += kPiece) {
+        sum(first, first + kPiece,
+            [&](Vec& logit, int, Vec product) { logit = first ? logit + product : product; });
+      }
       Vec own[Vectors];
       for (int v = 0; v < Vectors; ++v) own[v] = highest[v];
-      tile.for_each(logits + t * kPanelVectors, [&](Vec& logit, int v, Vec product) {
-        const Vec scaled = product * factor;
+      sum(last, words, [&](Vec& logit, int v, Vec product) {
+        const Vec scaled = (last ? logit + product : product) * factor;
         logit = scaled, own[v] = max(scaled, own[v]);
       });
       for (int v = 0; v < Vectors; ++v) highest[v] = own[v];
