@@ -14,10 +14,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from sfi_cuda._core.layer import AttentionOptions
 from sfi_cuda._local.steps import Decode
-from sfi_cuda.integrations.transformers.cache.paged import PagedLayer
 from sfi_cuda.integrations.transformers.masks import MORE_THAN_CAUSAL, LazyMask, make_mask
 from sfi_cuda.integrations.transformers.models.mla import KeepLatent
-from sfi_cuda.integrations.transformers.passes import Pass
+from sfi_cuda.integrations.transformers.passes import Pass, this_thread
 
 # The names of the implementation. With the second, the stock layers keep eager attention.
 NAMES = ("sfi", "sfi_eager")
@@ -42,15 +41,11 @@ def _attention(
     mla = module.__dict__.get("expand_kv")  # A module is slow to say that it lacks an attribute.
     if not (type(mla) is KeepLatent and mla.is_active):
         mla = None
-    label = getattr(k, "sfi_label", None)  # from `PagedLayer.update`
-    layer = None if label is None else label[0]()
-    running = None if layer is None or layer.state is None else layer.state.running
-    if label is None or layer is None or running is None:
+    running = this_thread.running
+    if running is None or (layer := running.layer_of(k, v)) is None:
         k, v = (k, v) if mla is None else mla.stock(k, v)
         return _stock(module, (q, k, v), attention_mask, sfi_eager, kwargs), None
 
-    if label[1]() is not v:
-        raise ValueError("the model attends to something other than the values it caches")
     _require_supported(module, running, attention_mask, kwargs)
     # The kernels would refuse this too, but less clearly. `patch` runs a prefill, so it gets here.
     if type(running.step) is not Decode and k.shape[:3] != v.shape[:3]:
@@ -64,9 +59,9 @@ def _attention(
 
     if type(attention_mask) is LazyMask and (exceptions := attention_mask.exceptions()):
         # Such as an image's tokens, which see each other. These queries are computed again.
-        if (earlier := layer.kv.read(layer.number)) is not None and layer.kv.width:
+        if (earlier := running.kv.read(layer)) is not None and running.kv.width:
             pairs = zip(earlier, (k, v), strict=True)
-            k, v = (torch.cat([old[:, :, : layer.kv.width], new], 2) for old, new in pairs)
+            k, v = (torch.cat([old[:, :, : running.kv.width], new], 2) for old, new in pairs)
         k, v = (k, v) if mla is None else mla.stock(k, v)
         for queries, mask in exceptions:
             own = (q[:, :, queries], k, v), mask[..., : k.shape[2]]
@@ -89,14 +84,14 @@ def _require_supported(module: nn.Module, running: Pass, mask: Any, kwargs: dict
 
 
 def _paged(
-    running: Pass, layer: PagedLayer, mla: KeepLatent | None, qkv: Qkv, options: AttentionOptions
+    running: Pass, layer: int, mla: KeepLatent | None, qkv: Qkv, options: AttentionOptions
 ) -> Tensor:
-    (q, k, v), number = qkv, running.attend_to(layer.number)
+    (q, k, v), number = qkv, running.attend_to(layer)
     dtype = v.dtype
     if q.dtype is not dtype or k.dtype is not dtype:  # Under autocast, RoPE widens them.
         q, k = q.to(dtype), k.to(dtype)
-    if number < 0 and number not in layer.kv.layers.sources:
-        layer.kv.layers.add_reader(number, layer.number)
+    if number < 0 and number not in running.kv.layers.sources:
+        running.kv.layers.add_reader(number, layer)
     if mla is not None:
         return mla.attend(running.step, number, q, k, v, options).contiguous()
     # A reader stores the same tokens again. That costs little, and in a pass of several steps it

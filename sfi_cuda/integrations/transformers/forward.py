@@ -29,7 +29,7 @@ from sfi_cuda.integrations.transformers.chunks import chunks
 from sfi_cuda.integrations.transformers.compile import is_static_step, plan_static
 from sfi_cuda.integrations.transformers.linear import faster_linears
 from sfi_cuda.integrations.transformers.override import Override
-from sfi_cuda.integrations.transformers.passes import Inputs, Pass, Setup
+from sfi_cuda.integrations.transformers.passes import Inputs, Pass, Setup, this_thread
 from sfi_cuda.integrations.transformers.replay import Replayer
 from sfi_cuda.integrations.transformers.reuse.prefill import note_own_pass
 
@@ -216,15 +216,16 @@ class DecoderForward(Override):
     def _run_decoder(
         self, state: CacheState, cache: Any, is_static: bool, step: Step | DraftSteps, kwargs: Any
     ) -> Any:
-        running, layers = Pass(step, list(kwargs), is_static), state.kv.layers
+        running, layers = Pass(state.kv, step, list(kwargs), is_static), state.kv.layers
         traced = [x.plan for x in steps_of(step) if isinstance(x, Decode)] if self.traces else []
         for plan in traced:
             plan.reads = {}
+        outer = this_thread.running  # A hook may run a patched model too.
         try:
-            state.running = running
+            this_thread.running = running
             output = self.stock(**kwargs, **{self._cache_name: cache})
         finally:
-            state.running = None
+            this_thread.running = outer
         if len(running.attended) != layers.depth + len(layers.sources):
             raise ValueError(
                 f"{type(self.owner).__name__} does not call its attention function once for "

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import threading
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import ref
 
 from torch import Tensor
 
+from sfi_cuda._local.cache import LocalCache
 from sfi_cuda._local.steps import DraftSteps, Step
 from sfi_cuda.config import Config
 
@@ -40,8 +43,7 @@ class Inputs(NamedTuple):
 
 @dataclass
 class Pass:
-    """The running pass. The attention function reaches it through the cache's layer."""
-
+    kv: LocalCache
     step: Step | DraftSteps
     keywords: list[str]
     """The caller's own, which models hand on to every layer."""
@@ -49,9 +51,28 @@ class Pass:
     """Whether it is a static cache's decode step, which may be compiled as one graph."""
     kept_tokens: int = 0
     """If set, the model's head expects only so many of the decoder's last tokens."""
-    cached: list[int] = field(default_factory=list)
-    """The layers that have been given new tokens so far."""
+    given: list[tuple[int, ref[Tensor], ref[Tensor]]] = field(default_factory=list)
+    """The layers that have been given new tokens so far, each with its keys and values."""
     attended: list[int] = field(default_factory=list)
+
+    def give(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        if layer in [number for number, _, _ in self.given]:
+            raise ValueError(f"the model caches the keys of layer {layer} more than once")
+        self.given.append((layer, ref(keys), ref(values)))
+
+    def layer_of(self, keys: Tensor, values: Tensor) -> int | None:
+        """The layer that was given these very tensors.
+
+        An attribute of the keys could not tell: torch.compile drops it in `keys.to(keys.device)`.
+        """
+        for layer, own_keys, own_values in self.given[::-1]:
+            if own_keys() is keys:
+                if own_values() is not values:
+                    raise ValueError(
+                        "the model attends to something other than the values it caches"
+                    )
+                return layer
+        return None
 
     def attend_to(self, layer: int) -> int:
         """Returns the number of the layer that attends to the keys of this one.
@@ -61,3 +82,10 @@ class Pass:
         """
         self.attended.append(min(0, *self.attended) - 1 if layer in self.attended else layer)
         return self.attended[-1]
+
+
+class _ThisThread(threading.local):  # torch.compile cannot trace a `ContextVar`.
+    running: Pass | None = None
+
+
+this_thread = _ThisThread()

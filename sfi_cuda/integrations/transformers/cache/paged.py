@@ -15,7 +15,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, StaticLayer
 
 from sfi_cuda._local.cache import LocalCache
 from sfi_cuda.integrations.transformers.cache.unpaged import attributes_of
-from sfi_cuda.integrations.transformers.passes import Pass
+from sfi_cuda.integrations.transformers.passes import this_thread
 
 
 class CacheState:
@@ -23,7 +23,6 @@ class CacheState:
 
     def __init__(self, kv: LocalCache) -> None:
         self.kv = kv
-        self.running: Pass | None = None
         self.in_prompt = False
         """Whether `generate` has more of its prompt to feed, if only a single token."""
         self.stale_copies: list[tuple[ref[Tensor], int]] = []
@@ -175,15 +174,11 @@ class PagedLayer(CacheLayerMixin):
         """The `LocalCache` allocates on first use."""
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-        running = None if self.state is None else self.state.running
-        if running is None or self.unpaged is not None:  # The model is not patched.
+        running = this_thread.running
+        if self.unpaged is not None or running is None or running.kv is not self.kv:
+            # The model is not patched.
             return self._leave_pages().update(keys, values, *args, **kwargs)
-        if self.number in running.cached:
-            raise ValueError(f"the model caches the keys of layer {self.number} more than once")
-        running.cached.append(self.number)
-        # The attention function stores the tokens, and finds this layer by the label. Its
-        # references are weak, since a recording or autograd may keep the keys.
-        keys.sfi_label = ref(self), ref(values)  # type: ignore[attr-defined]
+        running.give(self.number, keys, values)  # The attention function stores them.
         return keys, values
 
     def get_mask_sizes(self, query_length: int) -> Any:

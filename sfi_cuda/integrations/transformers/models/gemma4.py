@@ -10,6 +10,7 @@ from sfi_cuda._local.steps import Prefill
 from sfi_cuda.integrations.transformers.cache.paged import find_state
 from sfi_cuda.integrations.transformers.masks import LazyMask
 from sfi_cuda.integrations.transformers.override import Override
+from sfi_cuda.integrations.transformers.passes import this_thread
 
 SLICES = "_maybe_slice_kv_shared_inputs"
 
@@ -31,7 +32,7 @@ class KeepLastQueries(Override):
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         state = find_state(cache) if hidden.shape[1] > 1 else None
-        running = state.running if state else None
+        running = this_thread.running if state else None
         step = running.step if running else None
         is_lazy = all(type(mask) is LazyMask for mask in masks.values())
         if not (type(step) is Prefill and type(wanted) is int and wanted and is_lazy):
