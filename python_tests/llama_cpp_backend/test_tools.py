@@ -1,6 +1,7 @@
 """llama.cpp's own tools, and the logits of whole models."""
 
 import re
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import sfi_cuda
 
 pytestmark = pytest.mark.programs
-DOCS = Path(__file__).parents[2] / "docs"
+TEXT = topics["execmodel"] + topics["types"]  # from Python's manual, which changes little
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +58,8 @@ def test_dense_mode_is_within_rounding_of_stock(tmp_path):
     """The rounding is what llama.cpp's two kinds of attention differ by."""
     common = (PROGRAMS / "llama-perplexity", "-m", granite("BF16"), "-c", 512, "-b", 512)
     common += ("--kl-divergence-base", tmp_path / "base")
-    run(*common, "-fa", "on", "-f", DOCS / "method.md", "--chunks", 1)
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    run(*common, "-fa", "on", "-f", tmp_path / "text", "--chunks", 1)
     logs = (
         run(*common, "--kl-divergence", "-fa", fa, settings=settings)
         for fa, settings in (("off", None), ("on", "budget=none"))
@@ -69,8 +71,7 @@ def test_dense_mode_is_within_rounding_of_stock(tmp_path):
 
 def test_sparse_steps_lose_about_as_much_as_under_patch(logits):
     name, prompt, settings = "ibm-granite/granite-4.0-350m", 1500, {"budget": 128, "recent": 32}
-    text = (DOCS / "transformers.md").read_text() + (DOCS / "caches.md").read_text()
-    tokens = AutoTokenizer.from_pretrained(name)(text).input_ids[: prompt + 200]
+    tokens = AutoTokenizer.from_pretrained(name)(TEXT).input_ids[: prompt + 200]
     whole = granite("BF16")
     dense, _ = logits(whole, tokens, prompt, "budget=none")
     sparse, log = logits(whole, tokens, prompt, ",".join(f"{k}={v}" for k, v in settings.items()))
