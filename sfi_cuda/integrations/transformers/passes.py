@@ -85,7 +85,8 @@ class Pass:
 
 
 class _ThisThread(threading.local):  # torch.compile cannot trace a `ContextVar`.
-    running: Pass | None = None
+    def __init__(self) -> None:
+        self.running: Pass | None = None  # It would misread a default in the class.
 
 
 this_thread = _ThisThread()
