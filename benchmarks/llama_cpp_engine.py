@@ -19,7 +19,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("prefix", type=Path, help="where include/llama.h and lib/libllama.so are")
-    add("--gguf", required=True, help="the model, from this engine's own converter and quantizer")
+    add("--gguf", required=True, help="the model, from llama.cpp's converter and quantizer")
     add("--cache", choices=_CACHE_TYPES, default="F16", help="default: %(default)s")
     add("--flash", action="store_true", help="use its flash attention")
     add("--ik", action="store_true", help="it is ik_llama.cpp")
