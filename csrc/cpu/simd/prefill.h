@@ -170,11 +170,45 @@ class BlockAttention {
     const int tokens = (count + kTileColumns - 1) / kTileColumns * kTileColumns;
     with_vectors(s.rows, [&](auto vectors) {
       Vec highest[kPanelVectors], kept[kPanelVectors];
-      find_logits<vectors.value>(s, tokens, highest);
+      if (words_ > 2 * kPiece) {
+        find_wide_logits<vectors.value>(s, tokens, highest);
+      } else {
+        find_logits<vectors.value>(s, tokens, highest);
+      }
       if (is_masked || b_.softcap) adjust_logits(vectors.value, tokens, limits, highest);
       find_weights<vectors.value>(s, tokens, highest, kept);
       add_values<vectors.value>(s, tokens, kept);
     });
+  }
+
+  // A sum's rounding error grows with its length, so a wide head, as MLA's, is summed in pieces.
+  // Within `find_logits`, that would push the tile out of the registers.
+  static constexpr int64_t kPiece = 64;  // words
+  template <int Vectors>
+  [[gnu::noinline]] void find_wide_logits(PanelState& s, int tokens, Vec* highest) const {
+    const Vec* q = queries_of(s);
+    const int64_t stride = words_, words = words_in<Words>(b_.head_dim);
+    const float factor = b_.scale * kLog2E;
+    Vec* logits = logits_;
+    const float* keys = keys_;
+    __builtin_memset(logits, 0, tokens * kPanelVectors * sizeof(Vec));
+    for (int64_t first = 0; first < words; first += kPiece) {
+      const int64_t end = min(first + kPiece, words);
+      for (int t = 0; t < tokens; t += kTileColumns) {
+        PanelTile<Vectors> tile;
+        int64_t word = first;
+        do {
+          tile.template add<Words>(q + word * kPanelVectors, keys + t * stride + word, stride);
+        } while (++word < end);
+        tile.for_each(logits + t * kPanelVectors,
+                      [&](Vec& logit, int, Vec product) { logit += product * factor; });
+      }
+    }
+    for (int v = 0; v < Vectors; ++v) {
+      Vec own = splat(kLowest);
+      for (int t = 0; t < tokens; ++t) own = max(logits[t * kPanelVectors + v], own);
+      highest[v] = own;
+    }
   }
 
   template <int Vectors>
@@ -185,25 +219,16 @@ class BlockAttention {
     Vec* logits = logits_;
     const float* keys = keys_;
     for (int v = 0; v < Vectors; ++v) highest[v] = splat(kLowest);
-    // A sum's rounding error grows with its length, so a wide head, as MLA's, is summed in pieces.
-    constexpr int64_t kPiece = 64;
-    const int64_t last = words > 2 * kPiece ? (words - 1) / kPiece * kPiece : 0;
     for (int t = 0; t < tokens; t += kTileColumns) {
-      const auto sum = [&](int64_t word, int64_t end, auto body) __attribute__((always_inline)) {
-        PanelTile<Vectors> tile;
-        do {
-          tile.template add<Words>(q + word * kPanelVectors, keys + t * stride + word, stride);
-        } while (++word < end);
-        tile.for_each(logits + t * kPanelVectors, body);
-      };
-      for (int64_t first = 0; first < last; first += kPiece) {
-        sum(first, first + kPiece,
-            [&](Vec& logit, int, Vec product) { logit = first ? logit + product : product; });
-      }
+      PanelTile<Vectors> tile;
+      int64_t word = 0;
+      do {
+        tile.template add<Words>(q + word * kPanelVectors, keys + t * stride + word, stride);
+      } while (++word < words);
       Vec own[Vectors];
       for (int v = 0; v < Vectors; ++v) own[v] = highest[v];
-      sum(last, words, [&](Vec& logit, int v, Vec product) {
-        const Vec scaled = (last ? logit + product : product) * factor;
+      tile.for_each(logits + t * kPanelVectors, [&](Vec& logit, int v, Vec product) {
+        const Vec scaled = product * factor;
         logit = scaled, own[v] = max(scaled, own[v]);
       });
       for (int v = 0; v < Vectors; ++v) highest[v] = own[v];
