@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from torchao import quantization as torchao
 from transformers import AutoModelForCausalLM
 
@@ -114,16 +116,21 @@ def test_it_says_when_most_weights_stay_as_they_are(make_talker, capsys):
 
 
 @pytest.mark.real_model
-def test_loading_takes_little_more_than_the_int8_weights():
+def test_loading_takes_little_more_than_the_int8_weights(tmp_path):
     """This model has 672 MiB in bf16. All but its embedding take 238 in int8."""
+    files = snapshot_download(
+        "ibm-granite/granite-4.0-350m", allow_patterns=["*.json", "*.safetensors"]
+    )
+    # Linux keeps the pages of a file that another test has mapped too, so this one takes a copy.
+    folder = shutil.copytree(files, tmp_path / "model")
     program = """
-import torch, torchao.quantization, sfi_cuda._tools.driver
+import sys, torch, torchao.quantization, sfi_cuda._tools.driver
 from transformers import GraniteMoeHybridForCausalLM
 from sfi_cuda._tools import loading, memory
-name, cpu = "ibm-granite/granite-4.0-350m", torch.device("cpu")
+name, cpu = sys.argv[1], torch.device("cpu")
 tokenizer, before = loading.tokenizer(name), memory.start_over(cpu)
 loading.tokenizer = lambda _: tokenizer
 loading.Source(name, name, torch.bfloat16, cpu, quantized="int8-dynamic").load()
 print((memory.peak(cpu) - before) >> 20)
 """
-    assert 238 < int(subprocess.check_output([sys.executable, "-c", program])) < 350
+    assert 238 < int(subprocess.check_output([sys.executable, "-c", program, folder])) < 350
