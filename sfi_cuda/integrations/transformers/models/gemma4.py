@@ -32,8 +32,8 @@ class KeepLastQueries(Override):
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         state = find_state(cache) if hidden.shape[1] > 1 else None
-        running = this_thread.running if state else None
-        step = running.step if running else None
+        running = this_thread.running
+        step = running.step if state and running and running.kv is state.kv else None
         is_lazy = all(type(mask) is LazyMask for mask in masks.values())
         if not (type(step) is Prefill and type(wanted) is int and wanted and is_lazy):
             return hidden, per_layer, rotary, masks
