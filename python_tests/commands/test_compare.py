@@ -190,6 +190,15 @@ def test_neither_noise_nor_short_prompts_decide():
     assert choice([result(speed=None, fast_steps=0)]) == "too short to gain"
 
 
+@pytest.mark.parametrize("disturbed", ["dense", "dense again"])
+def test_one_slow_dense_run_is_no_gain(disturbed):
+    own = result(speed=10)
+    own.modes[disturbed].answer.tokens_per_s = 5
+    advice = verdict([own], Config())
+    assert advice.choice == "too short to gain"
+    assert "1.00x dense mode's speed" in advice.reasons[0]
+
+
 def test_the_verdict_says_what_it_has_not_seen():
     few, many = (" ".join(verdict([result(right="----")] * n, Config()).reasons) for n in (1, 5))
     assert "was not checked" in few
@@ -200,7 +209,8 @@ def test_the_verdicts_ratio_is_the_tables(compare):
     (out, _), stored = compare(LINES[0].encode(), "--budget=200", "--recent=64", "--sink=4")
     seconds = {mode: x["request_s"] for mode, x in stored["prompts"][0]["modes"].items()}
     assert all(f"| {x:.2f} " in out for x in seconds.values())
-    ours = seconds["dense" if stored["verdict"] == "use budget=None" else "sfi"]
+    dense = min(seconds["dense"], seconds["dense again"])
+    ours = dense if stored["verdict"] == "use budget=None" else seconds["sfi"]
     assert f"{seconds['stock'] / ours:.2f}x the stock speed" in stored["reason"]
 
 

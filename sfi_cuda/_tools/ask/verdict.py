@@ -29,9 +29,9 @@ def verdict(results: list[Result], config: Config) -> Verdict:
     """Only the prompts that can lose count, so that short ones hide neither a loss nor a gain."""
     lossy = [x for x in results if x.is_lossy]
     timed = lossy or results
-    stock, dense, sfi = (
-        sum(x.request_s(mode) for x in timed) for mode in ("stock", "dense", "sfi")
-    )
+    stock, sfi = (sum(x.request_s(mode) for x in timed) for mode in ("stock", "sfi"))
+    # Other work on the machine only adds time, which must not count as SFI's gain.
+    dense = sum(min(x.request_s("dense"), x.request_s("dense again")) for x in timed)
     lossless = f"With budget=None, whole requests ran at {stock / dense:.2f}x the stock speed."
     instead = _DENSE + " Here the stock model is faster than that." * (stock < dense)
     if not lossy:
