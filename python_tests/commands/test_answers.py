@@ -19,7 +19,9 @@ import sfi_cuda
 from sfi_cuda._tools import driver
 from sfi_cuda._tools.ask import answer, template
 from sfi_cuda._tools.ask.template import Template
+from sfi_cuda._tools.bench import decode
 from sfi_cuda._tools.cli import main
+from sfi_cuda._tools.cli.generate import _agreement
 from sfi_cuda._tools.terminal import printable
 from sfi_cuda.integrations.transformers import chunks
 
@@ -187,6 +189,30 @@ def test_compare_gives_stock_and_dense_mode_an_exact_cache(capsys, talker, docum
     assert own["dense"]["text"] == own["stock"]["text"]
     assert ("are the same" in report) == (own["text"] == own["stock"]["text"])
     assert "from sparse decoding" in report
+
+
+def test_one_stalled_round_widens_the_range_but_leaves_the_speed_up(capsys, talker, document):
+    rounds = [{"sfi": 30, "dense": dense, "stock": 10} for dense in (20, 5, 24)]
+    speeds, timed = iter(rounds), decode.compare_drivers
+
+    def with_known_speeds(*args):
+        known = next(speeds)
+        return {mode: row | {"tokens_s": known[mode]} for mode, row in timed(*args).items()}
+
+    with mock.patch.object(decode, "compare_drivers", with_known_speeds):
+        assert main(["generate", talker, document, "Who?", "--compare", "--json", *SMALL]) == 0
+    out, report = capsys.readouterr()
+    assert "2.00x (0.50 to 2.40) from faster kernels" in report
+    assert "1.50x (1.25 to 6.00) from sparse decoding" in report
+    assert json.loads(out)["rounds"] == rounds
+
+
+@pytest.mark.parametrize(
+    ("dense", "is_rounding"), [([1, 2, 9], True), ([1, 5, 6], False), ([7, 2, 3], False)]
+)
+def test_rounding_is_blamed_only_where_dense_mode_chooses_as_sfi_does(dense, is_rounding):
+    text = _agreement(*(answer.Answer(tokens=x) for x in ([1, 2, 3], dense, [1, 5, 6])))
+    assert ("after 1 tokens" in text, "rounding" in text) == (True, is_rounding)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "granitemoehybrid with mamba"])

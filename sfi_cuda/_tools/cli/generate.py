@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 import json
+import statistics
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
     from sfi_cuda._tools.ask.comparison import Reading
 
 _QUESTION_TOKENS = 32  # of a usual one
-_TIMED_STEPS = 72  # two rounds of fast steps, each with its slow one
+_TIMED_STEPS = 72  # two runs of fast steps, each with its slow one
+_ROUNDS = 3  # so that the median leaves out a round that other work has stalled
 
 
 def run(args: argparse.Namespace) -> int:
@@ -68,39 +70,56 @@ def run(args: argparse.Namespace) -> int:
             heading = f"\nStock transformers, in {dtype} (its fastest dtype here)"
             heading += ", from the same prefill:" if start else ":"
             theirs = shown(heading, stock, prompt, ids)
-            note(f"\n{_agreement(ours, theirs)}")
+            note(f"\n{_agreement(ours, exact, theirs)}")
             results[-1] |= {"dense": exact.as_json(), "stock": theirs.as_json()}
+    whole: dict[str, Any] = {"answers": results}
     if args.compare:
         readings = {"sfi": sfi, "dense": dense, "stock": stock}
-        note(_gain(args.quantized, readings, start, template.context))
+        whole["rounds"] = _time(args.quantized, readings, start, template.context)
     if args.json:
-        print(json.dumps(setup.facts() | {"answers": results}, indent=2))
+        print(json.dumps(setup.facts() | whole, indent=2))
     return status
 
 
-def _agreement(ours: Answer, stock: Answer) -> str:
+def _agreement(ours: Answer, dense: Answer, stock: Answer) -> str:
     if ours.tokens == stock.tokens:
         return "The two answers are the same."
-    return f"The two answers diverge after {shared_length(ours.tokens, stock.tokens)} tokens."
+    shared = shared_length(ours.tokens, stock.tokens)
+    text = f"The two answers diverge after {shared} tokens."
+    if ours.tokens[: shared + 1] == dense.tokens[: shared + 1]:
+        return f"{text} Dense mode chooses as SFI does there, so the cause is rounding."
+    return text
 
 
-def _gain(
+def _time(
     quantized: str | None, readings: dict[str, Reading], start: list[int], context: int
-) -> str:
-    """Answers are too short to time, and a machine's load drifts. So the modes take turns."""
+) -> list[dict[str, float]]:
+    """Reports the gain, and returns each round's tokens per second by mode.
+
+    Answers are too short to time, and a machine's load drifts. So the modes take turns.
+    """
     from sfi_cuda._tools.bench.decode import compare_drivers
 
     count = WARM_UP + _TIMED_STEPS
     if not count <= len(start) <= context - count:
-        return f"Speeds are compared only after a shared prefill of {count} tokens, with room left."
-    note(f"\nTiming {_TIMED_STEPS} decode steps after the document, with the modes in turns.")
-    drivers = {name: x.driver.fork() for name, x in readings.items()}
-    rows = compare_drivers(drivers, torch.tensor([start[-count:]]))
-    ours, dense, stock = (row["tokens_s"] for row in rows.values())
-    gain = f"Slow-Fast Inference decoded at {ours / stock:.2f}x the stock speed"
-    if not ((stats := drivers["sfi"].stats()) and stats.fast_steps):
-        return f"{gain}, without sparsity."
-    cause = "faster kernels and int8" if quantized else "faster kernels, which are exact"
-    return (
-        f"{gain}:\n  {dense / stock:.2f}x from {cause}\n  {ours / dense:.2f}x from sparse decoding"
-    )
+        note(f"Speeds are compared only after a shared prefill of {count} tokens, with room left.")
+        return []
+    note(f"\nTiming {_ROUNDS} rounds of decode steps after the document, with the modes in turns.")
+    rounds, tokens = [], torch.tensor([start[-count:]])
+    for _ in range(_ROUNDS):
+        rows = compare_drivers({name: x.driver.fork() for name, x in readings.items()}, tokens)
+        rounds.append({name: row["tokens_s"] for name, row in rows.items()})
+    gain = f"Slow-Fast Inference decoded at {_ratio(rounds, 'sfi', 'stock')} the stock speed"
+    if "fast_ms" in rows["sfi"]:
+        cause = "faster kernels and int8" if quantized else "faster kernels, which are exact"
+        note(f"{gain}:\n  {_ratio(rounds, 'dense', 'stock')} from {cause}")
+        note(f"  {_ratio(rounds, 'sfi', 'dense')} from sparse decoding")
+    else:
+        note(f"{gain}, without sparsity.")
+    return rounds
+
+
+def _ratio(rounds: list[dict[str, float]], mode: str, baseline: str) -> str:
+    """The median, and the range. All rounds do the same work, so that is the machine's noise."""
+    ratios = [x[mode] / x[baseline] for x in rounds]
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
