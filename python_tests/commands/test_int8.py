@@ -117,7 +117,10 @@ def test_it_says_when_most_weights_stay_as_they_are(make_talker, capsys):
 
 @pytest.mark.real_model
 def test_loading_takes_little_more_than_the_int8_weights(tmp_path):
-    """This model has 672 MiB in bf16. All but its embedding take 238 in int8."""
+    """This model has 672 MiB in bf16. All but its embedding take 238 in int8.
+
+    Libraries and temporaries add 80 to 120. Keeping the file's pages, or freed memory, adds 450.
+    """
     files = snapshot_download(
         "ibm-granite/granite-4.0-350m", allow_patterns=["*.json", "*.safetensors"]
     )
@@ -133,4 +136,4 @@ loading.tokenizer = lambda _: tokenizer
 loading.Source(name, name, torch.bfloat16, cpu, quantized="int8-dynamic").load()
 print((memory.peak(cpu) - before) >> 20)
 """
-    assert 238 < int(subprocess.check_output([sys.executable, "-c", program, folder])) < 350
+    assert 238 < int(subprocess.check_output([sys.executable, "-c", program, folder])) < 450
