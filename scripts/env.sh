@@ -62,6 +62,9 @@ build_wheel() {
   [ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv ||
     fail "Python cannot make a virtual environment. On Debian or Ubuntu, install python3-venv."
   source .venv/bin/activate
+  # Otherwise pip would install into the system's Python, or into the original checkout's.
+  [ "$VIRTUAL_ENV" -ef .venv ] ||
+    fail "This checkout was moved or copied, and its .venv belongs to $VIRTUAL_ENV. Delete .venv and build, and run this again."
   pip show -q torch 2>/dev/null || {
     echo "Installing torch"
     install_torch
